@@ -1,0 +1,13 @@
+"""The names by which the operator, the agent and the training process find one another."""
+
+JOB_UID_ENV = "PACELINE_JOB_UID"
+ATTEMPT_ENV = "PACELINE_ATTEMPT"
+TELEMETRY_DIR_ENV = "PACELINE_TELEMETRY_DIR"
+DIRECTIVE_FILE_ENV = "PACELINE_DIRECTIVE_FILE"
+
+TELEMETRY_VOLUME = "paceline-telemetry"
+TELEMETRY_SUFFIX = ".jsonl"
+DIRECTIVE_ANNOTATION = "paceline.dev/directive"
+
+REPORT_ROUTE = "/v1/reports"
+TOKEN_AUDIENCE = "paceline.dev"

@@ -1,0 +1,113 @@
+"""Process to agent: one JSON line for each rank and training step.
+
+Every record stands alone, so a reader may start anywhere and lose any line. Records hold
+durations, each taken on one host's clock, and never timestamps.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+MAX_RECORD_BYTES = 16 * 1024
+MAX_TEXT_LENGTH = 256
+MAX_STAGES = 64
+MAX_MICROBATCHES = 512
+MAX_LINK_SAMPLES = 16
+
+_MAX_MS = 7 * 24 * 3600 * 1000
+_MAX_COUNT = 2**53
+
+
+def _check_range(name: str, low: float, high: float, *values: float) -> None:
+    for value in values:
+        if not low <= value <= high:  # written so that NaN fails
+            raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageRecord:
+    """What one pipeline stage did in one step."""
+
+    index: int
+    stages: int
+    microbatches: int
+    max_activations: int
+    peak_activations: int
+    order: str
+    """The operations as they ran."""
+    own_order: str
+    """What the stage runs when no directive says otherwise."""
+
+    forward_ms: float
+    backward_ms: float
+    weight_ms: float
+    """The mean time of one operation of each kind, waiting excluded."""
+    wait_ms: float
+    """The whole step's waiting for tensors."""
+
+    # All stages sample the same microbatches, so neighbours' values pair up by position.
+    round_trip_ms: tuple[float, ...] = ()
+    """From sending an activation to the arrival of its gradient."""
+    turnaround_ms: tuple[float, ...] = ()
+    """From the arrival of an activation to sending its gradient."""
+    receive_ms: tuple[float, ...] = ()
+    """From being ready for an activation to its arrival."""
+
+    def __post_init__(self) -> None:
+        _check_range("stages", 2, MAX_STAGES, self.stages)
+        _check_range("index", 0, self.stages - 1, self.index)
+        _check_range("microbatches", 1, MAX_MICROBATCHES, self.microbatches)
+        _check_range("max_activations", 1, _MAX_COUNT, self.max_activations)
+        _check_range("order length", 0, 3 * self.microbatches, len(self.order), len(self.own_order))
+        links = self.round_trip_ms, self.turnaround_ms, self.receive_ms
+        _check_range("link samples", 0, MAX_LINK_SAMPLES, *map(len, links))
+        times = self.forward_ms, self.backward_ms, self.weight_ms, self.wait_ms
+        _check_range("durations", 0, _MAX_MS, *times, *(ms for link in links for ms in link))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refusal:
+    reason: str
+    remediation: str = ""
+
+    def __post_init__(self) -> None:
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.reason), len(self.remediation))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectiveState:
+    """What the ranks have agreed on."""
+
+    generation: int = 0
+    """The directive in force; 0 before the first."""
+    since_step: int = 0
+    refusal: Refusal | None = None
+    """Set while the latest directive is one that they turned down."""
+
+    def __post_init__(self) -> None:
+        _check_range("counts", 0, _MAX_COUNT, self.generation, self.since_step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    version: Literal[1] = 1
+    run: str
+    """Changes when the step count starts again, as after a restart inside the pod."""
+    rank: int
+    world_size: int
+    step: int
+    step_ms: float
+    """From the end of the last step to the end of this one, so the optimiser counts too."""
+    stage: StageRecord | None = None
+    cannot_replan: str = ""
+    """Why there is no stage record."""
+    directive: DirectiveState = DirectiveState()
+
+    def __post_init__(self) -> None:
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.run), len(self.cannot_replan))
+        _check_range("counts", 0, _MAX_COUNT, self.step, self.world_size)
+        _check_range("rank", 0, self.world_size - 1, self.rank)
+        _check_range("step_ms", 0.001, _MAX_MS, self.step_ms)
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), separators=(",", ":")).encode() + b"\n"
