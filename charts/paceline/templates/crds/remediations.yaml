@@ -1,0 +1,245 @@
+# Generated from the models in paceline.api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: remediations.paceline.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: paceline.dev
+  scope: Namespaced
+  names:
+    kind: Remediation
+    plural: remediations
+    singular: remediation
+    shortNames:
+    - remed
+    categories:
+    - paceline
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Job
+      type: string
+      jsonPath: .spec.job
+      priority: 0
+    - name: Remedy
+      type: string
+      jsonPath: .spec.remedy
+      priority: 0
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Before(ms)
+      type: integer
+      jsonPath: .spec.proposal.degradedStepMs
+      priority: 0
+    - name: Predicted(ms)
+      type: integer
+      jsonPath: .spec.proposal.predictedStepMs
+      priority: 0
+    - name: Measured(ms)
+      type: integer
+      jsonPath: .status.result.stepMs
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        description: One action on one job. The operator creates it, and it is deleted with the job.
+        properties:
+          metadata:
+            type: object
+          spec:
+            properties:
+              job:
+                description: The TrainingJob.
+                type: string
+              attempt:
+                description: The attempt of that job.
+                type: integer
+              remedy:
+                enum:
+                - ReplanPipeline
+                type: string
+                description: The remedy.
+              proposal:
+                properties:
+                  summary:
+                    description: The action, in words.
+                    type: string
+                  findings:
+                    description: The findings that it answers.
+                    items:
+                      properties:
+                        kind:
+                          enum:
+                          - Network
+                          - Compute
+                          type: string
+                          description: '`Network` for a slow link, `Compute` for a slow stage.'
+                        stages:
+                          default: []
+                          description: The slow stage, or the two ends of the slow link. Empty when the
+                            place is unknown.
+                          items:
+                            type: integer
+                          type: array
+                        ranks:
+                          default: []
+                          description: The global ranks of those stages.
+                          items:
+                            type: integer
+                          type: array
+                        pods:
+                          default: []
+                          description: Their pods.
+                          items:
+                            type: string
+                          type: array
+                        nodes:
+                          default: []
+                          description: Their nodes.
+                          items:
+                            type: string
+                          type: array
+                        since:
+                          description: When it was found.
+                          format: date-time
+                          type: string
+                        costMs:
+                          description: What it adds to a step of the job's own plan, by the pipeline model.
+                          type: integer
+                        evidence:
+                          description: What was measured.
+                          type: string
+                      required:
+                      - kind
+                      - since
+                      - costMs
+                      - evidence
+                      type: object
+                    type: array
+                  degradedStepMs:
+                    description: The step time measured before it.
+                    type: integer
+                  predictedStepMs:
+                    description: The step time expected with it.
+                    type: integer
+                  pipeline:
+                    properties:
+                      order:
+                        description: 'Each stage''s operations: `F` forward, `B` input gradient, `W` weight
+                          gradient.'
+                        items:
+                          type: string
+                        type: array
+                      linkDelayMs:
+                        description: The measured delays that it was made for.
+                        items:
+                          type: number
+                        type: array
+                      oldModelMs:
+                        description: The pipeline model's step time for the job's own plan under those
+                          delays.
+                        type: number
+                    required:
+                    - order
+                    - linkDelayMs
+                    - oldModelMs
+                    type: object
+                    description: The plan, for `ReplanPipeline`.
+                required:
+                - summary
+                - findings
+                - degradedStepMs
+                - predictedStepMs
+                type: object
+                description: The evidence and the prediction.
+              approved:
+                default: false
+                description: Set it to let the action go ahead under the `Approve` mode.
+                type: boolean
+            required:
+            - job
+            - attempt
+            - remedy
+            - proposal
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .job
+              message: 'cannot change: only approved may be edited'
+              rule: self.?job == oldSelf.?job
+            - fieldPath: .attempt
+              message: 'cannot change: only approved may be edited'
+              rule: self.?attempt == oldSelf.?attempt
+            - fieldPath: .remedy
+              message: 'cannot change: only approved may be edited'
+              rule: self.?remedy == oldSelf.?remedy
+            - fieldPath: .proposal
+              message: 'cannot change: only approved may be edited'
+              rule: self.?proposal == oldSelf.?proposal
+          status:
+            properties:
+              phase:
+                enum:
+                - Proposed
+                - Applying
+                - Verifying
+                - Active
+                - Withdrawn
+                - Reverted
+                - Inconclusive
+                - Failed
+                type: string
+                description: Where it is in the life cycle.
+              reason:
+                description: Why, in one word.
+                type: string
+              message:
+                description: Why, in a sentence.
+                type: string
+              lastTransitionTime:
+                description: When the phase began.
+                format: date-time
+                type: string
+              appliedAtStep:
+                type: integer
+                description: The first step that ran with it, counted from 0.
+              result:
+                properties:
+                  stepMs:
+                    description: The step time measured with the remedy.
+                    type: integer
+                  withoutRemedyMs:
+                    description: What the old setting would have given over the same steps; an estimate.
+                    type: integer
+                required:
+                - stepMs
+                - withoutRemedyMs
+                type: object
+                description: What verification measured.
+            required:
+            - phase
+            - reason
+            - message
+            - lastTransitionTime
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - spec
+        type: object

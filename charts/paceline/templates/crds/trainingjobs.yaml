@@ -1,0 +1,322 @@
+# Generated from the models in paceline.api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainingjobs.paceline.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: paceline.dev
+  scope: Namespaced
+  names:
+    kind: TrainingJob
+    plural: trainingjobs
+    singular: trainingjob
+    shortNames:
+    - tjob
+    categories:
+    - paceline
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Ready
+      type: string
+      jsonPath: .status.ready
+      priority: 0
+    - name: Health
+      type: string
+      jsonPath: .status.health
+      priority: 0
+    - name: Step
+      type: string
+      jsonPath: .status.stepTime
+      priority: 0
+    - name: Slowdown
+      type: string
+      jsonPath: .status.slowdown
+      priority: 0
+    - name: Remedy
+      type: string
+      jsonPath: .status.remedy
+      priority: 0
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        description: A distributed training job that Paceline runs, watches and repairs.
+        properties:
+          metadata:
+            type: object
+          spec:
+            properties:
+              nodes:
+                description: The number of pods.
+                maximum: 10000
+                minimum: 1
+                type: integer
+              processesPerNode:
+                default: 1
+                description: The number of training processes in each pod.
+                maximum: 64
+                minimum: 1
+                type: integer
+              policy:
+                default: default
+                description: The StragglerPolicy to follow. While it is missing, no new remedy starts.
+                maxLength: 253
+                minLength: 1
+                type: string
+              restartLimit:
+                default: 3
+                description: How many times a failure may restart the whole gang.
+                maximum: 1000
+                minimum: 0
+                type: integer
+              trainerContainer:
+                maxLength: 63
+                type: string
+                description: The container that runs `torchrun`. By default, the first.
+              template:
+                description: A pod template, passed through whole.
+                properties:
+                  spec:
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            name:
+                              maxLength: 63
+                              type: string
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            required:
+            - nodes
+            - template
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .trainerContainer
+              message: must be the name of a container in spec.template
+              rule: '!has(self.trainerContainer) || self.template.spec.containers.exists(c, c.name ==
+                self.trainerContainer)'
+            - fieldPath: .nodes
+              message: 'cannot change: delete the job and apply it again'
+              rule: self.?nodes == oldSelf.?nodes
+            - fieldPath: .processesPerNode
+              message: 'cannot change: delete the job and apply it again'
+              rule: self.?processesPerNode == oldSelf.?processesPerNode
+            - fieldPath: .trainerContainer
+              message: 'cannot change: delete the job and apply it again'
+              rule: self.?trainerContainer == oldSelf.?trainerContainer
+            - fieldPath: .template
+              message: 'cannot change: delete the job and apply it again'
+              rule: self.?template == oldSelf.?template
+          status:
+            properties:
+              phase:
+                enum:
+                - Pending
+                - Running
+                - Restarting
+                - Succeeded
+                - Failed
+                type: string
+                description: Where the job is in its life.
+              restarts:
+                description: How many times the gang has been restarted.
+                type: integer
+              ready:
+                type: string
+                description: Ready pods out of all, as `3/4`.
+              health:
+                enum:
+                - Healthy
+                - Degraded
+                - Mitigated
+                - Unknown
+                type: string
+                description: '`Mitigated` when a verified remedy answers every finding. `Unknown` without
+                  telemetry.'
+              stepTime:
+                type: string
+                description: The recent step time, rounded, as `1.25s`.
+              slowdown:
+                type: string
+                description: The step time's excess over the baseline, as `54%`.
+              remedy:
+                enum: &id001
+                - ReplanPipeline
+                type: string
+                description: The remedy in force.
+              findings:
+                description: What is slow now.
+                items:
+                  properties:
+                    kind:
+                      enum:
+                      - Network
+                      - Compute
+                      type: string
+                      description: '`Network` for a slow link, `Compute` for a slow stage.'
+                    stages:
+                      description: The slow stage, or the two ends of the slow link. Empty when the place
+                        is unknown.
+                      items:
+                        type: integer
+                      type: array
+                    ranks:
+                      description: The global ranks of those stages.
+                      items:
+                        type: integer
+                      type: array
+                    pods:
+                      description: Their pods.
+                      items:
+                        type: string
+                      type: array
+                    nodes:
+                      description: Their nodes.
+                      items:
+                        type: string
+                      type: array
+                    since:
+                      description: When it was found.
+                      format: date-time
+                      type: string
+                    costMs:
+                      description: What it adds to a step of the job's own plan, by the pipeline model.
+                      type: integer
+                    evidence:
+                      description: What was measured.
+                      type: string
+                  required:
+                  - kind
+                  - since
+                  - costMs
+                  - evidence
+                  type: object
+                type: array
+              remedies:
+                description: What could be done for this job.
+                items:
+                  properties:
+                    name:
+                      enum: *id001
+                      type: string
+                      description: The remedy.
+                    available:
+                      description: Whether it can act on this job.
+                      type: boolean
+                    reason:
+                      type: string
+                      description: Why it cannot, or why it leaves the present findings alone.
+                  required:
+                  - name
+                  - available
+                  type: object
+                type: array
+              baseline:
+                properties:
+                  stepMs:
+                    description: The healthy step time.
+                    type: number
+                  forwardMs:
+                    description: Each stage's forward time for one microbatch.
+                    items:
+                      type: number
+                    type: array
+                  backwardMs:
+                    description: Each stage's input-gradient time.
+                    items:
+                      type: number
+                    type: array
+                  weightMs:
+                    description: Each stage's weight-gradient time.
+                    items:
+                      type: number
+                    type: array
+                  linkDelayMs:
+                    description: Each link's one-way transfer time.
+                    items:
+                      type: number
+                    type: array
+                required:
+                - stepMs
+                type: object
+                description: This attempt's healthy timings.
+              lastFailure:
+                type: string
+                description: The pod, node and exit code that ended the last failed attempt.
+              startTime:
+                format: date-time
+                type: string
+                description: When the job first ran.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it succeeded or failed.
+              conditions:
+                description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound` and `DirectiveAccepted`.'
+                items:
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+            type: object
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: 'metadata.name becomes part of hostnames: it must start with a letter, and have at
+            most 50 lower-case letters, digits and hyphens'
+          rule: self.metadata.name.size() <= 50 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')

@@ -1,0 +1,7 @@
+"""The custom resources. These models are the one source of `crds/` and the reference page."""
+
+from paceline.api.job import TrainingJob
+from paceline.api.policy import StragglerPolicy
+from paceline.api.remediation import Remediation
+
+RESOURCES = (TrainingJob, StragglerPolicy, Remediation)

@@ -1,0 +1,118 @@
+"""Remediation: one action on one job, with its evidence, prediction and result."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from pydantic import ConfigDict
+
+from paceline.api.base import Column, Model, Resource, immutable, validated_by
+from paceline.api.diagnosis import Finding
+from paceline.api.policy import RemedyName
+
+
+class RemediationPhase(StrEnum):
+    PROPOSED = "Proposed"
+    APPLYING = "Applying"
+    VERIFYING = "Verifying"
+    ACTIVE = "Active"
+    WITHDRAWN = "Withdrawn"
+    REVERTED = "Reverted"
+    INCONCLUSIVE = "Inconclusive"
+    FAILED = "Failed"
+
+    @property
+    def in_force(self) -> bool:
+        return self in (self.APPLYING, self.VERIFYING, self.ACTIVE)
+
+    @property
+    def ended(self) -> bool:
+        return self is not self.PROPOSED and not self.in_force
+
+
+class PipelinePlan(Model):
+    order: tuple[str, ...]
+    """Each stage's operations: `F` forward, `B` input gradient, `W` weight gradient."""
+    link_delay_ms: tuple[float, ...]
+    """The measured delays that it was made for."""
+    old_model_ms: float
+    """The pipeline model's step time for the job's own plan under those delays."""
+
+
+class Proposal(Model):
+    summary: str
+    """The action, in words."""
+    findings: tuple[Finding, ...]
+    """The findings that it answers."""
+    degraded_step_ms: int
+    """The step time measured before it."""
+    predicted_step_ms: int
+    """The step time expected with it."""
+    pipeline: PipelinePlan | None = None
+    """The plan, for `ReplanPipeline`."""
+
+
+class RemediationSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=validated_by(
+            *(
+                immutable(field, "only approved may be edited")
+                for field in ("job", "attempt", "remedy", "proposal")
+            )
+        )
+    )
+
+    job: str
+    """The TrainingJob."""
+    attempt: int
+    """The attempt of that job."""
+    remedy: RemedyName
+    """The remedy."""
+    proposal: Proposal
+    """The evidence and the prediction."""
+    approved: bool = False
+    """Set it to let the action go ahead under the `Approve` mode."""
+
+
+class Result(Model):
+    step_ms: int
+    """The step time measured with the remedy."""
+    without_remedy_ms: int
+    """What the old setting would have given over the same steps; an estimate."""
+
+
+class RemediationStatus(Model):
+    phase: RemediationPhase
+    """Where it is in the life cycle."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in a sentence."""
+    last_transition_time: datetime
+    """When the phase began."""
+    applied_at_step: int | None = None
+    """The first step that ran with it, counted from 0."""
+    result: Result | None = None
+    """What verification measured."""
+
+
+class Remediation(Resource):
+    """One action on one job. The operator creates it, and it is deleted with the job."""
+
+    plural = "remediations"
+    short_name = "remed"
+    columns = (
+        Column("Job", ".spec.job"),
+        Column("Remedy", ".spec.remedy"),
+        Column("Phase", ".status.phase"),
+        Column("Before(ms)", ".spec.proposal.degradedStepMs", "integer"),
+        Column("Predicted(ms)", ".spec.proposal.predictedStepMs", "integer"),
+        Column("Measured(ms)", ".status.result.stepMs", "integer"),
+        Column("Reason", ".status.reason", wide=True),
+    )
+
+    spec: RemediationSpec
+    status: RemediationStatus | None = None
+
+    @property
+    def phase(self) -> RemediationPhase:
+        return self.status.phase if self.status else RemediationPhase.PROPOSED

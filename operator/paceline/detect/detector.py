@@ -1,0 +1,97 @@
+"""Opens a finding when a suspect persists in a slow job, and closes it when its cause is gone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from paceline.api.diagnosis import Baseline, Finding, FindingKind
+from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.baseline import fits, learn
+from paceline.detect.suspects import Suspect, suspects
+from paceline.telemetry.history import Window
+from paceline.telemetry.steps import Step
+
+# Shares of the slowdown threshold that one suspect must cost. The gap keeps findings steady.
+_OPENS_AT = 0.5
+_CLOSES_AT = 0.25
+# Findings are stored in the job's status, so their figures follow only a real move.
+_RESTATED_AT = 0.25
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    baseline: Baseline | None
+    findings: tuple[Finding, ...] = ()
+    slow_steps: int = 0
+    """How many of the judged steps were slow under the job's own plan."""
+    judged_steps: int = 0
+    """The policy's persistence; 0 while there is too little to go on."""
+
+
+def diagnose(
+    window: Window,
+    baseline: Baseline | None,
+    known: tuple[Finding, ...],
+    policy: StragglerPolicySpec,
+    now: datetime,
+) -> Diagnosis:
+    if baseline and not fits(baseline, window.steps[-1]):
+        baseline, known = None, ()
+    if not known:
+        baseline = learn(window.steps, baseline)
+    recent = window.steps[-policy.persistence.steps :]
+    if baseline is None or len(recent) < policy.persistence.steps:
+        return Diagnosis(baseline, known)
+
+    tolerated_ms = baseline.step_ms * policy.slowdown_share
+    slow = [step for step in recent if step.duration_ms >= baseline.step_ms + tolerated_ms]
+    open_findings = {(finding.kind, finding.stages): finding for finding in known}
+    findings = []
+    for place, sightings in _sightings(recent, baseline).items():
+        finding = open_findings.get(place)
+        persistent = len(sightings) == len(recent) and (
+            sightings[0].cost_ms >= _OPENS_AT * tolerated_ms
+        )
+        typical = sightings[len(sightings) // 2]
+        if finding is None:
+            if persistent and len(slow) == len(recent):
+                findings.append(_finding(typical, window, now))
+        elif persistent and abs(typical.cost_ms - finding.cost_ms) > _RESTATED_AT * finding.cost_ms:
+            findings.append(_finding(typical, window, finding.since))
+        elif sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms:
+            findings.append(finding)
+
+    return Diagnosis(
+        baseline,
+        tuple(sorted(findings, key=lambda finding: finding.identity)),
+        slow_steps=sum(step.directed_order is None for step in slow),
+        judged_steps=len(recent),
+    )
+
+
+def _sightings(
+    steps: Sequence[Step], baseline: Baseline
+) -> dict[tuple[FindingKind, tuple[int, ...]], list[Suspect]]:
+    """For each place, the steps in which it was a suspect, cheapest first."""
+    seen = [s for step in steps if step.pipeline for s in suspects(step.pipeline, baseline)]
+    by_place = defaultdict(list)
+    for suspect in sorted(seen, key=lambda suspect: suspect.cost_ms):
+        by_place[suspect.kind, suspect.stages].append(suspect)
+    return by_place
+
+
+def _finding(suspect: Suspect, window: Window, since: datetime) -> Finding:
+    pipeline = window.steps[-1].pipeline
+    assert pipeline, "only a pipeline has suspects"
+    ranks = tuple(pipeline.ranks[stage] for stage in suspect.stages)
+    return Finding(
+        kind=suspect.kind,
+        stages=suspect.stages,
+        ranks=ranks,
+        pods=tuple(window.hosts[rank].pod for rank in ranks),
+        nodes=tuple(window.hosts[rank].node for rank in ranks),
+        since=since,
+        cost_ms=round(suspect.cost_ms),
+        evidence=suspect.evidence,
+    )

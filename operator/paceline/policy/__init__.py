@@ -1,0 +1,1 @@
+"""From findings, policy, history and time to decisions. Pure."""

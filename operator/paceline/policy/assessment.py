@@ -1,0 +1,116 @@
+"""One turn of the loop: detect, move the remediations on, and choose what to propose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from paceline.api.base import with_condition
+from paceline.api.diagnosis import Health
+from paceline.api.job import TrainingJob, TrainingJobStatus
+from paceline.api.policy import RemedyName, StragglerPolicySpec
+from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.detect import diagnose
+from paceline.policy import lifecycle
+from paceline.policy.choice import consider, new_remediation
+from paceline.policy.health import NO_TELEMETRY, NOT_RUNNING, Verdict, judge
+from paceline.telemetry.history import Window, typical_step_ms
+from paceline.wire.records import DirectiveState
+
+
+@dataclass(frozen=True)
+class Assessment:
+    status: TrainingJobStatus
+    """The job's status with its health brought up to date. The step time is left as it was."""
+    remediations: tuple[Remediation, ...]
+    """The given ones, in the same order, each after at most one transition."""
+    proposed: Remediation | None = None
+    step_ms: float | None = None
+
+
+def assess(
+    job: TrainingJob,
+    window: Window | None,
+    policy: StragglerPolicySpec | None,
+    remediations: Sequence[Remediation],
+    now: datetime,
+) -> Assessment:
+    """All state comes in through the arguments, so a restarted caller carries straight on."""
+    status, thresholds = job.status, policy or StragglerPolicySpec()
+    remediations = tuple(_end_if_outlived(r, status, now) for r in remediations)
+    if status.phase.ended:
+        status = status.replace(findings=(), remedy=None, remedies=())
+        return Assessment(_with_verdict(status, NOT_RUNNING, now), remediations)
+
+    diagnosis = None
+    if window:
+        diagnosis = diagnose(window, status.baseline, status.findings, thresholds, now)
+        status = status.replace(baseline=diagnosis.baseline, findings=diagnosis.findings)
+        status = _with_directive_state(status, window.steps[-1].directive, now)
+    situation = lifecycle.Situation(
+        steps=window.steps if window and diagnosis and diagnosis.judged_steps else (),
+        findings=status.findings,
+        persistence=thresholds.persistence.steps,
+        mode=None,
+        now=now,
+    )
+    situations = {
+        name: replace(situation, mode=policy.remedies.mode(name) if policy else None)
+        for name in RemedyName
+    }
+    remediations = tuple(lifecycle.advance(r, situations[r.spec.remedy]) for r in remediations)
+
+    proposed = None
+    if situation.steps:
+        answers = {name: consider(name, situations[name], remediations) for name in RemedyName}
+        status = status.replace(remedies=tuple(standing for standing, _ in answers.values()))
+        offers = {name: proposal for name, (_, proposal) in answers.items() if proposal}
+        if offers:
+            best = min(offers, key=lambda name: offers[name].predicted_step_ms)
+            proposed = new_remediation(job, best, offers[best], remediations)
+
+    verdict = judge(diagnosis, remediations, status.health) if diagnosis else NO_TELEMETRY
+    status = _with_verdict(status, verdict, now).replace(
+        remedy=next((r.spec.remedy for r in remediations if r.phase.in_force), None)
+    )
+    step_ms = typical_step_ms(situation.steps[-situation.persistence :]) if situation.steps else None
+    return Assessment(status, remediations, proposed, step_ms)
+
+
+def _end_if_outlived(
+    remediation: Remediation, status: TrainingJobStatus, now: datetime
+) -> Remediation:
+    current = remediation.spec.attempt == status.attempt and not status.phase.ended
+    if current or remediation.phase.ended:
+        return remediation
+    message = "The attempt that it was made for has ended."
+    return lifecycle.move(remediation, RemediationPhase.WITHDRAWN, "AttemptEnded", message, now)
+
+
+def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:
+    healthy = None if verdict.health is Health.UNKNOWN else verdict.health is Health.HEALTHY
+    conditions = with_condition(
+        status.conditions, "Healthy", healthy, reason=verdict.reason, message=verdict.message, now=now
+    )
+    return status.replace(health=verdict.health, conditions=conditions)
+
+
+def _with_directive_state(
+    status: TrainingJobStatus, state: DirectiveState, now: datetime
+) -> TrainingJobStatus:
+    if state.refusal:
+        reason = "DirectiveRefused"
+        message = f"All ranks refused a directive ({state.refusal.reason}). Training goes on."
+    elif state.generation:
+        reason = "InForce"
+        message = f"Directive {state.generation} is in force since step {state.since_step}."
+    else:
+        return status
+    conditions = with_condition(
+        status.conditions,
+        "DirectiveAccepted",
+        state.refusal is None,
+        reason=reason,
+        message=message,
+        now=now,
+    )
+    return status.replace(conditions=conditions)

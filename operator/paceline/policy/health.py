@@ -1,0 +1,59 @@
+"""A job's health in one word, with the reason."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.api.diagnosis import Finding, FindingKind, Health
+from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.detect import Diagnosis
+
+
+@dataclass(frozen=True)
+class Verdict:
+    health: Health
+    reason: str
+    message: str
+
+
+NO_TELEMETRY = Verdict(
+    Health.UNKNOWN,
+    "NoTelemetry",
+    "No recent step has been heard from every rank. That takes AdaptiveSchedule in the job, "
+    "and an agent on each of its nodes.",
+)
+NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
+
+
+def judge(diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Health) -> Verdict:
+    if not diagnosis.judged_steps:
+        return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
+
+    answered = {
+        finding.identity
+        for remediation in remediations
+        if remediation.phase is RemediationPhase.ACTIVE
+        for finding in remediation.spec.proposal.findings
+    }
+    if unanswered := [f for f in diagnosis.findings if f.identity not in answered]:
+        worst = max(unanswered, key=lambda finding: finding.cost_ms)
+        return Verdict(Health.DEGRADED, finding_reason(worst), describe(worst))
+    if diagnosis.findings:
+        places = " and ".join(finding.place for finding in diagnosis.findings)
+        return Verdict(Health.MITIGATED, "Mitigated", f"A verified remedy is hiding {places}.")
+
+    enough = 1 if before is Health.DEGRADED else diagnosis.judged_steps
+    if diagnosis.slow_steps >= enough:
+        message = "Steps are slow, and no measured link or stage accounts for it."
+        return Verdict(Health.DEGRADED, "PlaceUnknown", message)
+    return Verdict(Health.HEALTHY, "OnPace", "Steps take their healthy time.")
+
+
+def finding_reason(finding: Finding) -> str:
+    return "SlowLink" if finding.kind is FindingKind.NETWORK else "SlowCompute"
+
+
+def describe(finding: Finding) -> str:
+    return (
+        f"{finding.kind} fault on {finding.place}: {finding.evidence}. "
+        f"It costs about {finding.cost_ms} ms a step."
+    )

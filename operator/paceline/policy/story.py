@@ -1,0 +1,56 @@
+"""Tells what changed between two states of a job, in plain words."""
+
+from collections.abc import Iterator
+
+from paceline.api.base import Notice
+from paceline.api.job import TrainingJobStatus
+from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.policy.health import describe, finding_reason
+
+# The condition states that get a notice of their own, and whether it is a warning.
+_TOLD = {
+    ("Running", "Started"): False,
+    ("Running", "Restarting"): True,
+    ("Running", "CreateRefused"): True,
+    ("Succeeded", "Succeeded"): False,
+    ("Failed", "RestartLimitReached"): True,
+    ("Failed", "InvalidTemplate"): True,
+    ("Healthy", "PlaceUnknown"): True,
+    ("PolicyFound", "PolicyMissing"): True,
+    ("DirectiveAccepted", "DirectiveRefused"): True,
+}
+
+
+def job_notices(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Notice]:
+    said = {(c.type, c.reason, c.message) for c in old.conditions}
+    for c in new.conditions:
+        if (c.type, c.reason) in _TOLD and (c.type, c.reason, c.message) not in said:
+            yield Notice(c.reason, c.message, _TOLD[c.type, c.reason])
+    if new.attempt != old.attempt or new.phase.ended:
+        return
+
+    if old.step_time and not new.step_time:
+        yield Notice("TelemetryLost", "Telemetry has stopped, so health is Unknown.", warning=True)
+    if new.baseline and new.baseline != old.baseline:
+        yield Notice("BaselineLearned", f"A healthy step takes {new.baseline.step_ms:.0f} ms.")
+
+    before, after = ({f.identity for f in status.findings} for status in (old, new))
+    for finding in new.findings:
+        if finding.identity not in before:
+            yield Notice(finding_reason(finding), describe(finding), warning=True)
+    for finding in old.findings:
+        if finding.identity not in after:
+            yield Notice("Recovered", f"The fault on {finding.place} has ended.")
+    for remedy in new.remedies:
+        if new.findings and remedy.reason and (remedy not in old.remedies or not old.findings):
+            yield Notice("RemedyDeclined", f"{remedy.name} is not tried: {remedy.reason}.")
+
+
+def remediation_notice(remediation: Remediation) -> Notice:
+    status = remediation.status
+    assert status, "a remediation is told only once it has moved"
+    return Notice(
+        f"Remedy{status.phase}",
+        f"{remediation.spec.remedy} {remediation.metadata.name}: {status.message}",
+        warning=status.phase in (RemediationPhase.REVERTED, RemediationPhase.FAILED),
+    )

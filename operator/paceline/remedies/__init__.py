@@ -1,0 +1,7 @@
+"""One module for each remedy: whether it is available, its plan, and its gain. Pure."""
+
+from paceline.api.policy import RemedyName
+from paceline.remedies.base import Remedy
+from paceline.remedies.replan_pipeline import ReplanPipeline
+
+REMEDIES: dict[RemedyName, Remedy] = {RemedyName.REPLAN_PIPELINE: ReplanPipeline()}

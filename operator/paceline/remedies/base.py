@@ -1,0 +1,34 @@
+"""What the life cycle needs to know of a remedy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from paceline.api.diagnosis import Finding
+from paceline.api.remediation import Proposal, Result
+from paceline.telemetry.steps import Step
+
+LEAST_GAIN = 0.05
+"""The share of step time that a remedy must promise. To stay, it must deliver half of that."""
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+class Remedy(Protocol):
+    def unavailable(self, step: Step) -> str | None:
+        """Why this remedy cannot act on the job at all, if so."""
+
+    def propose(self, findings: Sequence[Finding], steps: Sequence[Step]) -> Proposal | Declined:
+        """An answer to the findings, from recent steps that ran with no remedy."""
+
+    def observed(self, proposal: Proposal, step: Step) -> bool:
+        """Whether the step's telemetry shows the proposal in force."""
+
+    def same_cause(self, proposal: Proposal, step: Step) -> bool:
+        """Whether the fault in this step is still the one that the proposal was made for."""
+
+    def measure(self, proposal: Proposal, steps: Sequence[Step]) -> Result:
+        """Steps that ran with the proposal, against what they would have taken without it."""

@@ -1,0 +1,71 @@
+"""Writes the files that are made from the resource models. With --check, only compares."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from paceline.api import RESOURCES
+from paceline.api.base import API_VERSION, Manifest
+from paceline.api.crd import crd_yaml, schema
+
+ROOT = Path(__file__).parents[1]
+UNDESCRIBED = {"apiVersion", "kind", "metadata"}
+SHOWN_WHOLE = {"spec.template", "status.conditions", "spec.proposal.findings"}
+
+
+def generated_files() -> Iterator[tuple[Path, str]]:
+    for resource in RESOURCES:
+        # Helm upgrades only the CRDs that are templates, and reads nothing outside the chart.
+        for folder in "crds", "charts/paceline/templates/crds":
+            yield ROOT / folder / f"{resource.plural}.yaml", crd_yaml(resource)
+    yield ROOT / "docs/resources.md", "\n".join(reference_page()) + "\n"
+
+
+def reference_page() -> Iterator[str]:
+    yield "# Resources\n"
+    yield f"API version `{API_VERSION}`. `make generate` writes this page from the models."
+    for resource in RESOURCES:
+        root = schema(resource)
+        scope = "Namespaced" if resource.namespaced else "Cluster-wide"
+        yield f"\n## {resource.__name__}\n"
+        yield f"{root['description']} {scope}; short name `{resource.short_name}`.\n"
+        yield "| Field | Type | Default | Meaning |\n|---|---|---|---|"
+        yield from rows(root, "")
+
+
+def rows(node: Manifest, prefix: str) -> Iterator[str]:
+    for name, field in node.get("items", node).get("properties", {}).items():
+        path = prefix + name
+        if path in UNDESCRIBED:
+            continue
+        if prefix:
+            default = field.get("default", {})
+            required = name in node.get("required", ()) and path.startswith("spec")
+            shown = "required" if required else "" if default == {} else f"`{json.dumps(default)}`"
+            yield f"| `{path}` | {type_name(field)} | {shown} | {field['description']} |"
+        if path not in SHOWN_WHOLE:
+            yield from rows(field, f"{path}[]." if "items" in field else f"{path}.")
+
+
+def type_name(field: Manifest) -> str:
+    if "enum" in field:
+        return ", ".join(f"`{value}`" for value in field["enum"] if isinstance(value, str))
+    if "items" in field:
+        return f"list of {type_name(field['items'])}s"
+    if "minimum" in field:
+        return f"{field['minimum']} to {field['maximum']}"
+    return "time" if field.get("format") == "date-time" else str(field["type"])
+
+
+def main() -> None:
+    for path, text in generated_files():
+        if "--check" not in sys.argv:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
+            sys.exit(f"{path.relative_to(ROOT)} is out of date: run `make generate`")
+
+
+if __name__ == "__main__":
+    main()
