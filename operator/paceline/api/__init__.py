@@ -4,4 +4,6 @@ from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy
 from paceline.api.remediation import Remediation
 
+__all__ = ["RESOURCES", "Remediation", "StragglerPolicy", "TrainingJob"]
+
 RESOURCES = (TrainingJob, StragglerPolicy, Remediation)

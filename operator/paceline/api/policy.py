@@ -28,7 +28,9 @@ class Mode(StrEnum):
 _YamlMode = Annotated[
     Mode,
     BeforeValidator(lambda value: Mode.OFF if value is False else value),
-    WithJsonSchema({"enum": [*map(str, Mode), False], "x-kubernetes-preserve-unknown-fields": True}),
+    WithJsonSchema(
+        {"enum": [*map(str, Mode), False], "x-kubernetes-preserve-unknown-fields": True}
+    ),
 ]
 
 

@@ -72,7 +72,9 @@ def assess(
     status = _with_verdict(status, verdict, now).replace(
         remedy=next((r.spec.remedy for r in remediations if r.phase.in_force), None)
     )
-    step_ms = typical_step_ms(situation.steps[-situation.persistence :]) if situation.steps else None
+    step_ms = (
+        typical_step_ms(situation.steps[-situation.persistence :]) if situation.steps else None
+    )
     return Assessment(status, remediations, proposed, step_ms)
 
 
@@ -89,7 +91,12 @@ def _end_if_outlived(
 def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:
     healthy = None if verdict.health is Health.UNKNOWN else verdict.health is Health.HEALTHY
     conditions = with_condition(
-        status.conditions, "Healthy", healthy, reason=verdict.reason, message=verdict.message, now=now
+        status.conditions,
+        "Healthy",
+        healthy,
+        reason=verdict.reason,
+        message=verdict.message,
+        now=now,
     )
     return status.replace(health=verdict.health, conditions=conditions)
 

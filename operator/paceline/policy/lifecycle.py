@@ -150,5 +150,7 @@ def _verify(remediation: Remediation, situation: Situation) -> Remediation:
     result = remedy.measure(proposal, trial)
     figures = f"a step takes {result.step_ms} ms, against {result.without_remedy_ms} ms without it."
     if result.step_ms <= result.without_remedy_ms * (1 - LEAST_GAIN / 2):
-        return move(remediation, Phase.ACTIVE, "Verified", f"It helps: {figures}", now, result=result)
+        return move(
+            remediation, Phase.ACTIVE, "Verified", f"It helps: {figures}", now, result=result
+        )
     return move(remediation, Phase.REVERTED, "NoGain", f"No gain: {figures}", now, result=result)

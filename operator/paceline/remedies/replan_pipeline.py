@@ -49,7 +49,9 @@ class ReplanPipeline:
             degraded_step_ms=round(degraded_ms),
             predicted_step_ms=round(degraded_ms - gain_ms),
             pipeline=PipelinePlan(
-                order=order, link_delay_ms=timings.link_delay_ms, old_model_ms=round(old_model_ms, 3)
+                order=order,
+                link_delay_ms=timings.link_delay_ms,
+                old_model_ms=round(old_model_ms, 3),
             ),
         )
 

@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
+from paceline.wire.records import MAX_COUNT, MAX_TEXT_LENGTH
+
 VERSION = 1
 MAX_DIRECTIVE_BYTES = 128 * 1024
 
@@ -59,4 +61,9 @@ def _field(fields: dict[str, Any], name: str, kind: type[T]) -> T:
     value = fields.get(name)
     if type(value) is not kind:
         raise DirectiveError(f"malformed: {name} must be of type {kind.__name__}")
+    # Records repeat these values, so they must fit in one.
+    if isinstance(value, int) and not 0 <= value < MAX_COUNT:
+        raise DirectiveError(f"malformed: {name} is out of range")
+    if isinstance(value, str) and (len(value) > MAX_TEXT_LENGTH or not value.isascii()):
+        raise DirectiveError(f"malformed: {name} must be ASCII, of at most {MAX_TEXT_LENGTH} bytes")
     return value

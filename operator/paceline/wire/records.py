@@ -13,9 +13,9 @@ MAX_TEXT_LENGTH = 256
 MAX_STAGES = 64
 MAX_MICROBATCHES = 512
 MAX_LINK_SAMPLES = 16
+MAX_COUNT = 2**53
 
 _MAX_MS = 7 * 24 * 3600 * 1000
-_MAX_COUNT = 2**53
 
 
 def _check_range(name: str, low: float, high: float, *values: float) -> None:
@@ -57,7 +57,7 @@ class StageRecord:
         _check_range("stages", 2, MAX_STAGES, self.stages)
         _check_range("index", 0, self.stages - 1, self.index)
         _check_range("microbatches", 1, MAX_MICROBATCHES, self.microbatches)
-        _check_range("max_activations", 1, _MAX_COUNT, self.max_activations)
+        _check_range("max_activations", 1, MAX_COUNT, self.max_activations)
         _check_range("order length", 0, 3 * self.microbatches, len(self.order), len(self.own_order))
         links = self.round_trip_ms, self.turnaround_ms, self.receive_ms
         _check_range("link samples", 0, MAX_LINK_SAMPLES, *map(len, links))
@@ -85,7 +85,7 @@ class DirectiveState:
     """Set while the latest directive is one that they turned down."""
 
     def __post_init__(self) -> None:
-        _check_range("counts", 0, _MAX_COUNT, self.generation, self.since_step)
+        _check_range("counts", 0, MAX_COUNT, self.generation, self.since_step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +105,7 @@ class StepRecord:
 
     def __post_init__(self) -> None:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.run), len(self.cannot_replan))
-        _check_range("counts", 0, _MAX_COUNT, self.step, self.world_size)
+        _check_range("counts", 0, MAX_COUNT, self.step, self.world_size)
         _check_range("rank", 0, self.world_size - 1, self.rank)
         _check_range("step_ms", 0.001, _MAX_MS, self.step_ms)
 
