@@ -1,0 +1,5 @@
+"""Paceline inside the training process. It needs nothing but torch."""
+
+from paceline_torch._schedule import AdaptiveSchedule
+
+__all__ = ["AdaptiveSchedule"]

@@ -1,0 +1,127 @@
+"""How all ranks come to follow a directive at one step, or none does.
+
+Every step starts a round on a CPU group, in the background. Rank 0 shares the directive if it is
+new, every rank judges it, and rank 0 shares the first objection. Each rank takes the outcome at
+the start of the same later step. No rank may give up on a round: mixed plans deadlock.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from paceline.pipeline import PlanError, Problem, validate
+from paceline.wire.channels import ATTEMPT_ENV, JOB_UID_ENV
+from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
+from paceline.wire.records import MAX_TEXT_LENGTH, Refusal
+from paceline_torch._background import Background
+
+LAG_STEPS = 2
+"""A round has this long to finish, which keeps it off the critical path even on a slow link."""
+
+Outcome = Directive | Refusal | None
+
+
+class DirectiveFile:
+    """The pod's annotation, as the kubelet projects it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._last = path, b""
+
+    def news(self) -> bytes:
+        """The content, if it has changed; else nothing."""
+        try:
+            # Opened anew each time, because the kubelet swaps a link.
+            with self._path.open("rb") as file:
+                text = file.read(MAX_DIRECTIVE_BYTES + 1).strip()
+        except OSError:
+            return b""
+        last, self._last = self._last, text
+        return b"" if text == last else text
+
+
+@dataclass
+class Judge:
+    """One rank's checks. All ranks make them, since each has its own environment and version."""
+
+    shape: Problem
+    generation: int = 0
+
+    def check(self, directive: Directive) -> None:
+        if directive.job_uid != os.environ.get(JOB_UID_ENV):
+            raise DirectiveError("stale: it is meant for another job")
+        if str(directive.attempt) != os.environ.get(ATTEMPT_ENV):
+            raise DirectiveError(f"stale: it is meant for attempt {directive.attempt}")
+        if directive.generation <= self.generation:
+            raise DirectiveError(
+                f"stale: generation {directive.generation} is not after {self.generation}"
+            )
+        if directive.pipeline_order is not None:
+            validate(self.shape, directive.pipeline_order)
+
+
+class Agreement:
+    def __init__(self, group: dist.ProcessGroup, news: Callable[[], bytes], judge: Judge) -> None:
+        self._rounds = _Rounds(group, news, judge)
+        self._pending: deque[Future[Outcome]] = deque()
+        self._worker = Background("paceline-agreement")
+
+    def next_step(self) -> Outcome:
+        """Start this step's round, and return the outcome that is due now."""
+        self._pending.append(self._worker.submit(self._rounds.run))
+        return self._pending.popleft().result() if len(self._pending) > LAG_STEPS else None
+
+
+@dataclass
+class _Rounds:
+    """Uses broadcast and gather alone: a ring would cross a slow link once for every rank.
+
+    It calls the group's own methods, which still finish a round after destroy_process_group().
+    """
+
+    group: dist.ProcessGroup
+    news: Callable[[], bytes]
+    judge: Judge
+
+    def run(self) -> Outcome:
+        text = self._share(self.news() if self.group.rank() == 0 else b"")
+        if not text:
+            return None
+        directive, objection = None, ""
+        try:
+            directive = Directive.decode(text)
+            self.judge.check(directive)
+        except (DirectiveError, PlanError) as error:
+            objection = str(error)
+
+        objection = self._share(self._first_objection(objection.encode())).decode(errors="ignore")
+        if objection or directive is None:
+            return Refusal(reason=objection, remediation=directive.remediation if directive else "")
+        self.judge.generation = directive.generation
+        return directive
+
+    def _share(self, data: bytes) -> bytes:
+        """Rank 0's bytes, on every rank."""
+        size = torch.tensor([len(data)], dtype=torch.int64, device="cpu")
+        self.group.broadcast(size, 0).wait()
+        if not size:
+            return b""
+        payload = _padded(data, int(size))
+        self.group.broadcast(payload, 0).wait()
+        return bytes(payload.tolist())
+
+    def _first_objection(self, own: bytes) -> bytes:
+        """On rank 0, the objection of the lowest rank that has one."""
+        voters = self.group.size() if self.group.rank() == 0 else 0
+        votes = [_padded(b"", MAX_TEXT_LENGTH) for _ in range(voters)]
+        self.group.gather(votes, _padded(own, MAX_TEXT_LENGTH), 0).wait()
+        return next((bytes(vote.tolist()).rstrip(b"\0") for vote in votes if vote.any()), b"")
+
+
+def _padded(data: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
