@@ -1,0 +1,48 @@
+"""`paceline-agent`."""
+
+import logging
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline_agent.collector import Collector
+from paceline_agent.uplink import Uplink
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def agent() -> None:
+    """Paceline's node agent."""
+
+
+@app.command()
+def run(
+    operator_url: Annotated[str, typer.Option(help="The operator's https:// address.")],
+    ca_file: Annotated[
+        Path, typer.Option(exists=True, help="The CA that signed the operator's certificate.")
+    ],
+    token_file: Annotated[
+        Path, typer.Option(exists=True, help="A service account token bound to this pod.")
+    ],
+    pods_dir: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="The kubelet's pods folder.")
+    ] = Path("/var/lib/kubelet/pods"),
+    period: Annotated[float, typer.Option(min=0.1, max=5, help="Seconds between reports.")] = 1.0,
+) -> None:
+    """Report this node's training telemetry until stopped. The chart runs this."""
+    if not operator_url.startswith("https://"):
+        raise typer.BadParameter("must start with https://", param_hint="--operator-url")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+
+    collector, uplink = Collector(pods_dir), Uplink(operator_url, ca_file, token_file)
+    while not stopped.wait(period):
+        report = collector.collect()
+        if report.pods and uplink.send(report):
+            collector.delivered()
