@@ -1,0 +1,31 @@
+{{- define "paceline.name" -}}
+{{- ternary .Release.Name (printf "%s-paceline" .Release.Name) (contains "paceline" .Release.Name) | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "paceline.operator" -}}{{ include "paceline.name" . }}-operator{{- end }}
+{{- define "paceline.agent" -}}{{ include "paceline.name" . }}-agent{{- end }}
+{{- define "paceline.host" -}}{{ include "paceline.operator" . }}.{{ .Release.Namespace }}.svc{{- end }}
+
+{{- define "paceline.tlsSecret" -}}
+{{ .Values.tls.existingSecret | default (printf "%s-tls" (include "paceline.name" .)) }}
+{{- end }}
+
+{{- define "paceline.selector" -}}
+app.kubernetes.io/name: paceline
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "paceline.labels" -}}
+{{ include "paceline.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "paceline.container" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}

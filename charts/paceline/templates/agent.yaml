@@ -1,0 +1,61 @@
+# The agent has no rights in the API. Its token only tells the operator which node is speaking.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "paceline.agent" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "paceline.labels" . | nindent 4 }}
+automountServiceAccountToken: false
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "paceline.agent" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "paceline.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "paceline.selector" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+  template:
+    metadata:
+      labels: {{- include "paceline.labels" . | nindent 8 }}
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: {{ include "paceline.agent" . }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.agent.nodeSelector }}
+      tolerations: {{ toJson .Values.agent.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        # Group 0 may enter the kubelet's folders. No capability is needed.
+        runAsGroup: 0
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: agent
+          {{- include "paceline.container" . | nindent 10 }}
+          command:
+            - paceline-agent
+            - run
+            - --operator-url=https://{{ include "paceline.host" . }}
+            - --ca-file=/etc/paceline/ca.crt
+            - --token-file=/etc/paceline/token
+            - --pods-dir=/pods
+          resources: {{ toJson .Values.agent.resources }}
+          volumeMounts:
+            - {name: credentials, mountPath: /etc/paceline, readOnly: true}
+            # Writable, to free what has been read. Memory volumes show only with propagation.
+            - {name: pods, mountPath: /pods, mountPropagation: HostToContainer}
+      volumes:
+        - name: credentials
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: paceline.dev, expirationSeconds: 3600}
+              - secret:
+                  name: {{ include "paceline.tlsSecret" . }}
+                  items: [{key: ca.crt, path: ca.crt}]
+        - name: pods
+          hostPath:
+            path: {{ .Values.agent.kubeletDir }}/pods
+            type: Directory

@@ -1,0 +1,36 @@
+# One image serves the operator and the agents. It needs Python and the paceline wheel, not torch.
+image:
+  repository: paceline
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+operator:
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # The kubelet's --root-dir. The agent mounts its pods folder.
+  kubeletDir: /var/lib/kubelet
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+  nodeSelector: {}
+  # A job's health is Unknown if any of its nodes has no agent, and GPU nodes are often tainted.
+  tolerations:
+    - operator: Exists
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, valid for SERVICE.NAMESPACE.svc, where SERVICE is
+  # the operator's Service. When empty, the chart makes one and keeps it across upgrades.
+  existingSecret: ""
+
+# The spec of the StragglerPolicy named "default". An upgrade puts it back to these values.
+defaultPolicy:
+  slowdownThreshold: 10%
+  persistence:
+    steps: 3
+  remedies:
+    replanPipeline:
+      mode: Auto

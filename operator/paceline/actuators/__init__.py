@@ -1,0 +1,1 @@
+"""What goes out: directives to the training processes."""

@@ -1,0 +1,1 @@
+"""The running operator: joins the job's life cycle, intake, policy and actuators."""

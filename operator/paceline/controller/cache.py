@@ -1,0 +1,61 @@
+"""The operator's copy of the objects of one kind.
+
+kopf's indexes take minutes to start with thousands of pods, and its events neither say when a
+listing is whole nor report a deletion that happened while the watch was down. So this is filled by
+a listing of its own, kept up by events and by the answers to writes, and listed again now and then.
+"""
+
+from collections import defaultdict
+
+from paceline.api.base import JOB_UID_LABEL, Manifest, Metadata
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._by_uid: dict[str, Manifest] = {}
+        self._by_job: defaultdict[str, set[str]] = defaultdict(set)
+
+    def get(self, uid: str) -> Manifest | None:
+        return self._by_uid.get(uid)
+
+    def all(self) -> list[Manifest]:
+        return list(self._by_uid.values())
+
+    def of_job(self, job: Metadata) -> list[Manifest]:
+        """Anyone can copy a label, so an object in another namespace does not count."""
+        labelled = (self._by_uid[uid] for uid in sorted(self._by_job.get(job.uid, ())))
+        return [body for body in labelled if body["metadata"]["namespace"] == job.namespace]
+
+    def put(self, body: Manifest) -> Manifest:
+        """Keep the object, unless a later version is here already."""
+        uid = body["metadata"]["uid"]
+        known = self._by_uid.get(uid)
+        if known is None or _version(known) <= _version(body):
+            self.drop(uid)
+            self._by_uid[uid] = body
+            self._by_job[job_uid_of(body)].add(uid)
+        return self._by_uid[uid]
+
+    def drop(self, uid: str) -> None:
+        if body := self._by_uid.pop(uid, None):
+            siblings = self._by_job[job_uid_of(body)]
+            siblings.remove(uid)
+            if not siblings:
+                del self._by_job[job_uid_of(body)]
+
+    def replace(self, listing: Manifest) -> None:
+        """Take a full listing. What was created after it was made stays."""
+        listed = {body["metadata"]["uid"] for body in listing["items"]}
+        for uid, body in list(self._by_uid.items()):
+            if uid not in listed and _version(body) <= _version(listing):
+                self.drop(uid)
+        for body in listing["items"]:
+            self.put(body)
+
+
+def job_uid_of(body: Manifest) -> str:
+    return str(body["metadata"].get("labels", {}).get(JOB_UID_LABEL, ""))
+
+
+def _version(body: Manifest) -> int:
+    return int(body["metadata"]["resourceVersion"])

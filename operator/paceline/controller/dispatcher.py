@@ -1,0 +1,106 @@
+"""Gives each TrainingJob one task, and wakes it for whatever concerns it.
+
+One task a job keeps each job's writes in order, and a slow job out of the others' way.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+from paceline import kube
+from paceline.api.base import Manifest
+from paceline.controller import metrics
+from paceline.controller.cache import job_uid_of
+from paceline.controller.cluster import Cluster
+from paceline.controller.reconciler import Reconciler
+from paceline.kube import ApiError, Kind
+from paceline.wire.reports import Report
+
+log = logging.getLogger(__name__)
+
+# Silence is news too, and no event announces it.
+_IDLE_PASS_S = 2.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 15.0
+
+
+class Worker:
+    def __init__(self, cluster: Cluster, uid: str) -> None:
+        self.reconciler = Reconciler(cluster)
+        self.due = asyncio.Event()
+        self.task = asyncio.create_task(self._run(cluster, uid))
+
+    async def _run(self, cluster: Cluster, uid: str) -> None:
+        retry_s, name = _FIRST_RETRY_S, None
+        while (body := cluster[kube.TRAINING_JOBS].get(uid)) and not _being_deleted(body):
+            name = body["metadata"]["namespace"], body["metadata"]["name"]
+            self.due.clear()
+            try:
+                await self.reconciler.reconcile(body)
+            except Exception as error:
+                metrics.RECONCILE_ERRORS.inc()
+                unexpected = not isinstance(error, ApiError)
+                log.warning("%s/%s: will retry: %s", *name, error, exc_info=unexpected)
+                await asyncio.sleep(retry_s)
+                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
+                continue
+            retry_s = _FIRST_RETRY_S
+            ended = "completionTime" in body.get("status", {})
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.due.wait(), None if ended else _IDLE_PASS_S)
+        if name:
+            metrics.forget_job(*name)
+
+
+class Dispatcher:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._workers: dict[str, Worker] = {}
+
+    async def resync(self) -> None:
+        await self._cluster.list_everything()
+        jobs = self._cluster[kube.TRAINING_JOBS].all()
+        for uid in {body["metadata"]["uid"] for body in jobs} | set(self._workers):
+            self._wake(uid)
+
+    def on_event(self, kind: Kind, body: Manifest, deleted: bool) -> None:
+        uid = body["metadata"]["uid"]
+        if deleted:
+            self._cluster[kind].drop(uid)
+        else:
+            self._cluster[kind].put(body)
+        # A policy's jobs see its change on their next idle pass.
+        self._wake(uid if kind is kube.TRAINING_JOBS else job_uid_of(body))
+
+    def on_report(self, node: str, report: Report) -> None:
+        for part in report.pods:
+            pod = self._cluster[kube.PODS].get(part.pod_uid)
+            worker = self._worker_for(pod) if pod else None
+            if pod is None or worker is None:
+                metrics.DROPPED_RECORDS.labels("unknown_pod").inc(len(part.records))
+            elif pod["spec"].get("nodeName") != node:
+                metrics.DROPPED_RECORDS.labels("other_node").inc(len(part.records))
+            elif worker.reconciler.hear(pod, part.records):
+                worker.due.set()
+
+    async def stop(self) -> None:
+        tasks = [worker.task for worker in self._workers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _worker_for(self, pod: Manifest) -> Worker | None:
+        job = self._cluster[kube.TRAINING_JOBS].get(job_uid_of(pod))
+        if job and job["metadata"]["namespace"] == pod["metadata"]["namespace"]:
+            return self._workers.get(job_uid_of(pod))
+        return None
+
+    def _wake(self, uid: str) -> None:
+        if worker := self._workers.get(uid):
+            worker.due.set()
+        elif self._cluster[kube.TRAINING_JOBS].get(uid):
+            worker = self._workers[uid] = Worker(self._cluster, uid)
+            worker.task.add_done_callback(lambda _: self._workers.pop(uid))
+
+
+def _being_deleted(body: Manifest) -> bool:
+    return "deletionTimestamp" in body["metadata"]

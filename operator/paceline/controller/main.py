@@ -1,0 +1,104 @@
+"""Starts the operator: kopf's watches, the report endpoint, and health and metrics."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
+
+import kopf
+from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from paceline.controller.cluster import WATCHED, Cluster
+from paceline.controller.dispatcher import Dispatcher
+from paceline.intake.auth import NodeAuthenticator
+from paceline.intake.server import report_app
+from paceline.kube import ApiError, Kind, Kube
+
+log = logging.getLogger(__name__)
+
+_RESYNC_S = 120.0
+
+
+async def run_operator(
+    *, tls: ssl.SSLContext, agent_user: str, report_port: int, metrics_port: int
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        watching = asyncio.Event()
+        await stack.enter_async_context(_serving(_status_app(watching), metrics_port))
+        api = await Kube.connect()
+        stack.push_async_callback(api.close)
+        dispatcher = Dispatcher(Cluster(api))
+        stack.push_async_callback(dispatcher.stop)
+
+        # Nothing is decided before everything is listed: a remedy that is not yet known would
+        # look like one to withdraw.
+        await dispatcher.resync()
+        stack.callback(asyncio.create_task(_keep_resyncing(dispatcher)).cancel)
+        reports = report_app(NodeAuthenticator(api, agent_user), dispatcher.on_report)
+        await stack.enter_async_context(_serving(reports, report_port, tls))
+        await _watch(dispatcher, watching)
+
+
+async def _watch(dispatcher: Dispatcher, ready: asyncio.Event) -> None:
+    """Only event handlers are used. kopf's others add finalizers, or copy the spec around."""
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
+    settings.posting.enabled = False
+    kopf.on.login(registry=registry)(_login)
+
+    def watch(kind: Kind, label_selector: str) -> None:
+        @kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
+        async def handle(event: kopf.RawEvent, **_: Any) -> None:
+            dispatcher.on_event(kind, dict(event["object"]), deleted=event["type"] == "DELETED")
+
+        if label_selector:
+            settings.watching.label_selectors[kind.api_version, kind.plural] = label_selector
+
+    for kind, label_selector in WATCHED.items():
+        watch(kind, label_selector)
+    await kopf.operator(
+        registry=registry, settings=settings, clusterwide=True, standalone=True, ready_flag=ready
+    )
+
+
+def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:
+    return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
+
+
+async def _keep_resyncing(dispatcher: Dispatcher) -> None:
+    while True:
+        await asyncio.sleep(_RESYNC_S)
+        try:
+            await dispatcher.resync()
+        except ApiError as error:
+            log.warning("Could not list the cluster's objects again: %s", error)
+
+
+def _status_app(watching: asyncio.Event) -> web.Application:
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def ready(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if watching.is_set() else web.Response(status=503)
+
+    app = web.Application()
+    app.router.add_get("/healthz", alive)
+    app.router.add_get("/readyz", ready)
+    app.router.add_get("/metrics", make_aiohttp_handler())
+    return app
+
+
+@contextlib.asynccontextmanager
+async def _serving(
+    app: web.Application, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, port=port, ssl_context=tls).start()
+        yield
+    finally:
+        await runner.cleanup()

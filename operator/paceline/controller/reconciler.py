@@ -1,0 +1,131 @@
+"""Brings one TrainingJob up to date. It is the only writer of everything that the job owns."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from paceline import kube
+from paceline.actuators.directive import next_directive
+from paceline.api.base import ATTEMPT_LABEL, Manifest, with_condition
+from paceline.api.job import TrainingJob, TrainingJobStatus
+from paceline.api.remediation import Remediation
+from paceline.controller import metrics, render
+from paceline.controller.attempts import pods_of_attempt, run_attempt
+from paceline.controller.cluster import Cluster
+from paceline.controller.step_time import with_step_time
+from paceline.policy.assessment import assess
+from paceline.policy.story import job_notices, remediation_notice
+from paceline.telemetry.history import History, Host, Window
+from paceline.wire.channels import DIRECTIVE_ANNOTATION
+from paceline.wire.records import StepRecord
+
+log = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._attempt = 0
+        self._history = History()
+        self._step_time_shown: datetime | None = None
+
+    def hear(self, pod: Manifest, records: Sequence[StepRecord]) -> bool:
+        """Take one pod's records, and say whether they completed a step."""
+        if pod["metadata"]["labels"].get(ATTEMPT_LABEL) != str(self._attempt):
+            metrics.DROPPED_RECORDS.labels("other_attempt").inc(len(records))
+            return False
+        host, completed = Host(pod["metadata"]["name"], pod["spec"]["nodeName"]), False
+        for record in records:
+            try:
+                completed |= self._history.add(record, host, datetime.now(UTC))
+            except ValueError as error:
+                log.debug("Dropped step %d from %s: %s", record.step, host.pod, error)
+                metrics.DROPPED_RECORDS.labels("contradictory").inc(record.world_size)
+        return completed
+
+    async def reconcile(self, body: Manifest) -> None:
+        """Each write rests only on earlier ones, so the operator may die between any two."""
+        cluster, now = self._cluster, datetime.now(UTC).replace(microsecond=0)
+        stored = TrainingJob.model_validate(body)
+        policy = cluster.policy(stored.spec.policy)
+        status = await run_attempt(cluster, stored, now)
+        if not status.phase.ended:
+            status = _with_policy_state(status, stored.spec.policy, policy is not None, now)
+        if status.attempt != self._attempt:
+            self._attempt, self._history = status.attempt, History()
+
+        job, window = stored.replace(status=status), self._history.window(now)
+        bodies = cluster[kube.REMEDIATIONS].of_job(job.metadata)
+        remediations = [Remediation.model_validate(remediation) for remediation in bodies]
+        # Planning a large pipeline takes seconds, which the other jobs must not wait for.
+        outcome = await asyncio.to_thread(assess, job, window, policy, remediations, now)
+
+        shown = self._step_time_shown
+        status = with_step_time(outcome.status, stored.status, outcome.step_ms, shown, now)
+        job = job.replace(status=status)
+        await self._store_status(body, stored.status, job, now)
+        for stored_body, old, new in zip(bodies, remediations, outcome.remediations, strict=True):
+            await self._store_transition(job, stored_body, old, new)
+        await self._direct(job, outcome.remediations, window)
+        if outcome.proposed:
+            await self._propose(job, outcome.proposed)
+        metrics.show_job(job, outcome.step_ms)
+
+    async def _store_status(
+        self, body: Manifest, old: TrainingJobStatus, job: TrainingJob, now: datetime
+    ) -> None:
+        if job.status == old:
+            return
+        await self._cluster.set_status(kube.TRAINING_JOBS, body, job.status.to_manifest())
+        if job.status.step_time != old.step_time:
+            self._step_time_shown = now
+        for notice in job_notices(old, job.status):
+            await self._cluster.announce(job, notice)
+
+    async def _store_transition(
+        self, job: TrainingJob, body: Manifest, old: Remediation, new: Remediation
+    ) -> None:
+        if new.status is None or new.status == old.status:
+            return
+        await self._cluster.set_status(kube.REMEDIATIONS, body, new.status.to_manifest())
+        if old.status is None or new.phase is not old.phase:
+            metrics.TRANSITIONS.labels(new.spec.remedy, new.phase).inc()
+        await self._cluster.announce(job, remediation_notice(new))
+
+    async def _direct(
+        self, job: TrainingJob, remediations: Sequence[Remediation], window: Window | None
+    ) -> None:
+        if job.status.phase.ended:
+            return
+        for pod in pods_of_attempt(self._cluster, job):
+            annotations = pod["metadata"].get("annotations", {})
+            if annotations.get(render.INDEX_ANNOTATION) != "0":
+                continue
+            published = annotations.get(DIRECTIVE_ANNOTATION, "")
+            latest = window.steps[-1] if window else None
+            if directive := next_directive(job, remediations, published, latest):
+                await self._cluster.annotate(
+                    kube.PODS, pod, DIRECTIVE_ANNOTATION, directive.encode()
+                )
+
+    async def _propose(self, job: TrainingJob, remediation: Remediation) -> None:
+        metadata = remediation.metadata.model_dump(include={"name", "namespace", "labels"})
+        metadata["ownerReferences"] = [render.owner_reference(job)]
+        body = {"metadata": metadata, "spec": remediation.spec.to_manifest()}
+        await self._cluster.create(kube.REMEDIATIONS, body)
+
+
+def _with_policy_state(
+    status: TrainingJobStatus, name: str, found: bool, now: datetime
+) -> TrainingJobStatus:
+    reason, message = "Found", f"Following StragglerPolicy {name}."
+    if not found:
+        reason, message = (
+            "PolicyMissing",
+            f"There is no StragglerPolicy {name}; no remedy will start.",
+        )
+    conditions = with_condition(
+        status.conditions, "PolicyFound", found, reason=reason, message=message, now=now
+    )
+    return status.replace(conditions=conditions)

@@ -1,0 +1,131 @@
+"""The operator's one door to the API server.
+
+Objects stay plain JSON. The client's typed models cost several times the CPU, and would drop any
+pod field that is newer than they are.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+import aiohttp
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient
+
+from paceline.api import Remediation, StragglerPolicy, TrainingJob
+from paceline.api.base import API_VERSION, Manifest
+
+_TIMEOUT_S = 20.0
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        root = "/apis" if "/" in self.api_version else "/api"
+        scope = f"namespaces/{namespace}" if namespace else ""
+        return "/".join(filter(None, (root, self.api_version, scope, self.plural, name)))
+
+
+TRAINING_JOBS = Kind(API_VERSION, "TrainingJob", TrainingJob.plural)
+POLICIES = Kind(API_VERSION, "StragglerPolicy", StragglerPolicy.plural)
+REMEDIATIONS = Kind(API_VERSION, "Remediation", Remediation.plural)
+JOBS = Kind("batch/v1", "Job", "jobs")
+PODS = Kind("v1", "Pod", "pods")
+SERVICES = Kind("v1", "Service", "services")
+EVENTS = Kind("v1", "Event", "events")
+TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        """None when no answer came."""
+
+
+class Kube:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    @classmethod
+    async def connect(cls) -> Self:
+        if "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config()
+        else:
+            await config.load_kube_config()
+        return cls(ApiClient())
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def list_all(self, kind: Kind, label_selector: str) -> Manifest:
+        return await self._request("GET", kind.path(), query={"labelSelector": label_selector})
+
+    async def get(self, kind: Kind, namespace: str, name: str) -> Manifest | None:
+        try:
+            return await self._request("GET", kind.path(namespace, name))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def create(self, kind: Kind, body: Manifest) -> Manifest:
+        """Strict, so that a typo in a pod template is an error and not a dropped field."""
+        path = kind.path(body.get("metadata", {}).get("namespace", ""))
+        body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
+        return await self._request("POST", path, body, query={"fieldValidation": "Strict"})
+
+    async def delete(self, kind: Kind, namespace: str, name: str) -> None:
+        try:
+            query = {"propagationPolicy": "Background"}
+            await self._request("DELETE", kind.path(namespace, name), query=query)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> Manifest:
+        """Replace the whole status, if the object is still as it was read."""
+        metadata = of["metadata"]
+        path = kind.path(metadata["namespace"], metadata["name"]) + "/status"
+        return await self._request("PUT", path, {**of, "status": status})
+
+    async def annotate(self, kind: Kind, of: Manifest, key: str, value: str) -> Manifest:
+        metadata = of["metadata"]
+        patch = {"metadata": {"uid": metadata["uid"], "annotations": {key: value}}}
+        return await self._request(
+            "PATCH", kind.path(metadata["namespace"], metadata["name"]), patch
+        )
+
+    async def _request(
+        self, method: str, path: str, body: Manifest | None = None, query: Manifest | None = None
+    ) -> Manifest:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_S)
+            data = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(None, f"no answer from the API server: {error!r}") from error
+        answer = _parse(data)
+        if response.status >= 400:
+            raise ApiError(response.status, answer.get("message", f"HTTP {response.status}"))
+        return answer
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(data))
+    except ValueError:
+        return {"message": data.decode(errors="replace").strip()}
