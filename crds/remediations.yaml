@@ -180,16 +180,17 @@ spec:
             x-kubernetes-validations:
             - fieldPath: .job
               message: 'cannot change: only approved may be edited'
-              rule: self.?job == oldSelf.?job
+              rule: 'has(self.job) ? has(oldSelf.job) && self.job == oldSelf.job : !has(oldSelf.job)'
             - fieldPath: .attempt
               message: 'cannot change: only approved may be edited'
-              rule: self.?attempt == oldSelf.?attempt
+              rule: 'has(self.attempt) ? has(oldSelf.attempt) && self.attempt == oldSelf.attempt : !has(oldSelf.attempt)'
             - fieldPath: .remedy
               message: 'cannot change: only approved may be edited'
-              rule: self.?remedy == oldSelf.?remedy
+              rule: 'has(self.remedy) ? has(oldSelf.remedy) && self.remedy == oldSelf.remedy : !has(oldSelf.remedy)'
             - fieldPath: .proposal
               message: 'cannot change: only approved may be edited'
-              rule: self.?proposal == oldSelf.?proposal
+              rule: 'has(self.proposal) ? has(oldSelf.proposal) && self.proposal == oldSelf.proposal :
+                !has(oldSelf.proposal)'
           status:
             properties:
               phase:

@@ -127,16 +127,19 @@ spec:
                 self.trainerContainer)'
             - fieldPath: .nodes
               message: 'cannot change: delete the job and apply it again'
-              rule: self.?nodes == oldSelf.?nodes
+              rule: 'has(self.nodes) ? has(oldSelf.nodes) && self.nodes == oldSelf.nodes : !has(oldSelf.nodes)'
             - fieldPath: .processesPerNode
               message: 'cannot change: delete the job and apply it again'
-              rule: self.?processesPerNode == oldSelf.?processesPerNode
+              rule: 'has(self.processesPerNode) ? has(oldSelf.processesPerNode) && self.processesPerNode
+                == oldSelf.processesPerNode : !has(oldSelf.processesPerNode)'
             - fieldPath: .trainerContainer
               message: 'cannot change: delete the job and apply it again'
-              rule: self.?trainerContainer == oldSelf.?trainerContainer
+              rule: 'has(self.trainerContainer) ? has(oldSelf.trainerContainer) && self.trainerContainer
+                == oldSelf.trainerContainer : !has(oldSelf.trainerContainer)'
             - fieldPath: .template
               message: 'cannot change: delete the job and apply it again'
-              rule: self.?template == oldSelf.?template
+              rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
+                !has(oldSelf.template)'
           status:
             properties:
               phase:

@@ -44,7 +44,10 @@ def validated_by(*rules: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 def immutable(field: str, advice: str) -> dict[str, JsonValue]:
     """A rule, for the enclosing object, that the field is never set, cleared or changed later."""
-    return rule(f"self.?{field} == oldSelf.?{field}", f"cannot change: {advice}", f".{field}")
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    # The API server puts no bound on the cost of comparing optional values, and refuses that.
+    same = f"has({new}) ? has({old}) && {new} == {old} : !has({old})"
+    return rule(same, f"cannot change: {advice}", f".{field}")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,12 @@ class Cluster:
 
     async def list_everything(self) -> None:
         for kind, selector in WATCHED.items():
-            self[kind].replace(await self.api.list_all(kind, selector))
+            try:
+                self[kind].replace(await self.api.list_all(kind, selector))
+            except ApiError as error:
+                if error.status == 404:
+                    raise ApiError(404, f"the CRD of {kind.name} is not installed") from None
+                raise
 
     def policy(self, name: str) -> StragglerPolicySpec | None:
         named = (p for p in self[kube.POLICIES].all() if p["metadata"]["name"] == name)

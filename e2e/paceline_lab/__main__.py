@@ -1,0 +1,3 @@
+from paceline_lab.cli import main
+
+main()

@@ -1,0 +1,158 @@
+"""`paceline-lab`."""
+
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from paceline_lab import paths
+from paceline_lab.cluster import faults, startup
+from paceline_lab.cluster.site import Site
+from paceline_lab.cluster.topology import NODES, SPINES, Spine
+from paceline_lab.host import LabError
+from paceline_lab.install import NAMESPACE
+from paceline_lab.janitor import Janitor
+from paceline_lab.ledger import Ledger
+from paceline_lab.tools import fetch_tools
+
+_MAX_DELAY_MS = 10_000
+
+app = typer.Typer(
+    help="A real Kubernetes cluster on this machine, with faults to order.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+fault = typer.Typer(help="Break something in the lab that is up.", no_args_is_help=True)
+app.add_typer(fault, name="fault")
+
+
+@app.command()
+def up() -> None:
+    """Start a cluster and leave it running. Use as: eval "$(paceline-lab up)"."""
+    site = Site(paths.lab_folder())
+    startup.prepare_host(site.folder)
+    tools = fetch_tools(_say)
+    Ledger.create(site.folder)
+    with Janitor(site.folder) as janitor:
+        _say(f"Starting {len(NODES)} nodes and {len(SPINES)} spines in {site.folder}")
+        startup.start_cluster(site)
+        janitor.dismiss()
+    typer.echo(f"export KUBECONFIG={shlex.quote(str(site.kubectl.kubeconfig))}")
+    typer.echo(f'export PATH={shlex.quote(str(tools.clients))}:"$PATH"')
+    _say(
+        "The lab is up. With those two variables set, go on with:\n"
+        f"  helm install paceline {paths.CHART} -n {NAMESPACE} --create-namespace --wait\n"
+        f"  kubectl apply -k {paths.EXAMPLE}\n"
+        "  paceline-lab fault delay node-3 node-4 60ms\n"
+        "  paceline-lab down"
+    )
+
+
+@app.command()
+def down() -> None:
+    """Stop the cluster and remove everything that it made."""
+    folder = paths.lab_folder()
+    if not Ledger(folder).exists:
+        return _say(f"No lab is up in {folder}.")
+    with Janitor(folder):
+        _say(f"Removing the lab in {folder}")
+
+
+@app.command()
+def demo(
+    local: Annotated[
+        bool, typer.Option("--local", help="Four processes and no cluster. Needs no root.")
+    ] = False,
+    summary: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also write the figures here, as JSON.")
+    ] = None,
+) -> None:
+    """Watch a slow link being found and repaired. It starts and removes a lab of its own."""
+    from paceline_lab.demo import run_demo
+
+    if summary and not summary.resolve().parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {summary.parent}", param_hint="--summary")
+    if not local and (reason := startup.lack_of_privilege()):
+        _say(f"No cluster this time: {reason}. Running `paceline-lab demo --local`.")
+        local = True
+    figures = run_demo(Console(highlight=False), local=local)
+    if summary:
+        summary.write_text(figures.to_json())
+
+
+@app.command()
+def tools() -> None:
+    """Fetch the cluster's programs now. `up` and `demo` do it when they need to."""
+    fetch_tools(_say)
+
+
+def _milliseconds(text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s)?", text)
+    ms = float(match[1]) * (1000 if match[2] == "s" else 1) if match else None
+    if ms is None or ms > _MAX_DELAY_MS:
+        raise typer.BadParameter(f"give a time from 0 to {_MAX_DELAY_MS} ms, as 60ms or 0.5s")
+    return ms
+
+
+@fault.command()
+def delay(
+    node: Annotated[str, typer.Argument(help="One end, as node-3.")],
+    other_node: Annotated[str, typer.Argument(help="The other end.")],
+    time: Annotated[
+        float, typer.Argument(parser=_milliseconds, metavar="TIME", help="As 60ms; 0 ends it.")
+    ],
+    spine: Annotated[
+        list[int] | None, typer.Option(min=1, max=len(SPINES), help="Only through this spine.")
+    ] = None,
+) -> None:
+    """Delay the packets between two nodes, in each direction."""
+    faults.delay(_running_site(), node, other_node, time, map(Spine, spine) if spine else SPINES)
+    _say(f"Packets between {node} and {other_node} now take {time:g} ms longer each way.")
+
+
+@fault.command()
+def slow_stage(
+    node: Annotated[str, typer.Argument(help="As node-2.")],
+    factor: Annotated[float, typer.Argument(min=1, max=100, help="1.5 is half as long again.")],
+) -> None:
+    """Make the example job's stage on a node compute more slowly."""
+    name = faults.node_named(node).name
+    if not (pods := faults.slow_stage(_running_site().kubectl, name, factor)):
+        raise LabError(f"no pod of the example job is running on {name}")
+    _say(f"Each operation of {', '.join(pods)} now takes {factor:g} times as long.")
+
+
+@fault.command()
+def clear() -> None:
+    """End every fault."""
+    site = _running_site()
+    faults.clear_delays(site)
+    faults.slow_stage(site.kubectl, None, 1)
+    _say("All faults are cleared.")
+
+
+def _running_site() -> Site:
+    site = Site(paths.lab_folder())
+    if not site.ledger.in_use:
+        raise LabError(f"no lab is up in {site.folder}. Start one with `paceline-lab up`.")
+    return site
+
+
+def _say(message: str) -> None:
+    typer.echo(message, err=True)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if sys.platform != "linux":
+            raise LabError("the lab runs only on Linux")
+        app(prog_name="paceline-lab")
+    except (LabError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""Four Kubernetes nodes and four spines, each in namespaces of its own."""

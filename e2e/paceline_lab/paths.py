@@ -1,0 +1,18 @@
+"""Where the lab keeps things, and where it finds the chart and the example."""
+
+import os
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+_SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+
+CHART = _SOURCES / "charts/paceline"
+EXAMPLE = _SOURCES / "examples/pipeline"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline").resolve()
+
+
+def lab_folder() -> Path:
+    return Path(os.environ.get("PACELINE_LAB_DIR") or cache_folder() / "lab").resolve()
