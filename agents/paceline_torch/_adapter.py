@@ -40,7 +40,8 @@ class HookedSchedule(Schedule1F1B):
     def _replaces_loop(self) -> bool:
         raise NotImplementedError
 
-    def _run_operations(self, operations: "StageOperations") -> None:
+    def _run_operations(self, operations: "StageOperations", new_shapes: bool) -> None:
+        """`new_shapes` holds on all ranks at the first step, and after each evaluation."""
         raise NotImplementedError
 
     def _step_microbatches(self, *args: Any, **kwargs: Any) -> None:
@@ -59,11 +60,12 @@ class HookedSchedule(Schedule1F1B):
         loss_kwargs: dict[str, Any] | None = None,
     ) -> None:
         args, kwargs = self._check_inputs(arg_mbs, kwarg_mbs, target_mbs, losses)
+        new_shapes = not self._stage_backward_initialized
         self._initialize_stage(  # type: ignore[no-untyped-call]
             args[0], kwargs[0], target_mbs[0] if target_mbs else None, loss_kwargs
         )
         self._run_operations(
-            StageOperations(self, args, kwargs, target_mbs, loss_kwargs, return_outputs)
+            StageOperations(self, args, kwargs, target_mbs, loss_kwargs, return_outputs), new_shapes
         )
         self._update_losses(self._stage, losses)  # type: ignore[no-untyped-call]
         self._stage.perform_reduce_grad(self._n_microbatches if self.scale_grads else 1)

@@ -38,6 +38,10 @@ class Executor:
             downstream.expect(stage.gradient_buffers(m)) for m in microbatches if downstream
         ]
 
+        if upstream:
+            # The next step's first activation is ready while this stage is still finishing.
+            upstream.anticipate(stage.activation_buffers(0))
+
         def await_arrival(transfer: Future[float]) -> float:
             started = perf_counter()
             arrived = transfer.result()

@@ -1,5 +1,6 @@
 """One rank's part in a pipeline whose plan can change between steps."""
 
+import itertools
 import logging
 import os
 from dataclasses import replace
@@ -23,6 +24,8 @@ log = logging.getLogger("paceline")
 
 # The user's own group notices a lost peer. This one must outlast any pause that theirs allows.
 _AGREEMENT_TIMEOUT = timedelta(days=1)
+# Far from any tag that the user's code is likely to use. All ranks draw from it in step.
+_tags = itertools.count(0x7ACE_0000)
 
 
 class CannotReplan(Exception):
@@ -48,16 +51,21 @@ class ReplannablePipeline:
         if reason := next(filter(None, misfits), None):
             raise CannotReplan(reason)
 
-        self._index = index = stage.stage_index
+        self._group, self._index = group, stage.stage_index
         self._shape = Problem.even(microbatches, caps)
         self._order = self._own_order = plan(self._shape)
-        self._executor = Executor(
-            upstream=None if stage.is_first else GlooTransport(group, index - 1),
-            downstream=None if stage.is_last else GlooTransport(group, index + 1),
-        )
         news = DirectiveFile(Path(directive_file)).news if directive_file else bytes
         self._agreement = Agreement(control, news, Judge(self._shape)) if directed else None
         self.directive = DirectiveState()
+
+    def connect(self) -> None:
+        """Open the links to both neighbours afresh. All ranks must do so before the same step."""
+        tag = next(_tags)
+        upstream, downstream = (
+            GlooTransport(self._group, peer, tag) if 0 <= peer < self._shape.stages else None
+            for peer in (self._index - 1, self._index + 1)
+        )
+        self._executor = Executor(upstream, downstream)
 
     def run(self, step: int, operations: _adapter.StageOperations) -> StageRecord:
         match self._agreement and self._agreement.next_step():

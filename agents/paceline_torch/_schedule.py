@@ -77,6 +77,8 @@ class AdaptiveSchedule(HookedSchedule):
     def _replaces_loop(self) -> bool:
         return self._pipeline is not None
 
-    def _run_operations(self, operations: StageOperations) -> None:
+    def _run_operations(self, operations: StageOperations, new_shapes: bool) -> None:
         assert self._pipeline
+        if new_shapes:
+            self._pipeline.connect()
         self._stage_record = self._pipeline.run(self._steps_done, operations)

@@ -64,7 +64,8 @@ def stage_record(
     stride = -(-count // MAX_LINK_SAMPLES)
 
     def sampled(starts: Iterable[float], ends: list[float]) -> tuple[float, ...]:
-        return tuple(_ms(end - start) for start, end in zip(starts, ends, strict=False))[::stride]
+        # The first activation may have arrived before its step began, unseen.
+        return tuple(_ms(end - start) for start, end in zip(starts, ends, strict=False))[1::stride]
 
     return StageRecord(
         index=index,

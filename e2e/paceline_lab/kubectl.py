@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 from paceline.api.base import Manifest
 from paceline_lab.host import Argument, LabError, run
@@ -24,10 +23,10 @@ class Kubectl:
         return replace(self, namespace=namespace)
 
     def __call__(self, *arguments: Argument, stdin: str = "") -> str:
-        return run(*self._command("kubectl"), *arguments, stdin=stdin, env=self._environment)
+        return run(*self.command("kubectl"), *arguments, stdin=stdin, env=self.environment)
 
     def helm(self, *arguments: Argument) -> str:
-        return run(*self._command("helm"), *arguments, env=self._environment)
+        return run(*self.command("helm"), *arguments, env=self.environment)
 
     def get(self, *arguments: str) -> Manifest:
         return dict(json.loads(self("get", *arguments, "--output=json")))
@@ -43,17 +42,13 @@ class Kubectl:
         metadata = {"name": self.namespace, "labels": labels}
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
 
-    def follow_log(self, pod: str, into: IO[bytes]) -> subprocess.Popen[bytes]:
-        command = [*self._command("kubectl"), "logs", "--follow", pod]
-        return subprocess.Popen(command, stdout=into, stderr=into, env=self._environment)
-
-    def _command(self, name: str) -> list[Argument]:
+    def command(self, name: str) -> list[Argument]:
         program = shutil.which(name, path=cached_tools().clients) or shutil.which(name)
         if program is None:
             raise LabError(f"there is no {name} here. `paceline-lab tools` fetches it.")
         return [program, f"--kubeconfig={self.kubeconfig}", f"--namespace={self.namespace}"]
 
     @property
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         caches = "KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"
         return {**os.environ, **dict.fromkeys(caches, str(self.scratch))}

@@ -80,7 +80,8 @@ class Ledger:
             source: tuple[object, ...] = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
         else:
             source = (os.POSIX_SPAWN_DUP2, stdin, 0)
-        log = (os.POSIX_SPAWN_OPEN, 1, self.log(name), os.O_WRONLY | os.O_CREAT, 0o600)
+        self.log(name).touch()
+        log = (os.POSIX_SPAWN_OPEN, 1, self.log(name), os.O_WRONLY, 0)
         os.posix_spawn(
             "/bin/sh",
             ["sh", "-c", _RECORD_THEN_RUN, self._processes / name, *command],

@@ -54,7 +54,9 @@ def start_cluster(site: Site) -> None:
     build_network(site)
     faults.start_delay_lines(site)
     credentials = Credentials(site.folder / "credentials")
-    kubeconfigs = {n: credentials.kubeconfig(f"system:node:{n.name}", "system:nodes") for n in NODES}
+    kubeconfigs = {
+        n: credentials.kubeconfig(f"system:node:{n.name}", "system:nodes") for n in NODES
+    }
     kit = NodeKit(
         ca=credentials.ca,
         proxy_kubeconfig=credentials.kubeconfig("system:kube-proxy"),

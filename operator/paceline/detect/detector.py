@@ -23,10 +23,12 @@ _RESTATED_AT = 0.25
 class Diagnosis:
     baseline: Baseline | None
     findings: tuple[Finding, ...] = ()
-    slow_steps: int = 0
-    """How many of the judged steps were slow under the job's own plan."""
-    judged_steps: int = 0
-    """The policy's persistence; 0 while there is too little to go on."""
+    judged: bool = False
+    """False while there is too little to go on."""
+    slow_at_times: bool = False
+    """Whether any judged step was slow under the job's own plan."""
+    slow_throughout: bool = False
+    """Whether all were, and the step before too. A fault's first step is too mixed to place."""
 
 
 def diagnose(
@@ -45,7 +47,7 @@ def diagnose(
         return Diagnosis(baseline, known)
 
     tolerated_ms = baseline.step_ms * policy.slowdown_share
-    slow = [step for step in recent if step.duration_ms >= baseline.step_ms + tolerated_ms]
+    slow_from_ms = baseline.step_ms + tolerated_ms
     open_findings = {(finding.kind, finding.stages): finding for finding in known}
     findings = []
     for place, sightings in _sightings(recent, baseline).items():
@@ -55,18 +57,23 @@ def diagnose(
         )
         typical = sightings[len(sightings) // 2]
         if finding is None:
-            if persistent and len(slow) == len(recent):
+            if persistent and all(step.duration_ms >= slow_from_ms for step in recent):
                 findings.append(_finding(typical, window, now))
         elif persistent and abs(typical.cost_ms - finding.cost_ms) > _RESTATED_AT * finding.cost_ms:
             findings.append(_finding(typical, window, finding.since))
         elif sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms:
             findings.append(finding)
 
+    slow_unaided = [
+        step.duration_ms >= slow_from_ms and step.directed_order is None
+        for step in window.steps[-len(recent) - 1 :]
+    ]
     return Diagnosis(
         baseline,
         tuple(sorted(findings, key=lambda finding: finding.identity)),
-        slow_steps=sum(step.directed_order is None for step in slow),
-        judged_steps=len(recent),
+        judged=True,
+        slow_at_times=any(slow_unaided[-len(recent) :]),
+        slow_throughout=all(slow_unaided),
     )
 
 

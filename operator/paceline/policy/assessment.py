@@ -47,7 +47,7 @@ def assess(
         status = status.replace(baseline=diagnosis.baseline, findings=diagnosis.findings)
         status = _with_directive_state(status, window.steps[-1].directive, now)
     situation = lifecycle.Situation(
-        steps=window.steps if window and diagnosis and diagnosis.judged_steps else (),
+        steps=window.steps if window and diagnosis and diagnosis.judged else (),
         findings=status.findings,
         persistence=thresholds.persistence.steps,
         mode=None,
@@ -68,7 +68,7 @@ def assess(
             best = min(offers, key=lambda name: offers[name].predicted_step_ms)
             proposed = new_remediation(job, best, offers[best], remediations)
 
-    verdict = judge(diagnosis, remediations, status.health) if diagnosis else NO_TELEMETRY
+    verdict = judge(diagnosis, remediations, status.conditions) if diagnosis else NO_TELEMETRY
     status = _with_verdict(status, verdict, now).replace(
         remedy=next((r.spec.remedy for r in remediations if r.phase.in_force), None)
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.api.base import Condition
 from paceline.api.diagnosis import Finding, FindingKind, Health
 from paceline.api.remediation import Remediation, RemediationPhase
 from paceline.detect import Diagnosis
@@ -22,10 +23,17 @@ NO_TELEMETRY = Verdict(
     "and an agent on each of its nodes.",
 )
 NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
+_PLACE_UNKNOWN = Verdict(
+    Health.DEGRADED,
+    "PlaceUnknown",
+    "Steps are slow, and no measured link or stage accounts for it.",
+)
 
 
-def judge(diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Health) -> Verdict:
-    if not diagnosis.judged_steps:
+def judge(
+    diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Sequence[Condition]
+) -> Verdict:
+    if not diagnosis.judged:
         return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
 
     answered = {
@@ -41,10 +49,9 @@ def judge(diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Hea
         places = " and ".join(finding.place for finding in diagnosis.findings)
         return Verdict(Health.MITIGATED, "Mitigated", f"A verified remedy is hiding {places}.")
 
-    enough = 1 if before is Health.DEGRADED else diagnosis.judged_steps
-    if diagnosis.slow_steps >= enough:
-        message = "Steps are slow, and no measured link or stage accounts for it."
-        return Verdict(Health.DEGRADED, "PlaceUnknown", message)
+    already = any(condition.reason == _PLACE_UNKNOWN.reason for condition in before)
+    if diagnosis.slow_at_times if already else diagnosis.slow_throughout:
+        return _PLACE_UNKNOWN
     return Verdict(Health.HEALTHY, "OnPace", "Steps take their healthy time.")
 
 

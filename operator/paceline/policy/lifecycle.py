@@ -45,7 +45,7 @@ def advance(remediation: Remediation, situation: Situation) -> Remediation:
     if remediation.status is None:
         return _proposed(remediation, now)
     if situation.mode is Mode.OFF or (situation.mode is Mode.OBSERVE and phase.in_force):
-        message = f"The policy's mode is now {situation.mode}."
+        message = f"Withdrawn, since the policy's mode is now {situation.mode}."
         return move(remediation, Phase.WITHDRAWN, "PolicyChanged", message, now)
     if not steps:
         return remediation
@@ -54,13 +54,14 @@ def advance(remediation: Remediation, situation: Situation) -> Remediation:
 
     remedy, proposal = REMEDIES[remediation.spec.remedy], remediation.spec.proposal
     if not {f.identity for f in proposal.findings} & {f.identity for f in situation.findings}:
-        return move(remediation, Phase.WITHDRAWN, "CauseGone", "The cause is gone.", now)
+        message = "Withdrawn, since the cause is gone."
+        return move(remediation, Phase.WITHDRAWN, "CauseGone", message, now)
     # One step more than a finding takes to close, so that a recovery is not called a change.
     recent = steps[-situation.persistence - 1 :]
     if len(recent) > situation.persistence and not any(
         remedy.same_cause(proposal, step) for step in recent
     ):
-        message = "The fault is no longer the one that this was made for."
+        message = "Withdrawn, since the fault is no longer the one that it was made for."
         return move(remediation, Phase.WITHDRAWN, "CauseChanged", message, now)
 
     if phase is Phase.PROPOSED:
@@ -94,7 +95,7 @@ def move(
 def _proposed(remediation: Remediation, now: datetime) -> Remediation:
     proposal = remediation.spec.proposal
     message = (
-        f"Proposed: {proposal.summary}. A step should go from {proposal.degraded_step_ms} ms "
+        f"The plan is to {proposal.summary}. A step should go from {proposal.degraded_step_ms} ms "
         f"to {proposal.predicted_step_ms} ms."
     )
     return move(remediation, Phase.PROPOSED, "Planned", message, now)

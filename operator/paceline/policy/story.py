@@ -51,6 +51,6 @@ def remediation_notice(remediation: Remediation) -> Notice:
     assert status, "a remediation is told only once it has moved"
     return Notice(
         f"Remedy{status.phase}",
-        f"{remediation.spec.remedy} {remediation.metadata.name}: {status.message}",
+        f"{remediation.spec.remedy} ({remediation.metadata.name}): {status.message}",
         warning=status.phase in (RemediationPhase.REVERTED, RemediationPhase.FAILED),
     )

@@ -1,0 +1,79 @@
+"""The demo's live panel: the pipeline, a bar for each step, and the job's status."""
+
+from rich.console import Group, RenderableType
+from rich.panel import Panel
+from rich.text import Text
+
+from paceline.api.diagnosis import Health
+from paceline.detect.baseline import WARM_UP_STEPS
+from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, Run, Step
+
+_ROWS = 8
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+_AXIS_WIDTH = 9
+_FRAME_WIDTH = 4
+_STYLE = {
+    Health.HEALTHY: "green",
+    Health.DEGRADED: "red",
+    Health.MITIGATED: "cyan",
+    Health.UNKNOWN: "dim",
+}
+
+
+def panel(run: Run, width: int) -> RenderableType:
+    room = max(1, width - _FRAME_WIDTH - _AXIS_WIDTH)
+    steps = [step for step in run.steps if step.number >= WARM_UP_STEPS][-room:]
+    lines = _pipeline(run), Text(), *_bars(run, steps), Text(), _status(run)
+    return Panel(Group(*lines), title="Step time", title_align="left", border_style="dim")
+
+
+def _pipeline(run: Run) -> Text:
+    line = Text()
+    for stage, host in enumerate(run.hosts):
+        if stage == SLOW_LINK[1] and run.fault_is_on:
+            line.append(f" ╌╌ +{DELAY_MS} ms ╌╌ ", "bold red")
+        elif stage:
+            line.append(" ── ", "dim")
+        line.append(host, "bold")
+    return line
+
+
+def _bars(run: Run, steps: list[Step]) -> list[Text]:
+    """The axis starts at zero, so that heights can be compared."""
+    row_ms = 200 * max(1, -(-max((step.ms for step in steps), default=0) // (200 * _ROWS)))
+    styles = [_STYLE[_condition(run, step)] for step in steps]
+    rows = []
+    for row in reversed(range(_ROWS)):
+        label = f"{(row + 1) * row_ms:.0f} ms" if row % 2 else ""
+        line = Text.assemble((f"{label:>{_AXIS_WIDTH - 2}} │", "dim"))
+        for step, style in zip(steps, styles, strict=True):
+            filled = min(1.0, max(0.0, step.ms / row_ms - row))
+            line.append(_EIGHTHS[round(filled * 8)], style)
+        rows.append(line)
+    legend = Text.assemble(
+        " " * _AXIS_WIDTH,
+        ("■ healthy link   ", _STYLE[Health.HEALTHY]),
+        ("■ slow link   ", _STYLE[Health.DEGRADED]),
+        ("■ slow link, re-planned", _STYLE[Health.MITIGATED]),
+    )
+    return [*rows, legend]
+
+
+def _condition(run: Run, step: Step) -> Health:
+    began, ended = run.fault_began_in, run.fault_ended_in
+    if began is None or step.number < began or (ended is not None and step.number >= ended):
+        return Health.HEALTHY
+    switches = (r.status.applied_at_step for r in run.job.remediations if r.status)
+    replanned = any(switch is not None and switch <= step.number for switch in switches)
+    return Health.MITIGATED if replanned else Health.DEGRADED
+
+
+def _status(run: Run) -> Text:
+    if not run.steps:
+        return Text("Waiting for the first step.", "dim")
+    step, status = run.steps[-1], run.job.status
+    return Text.assemble(
+        f"step {step.number}   {step.ms:.0f} ms   loss {step.loss:.3f}   health ",
+        (status.health, f"bold {_STYLE[status.health]}"),
+        f"   remedy {status.remedy or 'none'}",
+    )

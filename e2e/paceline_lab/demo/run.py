@@ -1,0 +1,71 @@
+"""What is known of a demo's run so far."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from paceline.api.base import Notice
+from paceline.api.job import TrainingJobStatus
+from paceline.api.remediation import Remediation
+
+STAGES = 4
+SLOW_LINK = (2, 3)
+DELAY_MS = 60
+
+_STEP_LINE = re.compile(r"^step (\d+) +loss (\S+) +([\d.]+) ms$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step as the training script itself timed it, so that Paceline does not grade itself."""
+
+    number: int
+    loss: float
+    ms: float
+    seen_at: float
+
+
+class StepLog:
+    """Follows the file that the example's last stage prints to."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._offset = file, 0
+
+    def new_steps(self) -> list[Step]:
+        with self._file.open("rb") as log:
+            log.seek(self._offset)
+            text, newline, _ = log.read().rpartition(b"\n")
+        self._offset += len(text + newline)
+        lines = _STEP_LINE.findall(text.decode(errors="replace"))
+        return [Step(int(n), float(loss), float(ms), time.monotonic()) for n, loss, ms in lines]
+
+
+@dataclass(frozen=True)
+class JobState:
+    status: TrainingJobStatus = field(default_factory=TrainingJobStatus)
+    remediations: tuple[Remediation, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    """All so far, in order."""
+    restarts: int = 0
+    """Pods or processes that were started a second time."""
+
+
+@dataclass
+class Run:
+    hosts: list[str]
+    """Where each stage runs."""
+    steps: list[Step] = field(default_factory=list)
+    job: JobState = field(default_factory=JobState)
+    fault_started_at: float = 0.0
+    fault_began_in: int | None = None
+    fault_ended_in: int | None = None
+    """The steps that were under way at those moments."""
+
+    @property
+    def current_step(self) -> int:
+        return self.steps[-1].number + 1 if self.steps else 0
+
+    @property
+    def fault_is_on(self) -> bool:
+        return self.fault_began_in is not None and self.fault_ended_in is None

@@ -1,0 +1,59 @@
+"""The demo's script. Each act lasts until Paceline has done its part, not for a set time."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from paceline.api.diagnosis import Health
+from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, JobState, Run, StepLog
+from paceline_lab.demo.view import View
+from paceline_lab.host import LabError, wait_until
+
+_STEPS_TO_WATCH = 8
+_POLL_S = 0.05
+
+
+class Testbed(Protocol):
+    """The example job, started under Paceline."""
+
+    hosts: list[str]
+    log: StepLog
+
+    def observe(self) -> JobState:
+        """The latest state. It is called many times a second."""
+
+    def delay_link(self, stages: tuple[int, int], ms: float) -> None: ...
+
+
+def play(testbed: Testbed, view: View) -> Run:
+    run = Run(testbed.hosts)
+
+    def watch_until(what: str, condition: Callable[[], bool]) -> None:
+        def refresh() -> bool:
+            run.steps += testbed.log.new_steps()
+            run.job = testbed.observe()
+            view.show(run)
+            if failure := run.job.status.last_failure:
+                raise LabError(f"the example job has failed. {failure}")
+            return condition()
+
+        wait_until(what, refresh, period_s=_POLL_S)
+
+    def watch_job_become(health: Health) -> None:
+        watch_until(f"the job is {health}", lambda: run.job.status.health is health)
+        enough = run.current_step + _STEPS_TO_WATCH
+        watch_until("a few more steps have run", lambda: run.current_step >= enough)
+
+    watch_job_become(Health.HEALTHY)
+
+    ends = " and ".join(run.hosts[stage] for stage in SLOW_LINK)
+    view.tell_fault(f"Delaying every packet between {ends} by {DELAY_MS} ms. Paceline is not told.")
+    run.fault_started_at, run.fault_began_in = time.monotonic(), run.current_step
+    testbed.delay_link(SLOW_LINK, DELAY_MS)
+    watch_job_become(Health.MITIGATED)
+
+    view.tell_fault("Ending the delay.")
+    run.fault_ended_in = run.current_step
+    testbed.delay_link(SLOW_LINK, 0)
+    watch_job_become(Health.HEALTHY)
+    return run
