@@ -1,18 +1,16 @@
 """Everything that Paceline needs of torch's private API. tests/training/test_adapter.py pins it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import Node
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-SUPPORTED_TORCH = "2.13"
+from paceline_torch._splitting import splits_soundly
 
-# These can run backward only once, or only through backward() itself.
-_INDIVISIBLE_NODES = {"CheckpointFunctionBackward", "CompiledFunctionBackward"}
+SUPPORTED_TORCH = "2.13"
 
 
 def misfit(stage: Any) -> str | None:
@@ -88,6 +86,9 @@ class StageOperations:
         self._targets, self._loss_kwargs = targets, loss_kwargs
         self._keep_outputs = keep_outputs and self._stage.is_last
         self._weights_owed: set[int] = set()
+        # torch's split backward runs no hook that waits for a gradient to be accumulated.
+        weights = self._stage.submod.parameters()
+        self._splittable_weights = [w for w in weights if not w._post_accumulate_grad_hooks]
 
     @property
     def activations_held(self) -> int:
@@ -123,7 +124,7 @@ class StageOperations:
         outputs, inputs = stage.fwd_cache[microbatch]
         loss = losses[microbatch] if stage.is_last else None
         roots = outputs if loss is None else (loss,)
-        split = stage.is_first or _splits(roots, inputs, stage.submod.parameters())
+        split = stage.is_first or splits_soundly(roots, inputs, self._splittable_weights)
         if split and not stage.is_first:
             # torch's split backward detaches its roots in place, which a view does not allow.
             if loss is None:
@@ -139,40 +140,16 @@ class StageOperations:
         return [op.tensor for op in stage.get_bwd_send_ops(microbatch)]
 
     def weight(self, microbatch: int) -> None:
-        if microbatch in self._weights_owed:
-            self._stage.backward_weight_one_chunk(microbatch)
-            self._weights_owed.remove(microbatch)
+        if microbatch not in self._weights_owed:
+            return
+        fresh = [weight for weight in self._stage.submod.parameters() if weight.grad is None]
+        self._stage.backward_weight_one_chunk(microbatch)
+        self._weights_owed.remove(microbatch)
+        # torch keeps a first gradient as it comes, though it may share memory with anything.
+        for weight in fresh:
+            if weight.grad is not None and not self._stage.is_first:
+                weight.grad = weight.grad.clone()
 
 
 def _unviewed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor._is_view() else tensor
-
-
-def _splits(
-    roots: Sequence[torch.Tensor], inputs: Sequence[Any], parameters: Iterable[torch.Tensor]
-) -> bool:
-    """Whether a backward pass in two halves gives what a whole one would.
-
-    torch's second half resumes where a weight meets the path from an input. It misses any other
-    weight in silence, and it runs no hook that waits for a gradient to be accumulated.
-    """
-    input_ids = {id(value) for value in inputs}
-    weight_ids = {id(p) for p in parameters if not p._post_accumulate_grad_hooks}
-    for root in filter(lambda root: root.requires_grad, roots):
-        nodes = _graph_of(root)
-        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-        if not leaves & input_ids or leaves - input_ids - weight_ids:
-            return False
-        if any(node.name() in _INDIVISIBLE_NODES for node in nodes):
-            return False
-    return True
-
-
-def _graph_of(root: torch.Tensor) -> set[Node]:
-    seen: set[Node] = set()
-    pending = [root.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-    return seen

@@ -58,10 +58,11 @@ def up() -> None:
 def down() -> None:
     """Stop the cluster and remove everything that it made."""
     folder = paths.lab_folder()
-    if not Ledger(folder).exists:
-        return _say(f"No lab is up in {folder}.")
-    with Janitor(folder):
-        _say(f"Removing the lab in {folder}")
+    if Ledger(folder).exists:
+        with Janitor(folder):
+            _say(f"Removing the lab in {folder}")
+    else:
+        _say(f"No lab is up in {folder}.")
 
 
 @app.command()

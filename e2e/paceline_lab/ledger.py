@@ -84,7 +84,7 @@ class Ledger:
         log = (os.POSIX_SPAWN_OPEN, 1, self.log(name), os.O_WRONLY, 0)
         os.posix_spawn(
             "/bin/sh",
-            ["sh", "-c", _RECORD_THEN_RUN, self._processes / name, *command],
+            ("sh", "-c", _RECORD_THEN_RUN, self._processes / name, *command),
             env,
             file_actions=[source, log, (os.POSIX_SPAWN_DUP2, 1, 2)],
             setsid=True,

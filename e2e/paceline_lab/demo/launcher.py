@@ -18,6 +18,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 
 from paceline_lab.delays import DelayTable
 from paceline_lab.relay import relay
@@ -29,8 +30,8 @@ _ADDRESS = re.compile(
 )
 
 
-class DetouringStore(dist.Store):
-    def __init__(self, store: dist.Store, rank: int, delays: DelayTable) -> None:
+class DetouringStore(Store):
+    def __init__(self, store: Store, rank: int, delays: DelayTable) -> None:
         super().__init__()
         self._store, self._rank, self._delays = store, rank, delays
         self._own_port = 0
@@ -80,7 +81,7 @@ def main() -> None:
     delays, script = map(Path, sys.argv[1:3])
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    meeting = dist.FileStore(str(delays.with_name("store")), world_size)
+    meeting = FileStore(str(delays.with_name("store")), world_size)
     store = DetouringStore(meeting, rank, DelayTable(delays))
     dist.init_process_group = functools.partial(
         dist.init_process_group, store=store, rank=rank, world_size=world_size

@@ -20,16 +20,19 @@ def next_directive(
     for remediation in remediations:
         if remediation.phase.in_force and (plan := remediation.spec.proposal.pipeline):
             order, name = plan.order, remediation.metadata.name
-    if latest and latest.directed_order == order:
-        return None
 
     in_force = latest.directive.generation if latest else 0
     current = _own_directive(job, published)
-    if current is None and latest is None and order is None:
+    unheard = current if current and current.generation > in_force else None
+    if unheard and (unheard.pipeline_order, unheard.remediation) == (order, name):
         return None
-    on_its_way = current is not None and current.generation > in_force
-    if current and on_its_way and (current.pipeline_order, current.remediation) == (order, name):
+    if latest is None and current is None and order is None:
         return None
+    if latest and latest.directed_order == order:
+        # Ranks that hear late of an ended remediation's plan would still switch to it.
+        ended = {r.metadata.name for r in remediations if r.phase.ended}
+        if not unheard or unheard.remediation not in ended or latest.directive.refusal:
+            return None
     return Directive(
         job_uid=job.metadata.uid,
         attempt=job.status.attempt,

@@ -85,7 +85,7 @@ class DirectiveState:
     """Set while the latest directive is one that they turned down."""
 
     def __post_init__(self) -> None:
-        _check_range("counts", 0, MAX_COUNT, self.generation, self.since_step)
+        _check_range("generation and since_step", 0, MAX_COUNT, self.generation, self.since_step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +105,7 @@ class StepRecord:
 
     def __post_init__(self) -> None:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.run), len(self.cannot_replan))
-        _check_range("counts", 0, MAX_COUNT, self.step, self.world_size)
+        _check_range("step and world_size", 0, MAX_COUNT, self.step, self.world_size)
         _check_range("rank", 0, self.world_size - 1, self.rank)
         _check_range("step_ms", 0.001, _MAX_MS, self.step_ms)
 

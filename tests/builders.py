@@ -1,0 +1,57 @@
+"""Sound objects for tests to vary."""
+
+from datetime import UTC, datetime
+
+from paceline.api import TrainingJob
+from paceline.pipeline import Problem
+from paceline.wire.records import StageRecord, StepRecord
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def problem(stages=4, microbatches=12, cap=8, delays=None, operation_ms=20.0):
+    times = (operation_ms,) * stages
+    return Problem(
+        microbatches=microbatches,
+        forward_ms=times,
+        backward_ms=times,
+        weight_ms=times,
+        link_delay_ms=tuple(delays or [0.0] * (stages - 1)),
+        max_activations=(cap,) * stages,
+    )
+
+
+def training_job(status=None, pod=None, **spec):
+    template = {"spec": pod or {"containers": [{"name": "trainer", "image": "trainer"}]}}
+    return TrainingJob.model_validate(
+        {
+            "metadata": {"name": "llama", "namespace": "team", "uid": "job-uid"},
+            "spec": {"nodes": 4, "template": template, **spec},
+            "status": status or {},
+        }
+    )
+
+
+def stage_record(index=0, **changes):
+    fields = {
+        "index": index,
+        "stages": 2,
+        "microbatches": 2,
+        "max_activations": 2,
+        "peak_activations": 1,
+        "order": "FBWFBW",
+        "own_order": "FBWFBW",
+        "forward_ms": 1,
+        "backward_ms": 1,
+        "weight_ms": 1,
+        "wait_ms": 0,
+        "round_trip_ms": (4,),
+        "turnaround_ms": (2,),
+        "receive_ms": (9,),
+    }
+    return StageRecord(**fields | changes)
+
+
+def step_record(step=0, rank=0, **changes):
+    fields = {"run": "0.0", "rank": rank, "world_size": 2, "step": step, "step_ms": 100.0}
+    return StepRecord(**fields | changes)

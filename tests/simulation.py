@@ -1,0 +1,163 @@
+"""A job on the pipeline model, in virtual time, under the real detector, planner and policy."""
+
+import random
+from dataclasses import replace
+from datetime import timedelta
+
+from builders import NOW, problem, step_record, training_job
+from paceline.actuators.directive import next_directive
+from paceline.api import Remediation, TrainingJob
+from paceline.api.policy import StragglerPolicySpec
+from paceline.pipeline import makespan, peak_activations, plan
+from paceline.policy.assessment import assess
+from paceline.policy.story import job_notices, remediation_notice
+from paceline.telemetry.history import History, Host
+from paceline.wire.directive import Directive
+from paceline.wire.records import DirectiveState, Refusal, StageRecord
+
+
+def policy(mode="Auto", **fields):
+    remedies = {"replanPipeline": {"mode": mode}}
+    return StragglerPolicySpec.model_validate({"remedies": remedies, **fields})
+
+
+class SimulatedJob:
+    def __init__(self, cap=8, jitter=0.0, seed=0):
+        self.healthy = self.timings = problem(cap=cap, delays=[0.3] * 3)
+        self.own_order = self.order = plan(problem(cap=cap))
+        self.policy = policy()
+        self.unexplained_ms = 0.0
+        self.directed_penalty_ms = 0.0
+        self.ranks = "obey"  # or "refuse" or "ignore"
+        self.cannot_replan = ""
+
+        self.job = training_job(status={"phase": "Running"})
+        self.remediations, self.notices, self.healths = [], [], []
+        self.published, self.directive = "", DirectiveState()
+        self.now, self.step, self.step_ms = NOW, 0, 0.0
+        self._history = History()
+        self._jitter, self._random = jitter, random.Random(seed)
+
+    @property
+    def status(self):
+        return self.job.status
+
+    @property
+    def phases(self):
+        return [remediation.phase for remediation in self.remediations]
+
+    @property
+    def story(self):
+        return [notice.reason for notice in self.notices]
+
+    def condition(self, kind):
+        return next(c for c in self.status.conditions if c.type == kind)
+
+    def delay(self, link, ms):
+        delays = list(self.timings.link_delay_ms)
+        delays[link] = ms
+        self.timings = replace(self.timings, link_delay_ms=tuple(delays))
+
+    def slow_down(self, stages, factor):
+        def scaled(times):
+            return tuple(ms * factor if s in stages else ms for s, ms in enumerate(times))
+
+        kinds = "forward_ms", "backward_ms", "weight_ms"
+        self.timings = replace(self.timings, **{k: scaled(getattr(self.healthy, k)) for k in kinds})
+
+    def recover(self):
+        self.timings = self.healthy
+
+    def restart_operator(self):
+        """Only what is in Kubernetes objects survives."""
+        self._history = History()
+        self.job = TrainingJob.model_validate(self.job.to_manifest())
+        self.remediations = [Remediation.model_validate(r.to_manifest()) for r in self.remediations]
+        self.turn()
+
+    def run(self, steps):
+        for _ in range(steps):
+            self._train_one_step()
+            while self.turn():
+                pass
+        return self
+
+    def run_until(self, condition, limit=40):
+        for _ in range(limit):
+            if condition():
+                return self
+            self.run(1)
+        raise AssertionError(f"not within {limit} steps; the story was {self.story}")
+
+    def fall_silent(self, seconds):
+        self.now += timedelta(seconds=seconds)
+        self.turn()
+
+    def turn(self):
+        window, before = self._history.window(self.now), self.remediations
+        outcome = assess(self.job, window, self.policy, before, self.now)
+        self.notices += job_notices(self.status, outcome.status)
+        self.notices += [remediation_notice(r) for r in outcome.remediations if r not in before]
+        self.job = self.job.replace(status=outcome.status)
+        self.healths.append(self.status.health)
+        self.remediations = [*outcome.remediations, *filter(None, [outcome.proposed])]
+        latest = window.steps[-1] if window else None
+        if directive := next_directive(self.job, self.remediations, self.published, latest):
+            self.published = directive.encode()
+        return self.remediations != before
+
+    def _train_one_step(self):
+        self._take_directive()
+        timings = replace(
+            self.timings,
+            forward_ms=self._jittered(self.timings.forward_ms),
+            backward_ms=self._jittered(self.timings.backward_ms),
+            link_delay_ms=self._jittered(self.timings.link_delay_ms),
+        )
+        self.step_ms = makespan(timings, self.order) + self.unexplained_ms
+        self.step_ms += self.directed_penalty_ms if self.order != self.own_order else 0
+        self.now += timedelta(milliseconds=self.step_ms)
+        for rank in range(timings.stages):
+            record = step_record(
+                self.step,
+                rank,
+                world_size=timings.stages,
+                step_ms=self.step_ms,
+                stage=None if self.cannot_replan else self._stage_record(timings, rank),
+                cannot_replan=self.cannot_replan,
+                directive=self.directive,
+            )
+            self._history.add(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+        self.step += 1
+
+    def _take_directive(self):
+        asked = self.published and Directive.decode(self.published)
+        if not asked or asked.generation <= self.directive.generation:
+            return
+        if self.ranks == "obey":
+            self.order = asked.pipeline_order or self.own_order
+            self.directive = DirectiveState(generation=asked.generation, since_step=self.step)
+        elif self.ranks == "refuse" and asked.pipeline_order:
+            refusal = Refusal(reason="over the cap", remediation=asked.remediation)
+            self.directive = replace(self.directive, refusal=refusal)
+
+    def _jittered(self, times):
+        return tuple(ms * (1 + self._random.uniform(0, self._jitter)) for ms in times)
+
+    def _stage_record(self, timings, stage):
+        return StageRecord(
+            index=stage,
+            stages=timings.stages,
+            microbatches=timings.microbatches,
+            max_activations=timings.max_activations[stage],
+            peak_activations=peak_activations(self.order[stage]),
+            order=self.order[stage],
+            own_order=self.own_order[stage],
+            forward_ms=timings.forward_ms[stage],
+            backward_ms=timings.backward_ms[stage],
+            weight_ms=timings.weight_ms[stage],
+            wait_ms=max(0, self.step_ms - timings.microbatches * timings.microbatch_ms(stage)),
+            round_trip_ms=tuple(100 + 2 * ms for ms in timings.link_delay_ms[stage : stage + 1]),
+            turnaround_ms=(100,),
+            receive_ms=(10_000,),
+        )

@@ -1,0 +1,36 @@
+"""What the ranks measure. The bounds only tell a pause's place, and say nothing of speed."""
+
+import time
+
+from paceline.telemetry.history import typical_timings
+from ranks import CheckedTraining
+
+PAUSE_MS = 100
+
+
+def test_a_slow_stage_shows_in_its_own_operations_and_on_no_link(gang):
+    def work(rank):
+        training = CheckedTraining()
+        if rank == 1:
+            training.part.register_forward_hook(lambda *_: time.sleep(PAUSE_MS / 1000))
+        training.run(4)
+
+    gang.run(work)
+
+    timings = typical_timings(gang.steps()[1:])
+    assert [ms >= PAUSE_MS for ms in timings.forward_ms] == [False, True, False]
+    assert max(timings.link_delay_ms) < PAUSE_MS / 4
+
+
+def test_a_peer_that_comes_late_to_each_step_is_not_a_slow_link(gang):
+    def work(rank):
+        training = CheckedTraining(max_activations=6)
+        for _ in range(4):
+            time.sleep(3 * PAUSE_MS / 1000 * (rank == 2))
+            training.run(1)
+
+    gang.run(work)
+
+    steps = gang.steps()[1:]
+    assert min(step.pipeline.wait_ms[1] for step in steps) > 2 * PAUSE_MS
+    assert max(typical_timings(steps).link_delay_ms) < PAUSE_MS / 4

@@ -1,0 +1,158 @@
+import inspect
+import os
+import resource
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+import paceline_torch
+from paceline.wire import channels
+from paceline_lab.paths import EXAMPLE
+from ranks import MICROBATCHES, CheckedTraining, directive, plain_layers
+
+
+def test_the_public_surface_is_one_class_that_takes_1f1bs_arguments():
+    ours, theirs = (
+        list(inspect.signature(schedule).parameters)
+        for schedule in (paceline_torch.AdaptiveSchedule, Schedule1F1B)
+    )
+
+    assert paceline_torch.__all__ == ["AdaptiveSchedule"]
+    assert ours[:3] == theirs[:3]
+
+
+def test_outside_a_training_job_it_trains_and_writes_nothing(gang):
+    gang.environment.clear()
+
+    gang.run(lambda _: CheckedTraining().run(4))
+
+    assert gang.records() == []
+
+
+def test_by_default_a_stage_holds_no_more_than_under_1f1b(gang):
+    gang.run(lambda _: CheckedTraining().run(2))
+
+    assert [records[-1].stage.peak_activations for records in gang.records()] == [3, 2, 1]
+
+
+@pytest.mark.parametrize("cap", [1, 3])
+def test_the_cap_bounds_the_tensors_that_are_really_alive(gang, cap):
+    def work(_):
+        training, alive, peak = CheckedTraining(max_activations=cap), [], 0
+        training.run(1)
+
+        def note(_module, _inputs, hidden):
+            nonlocal peak
+            alive.append(weakref.ref(hidden.untyped_storage()))
+            peak = max(peak, sum(storage() is not None for storage in alive))
+
+        training.part[1].register_forward_hook(note)
+        training.run(2)
+        return peak
+
+    assert max(gang.run(work)) == cap
+
+
+@pytest.mark.parametrize("cap", [0, 2.5, "8"])
+def test_a_senseless_cap_is_an_error(gang, cap):
+    def work(_):
+        with pytest.raises(ValueError, match="max_activations must be a whole number"):
+            CheckedTraining(max_activations=cap)
+
+    gang.run(work)
+
+
+def test_evaluation_may_come_between_steps_and_change_the_batch_size(gang):
+    def work(_):
+        training = CheckedTraining()
+        for rows in 2, 3, 2:
+            training.evaluate(rows=rows + 2)
+            training.run(2, rows=rows)
+
+    gang.run(work)
+
+    assert [step.number for step in gang.steps()] == list(range(6))
+
+
+def test_two_schedules_and_the_users_own_transfers_share_a_group(gang):
+    def work(rank):
+        first, second = CheckedTraining(), CheckedTraining()
+        token = torch.tensor([rank])
+        for training in first, second, first, second:
+            training.run(1)
+            if rank < 2:
+                (dist.recv if rank else dist.send)(token, 1 - rank)
+        return int(token)
+
+    assert gang.run(work) == [0, 0, 2]
+
+
+@pytest.mark.parametrize("trouble", ["full", "missing"])
+def test_a_broken_telemetry_volume_costs_no_step(gang, trouble):
+    def work(rank):
+        if trouble == "full":
+            training = CheckedTraining()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+        else:
+            os.environ[channels.TELEMETRY_DIR_ENV] = str(gang.folder / "missing")
+            training = CheckedTraining()
+        training.run(6)
+
+    gang.run(work)
+
+    written = sum(file.stat().st_size for file in gang.folder.glob("rank-*"))
+    assert written == (3 * 1500 if trouble == "full" else 0)
+
+
+def test_if_one_rank_has_another_torch_all_train_with_stock_1f1b_and_say_why(gang):
+    def work(rank):
+        if rank == 1:
+            torch.__version__ = "2.99.0"
+        CheckedTraining().run(2)
+
+    gang.run(work)
+
+    reasons = {record.cannot_replan for records in gang.records() for record in records}
+    assert reasons == {"torch 2.99.0 is not supported, only 2.13"}
+    assert gang.steps()[-1].pipeline is None
+
+
+def test_pipelines_beside_other_parallelism_train_with_stock_1f1b_and_say_why(gang):
+    def work(_):
+        own, _ = dist.new_subgroups(2)
+        CheckedTraining(group=own).run(2)
+
+    gang.run(work, ranks=4)
+
+    assert "other parallelism" in gang.steps()[-1].cannot_replan
+
+
+def test_the_last_stage_may_drop_its_outputs(gang):
+    def work(rank):
+        stage = PipelineStage(plain_layers(rank), rank, 2, torch.device("cpu"))
+        schedule = paceline_torch.AdaptiveSchedule(stage, MICROBATCHES, nn.MSELoss())
+        batch = torch.ones(MICROBATCHES, 8)
+        return schedule.step(target=batch, return_outputs=False) if rank else schedule.step(batch)
+
+    assert gang.run(work, ranks=2) == [None, None]
+
+
+@pytest.mark.parametrize("directed", [False, True], ids=["alone", "with a round under way"])
+def test_the_example_trains_under_plain_torchrun_and_exits_cleanly(gang, directed):
+    (gang.folder / "directive").write_text(directive(1, None))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", EXAMPLE / "train.py", "--steps=2"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (gang.environment if directed else {}),
+        capture_output=True,
+        text=True,
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[:2] for line in done.stdout.splitlines()] == [["step", "0"], ["step", "1"]]

@@ -1,0 +1,92 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from builders import step_record
+from paceline_agent.collector import Collector
+from paceline_agent.tailing import MAX_READ_BYTES, FolderTail
+
+
+@pytest.fixture
+def volume(tmp_path):
+    folder = tmp_path / "pod-uid/volumes/kubernetes.io~empty-dir/paceline-telemetry"
+    folder.mkdir(parents=True)
+    return folder
+
+
+def append(volume, data):
+    with (volume / "rank-0.jsonl").open("ab") as file:
+        file.write(data)
+
+
+def steps(report):
+    return {pod.pod_uid: [record.step for record in pod.records] for pod in report.pods}
+
+
+def test_each_line_is_read_once_and_only_when_whole(volume):
+    tail = FolderTail(volume)
+    append(volume, b"one\ntw")
+    assert tail.poll() == [b"one"]
+    assert tail.poll() == []
+
+    append(volume, b"o\n")
+    assert tail.poll() == [b"two"]
+
+
+def test_what_was_read_is_freed_and_a_new_agent_starts_after_it(volume):
+    append(volume, b"old\n" * 200_000)
+    FolderTail(volume).poll()
+    assert (volume / "rank-0.jsonl").stat().st_blocks * 512 <= 8192
+
+    append(volume, b"new\n")
+    assert FolderTail(volume).poll() == [b"new"]
+
+
+def test_a_long_backlog_is_skipped_to_a_whole_line(volume):
+    append(volume, b"".join(b"%06d\n" % n for n in range(100_000)))
+    lines = FolderTail(volume).poll()
+
+    assert lines[-1] == b"099999"
+    assert {len(line) for line in lines} == {6}
+    assert len(lines) <= MAX_READ_BYTES // 7
+
+
+def test_a_truncated_file_is_read_from_its_start(volume):
+    tail = FolderTail(volume)
+    append(volume, b"a long first line\n")
+    tail.poll()
+    (volume / "rank-0.jsonl").write_bytes(b"short\n")
+
+    assert tail.poll() == [b"short"]
+
+
+def test_links_and_pipes_are_left_alone_and_nothing_stays_open(volume, tmp_path):
+    outside = tmp_path / "outside"
+    outside.write_text("not the pod's\n")
+    (volume / "link.jsonl").symlink_to(outside)
+    os.mkfifo(volume / "pipe.jsonl")
+    append(volume, b"mine\n")
+    open_before = set(Path("/proc/self/fd").iterdir())
+
+    assert FolderTail(volume).poll() == [b"mine"]
+    assert outside.read_text() == "not the pod's\n"
+    assert set(Path("/proc/self/fd").iterdir()) == open_before
+
+
+def test_a_pod_is_known_by_its_path_and_its_garbage_is_skipped(volume, tmp_path):
+    (tmp_path / "pod-without-telemetry").mkdir()
+    append(volume, b"\xff{\n" + step_record(1).encode() + b'{"step": 2}\n')
+
+    assert steps(Collector(tmp_path).collect()) == {"pod-uid": [1]}
+
+
+def test_the_latest_steps_are_kept_until_they_are_delivered(volume, tmp_path):
+    collector = Collector(tmp_path)
+    for step in range(30):
+        append(volume, step_record(step).encode())
+        collector.collect()
+    assert steps(collector.collect()) == {"pod-uid": list(range(22, 30))}
+
+    collector.delivered()
+    assert steps(collector.collect()) == {}

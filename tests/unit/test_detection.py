@@ -1,0 +1,139 @@
+import pytest
+
+from simulation import SimulatedJob, policy
+
+
+@pytest.fixture
+def job():
+    """Healthy, with its baseline learned, and only watched."""
+    job = SimulatedJob(jitter=0.02)
+    job.policy = policy("Off")
+    return job.run(12)
+
+
+def places(job):
+    return [(finding.kind, finding.stages) for finding in job.status.findings]
+
+
+def test_health_is_unknown_until_a_baseline_is_learned():
+    job = SimulatedJob().run(9)
+    assert set(job.healths) == {"Unknown"}
+
+    job.run(1)
+    assert job.status.health == "Healthy"
+    assert job.status.baseline.step_ms == pytest.approx(job.step_ms)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_noisy_healthy_job_raises_nothing(seed):
+    job = SimulatedJob(jitter=0.15, seed=seed).run(150)
+
+    assert set(job.story) == {"BaselineLearned"}
+    assert "Degraded" not in job.healths
+
+
+@pytest.mark.parametrize("link", range(3))
+def test_a_slow_link_is_named_by_both_ends_once_it_persists(job, link):
+    job.delay(link, 60)
+    assert places(job.run(2)) == []
+
+    (finding,) = job.run(1).status.findings
+    assert (finding.kind, finding.stages) == ("Network", (link, link + 1))
+    assert finding.nodes == (f"node-{link}", f"node-{link + 1}")
+    assert finding.pods == (f"pod-{link}", f"pod-{link + 1}")
+    assert job.status.health == "Degraded"
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_slow_stage_is_blamed_and_its_waiters_are_not(job, stage):
+    job.slow_down({stage}, 1.5)
+
+    assert places(job.run(5)) == [("Compute", (stage,))]
+
+
+def test_a_slow_stage_and_a_slow_link_are_told_apart(job):
+    job.slow_down({0}, 1.5)
+    job.delay(2, 60)
+
+    assert places(job.run(5)) == [("Compute", (0,)), ("Network", (2, 3))]
+
+
+def test_a_slowdown_that_all_stages_share_names_none(job):
+    job.slow_down({0, 1, 2, 3}, 1.5)
+
+    assert places(job.run(5)) == [("Compute", ())]
+
+
+def test_a_slowdown_outside_the_pipeline_has_no_place(job):
+    job.unexplained_ms = 400
+    job.run(5)
+    assert places(job) == []
+    assert (job.status.health, job.condition("Healthy").reason) == ("Degraded", "PlaceUnknown")
+
+    job.unexplained_ms = 0
+    assert job.run(2).status.health == "Degraded"
+    assert job.run(1).status.health == "Healthy"
+
+
+def test_the_mixed_steps_at_a_faults_edges_raise_nothing_of_their_own(job):
+    def mixed_step():
+        job.recover()
+        job.unexplained_ms = 200
+        job.run(1)
+        job.unexplained_ms = 0
+
+    mixed_step()
+    job.delay(2, 60)
+    job.run(5)
+    mixed_step()
+    job.run(5)
+
+    assert "PlaceUnknown" not in job.story
+    assert job.status.health == "Healthy"
+
+
+def test_a_brief_fault_and_a_harmless_one_raise_nothing(job):
+    job.delay(1, 200)
+    job.run(2).recover()
+    job.run(3).delay(1, 2)
+    job.run(10)
+
+    assert "Degraded" not in job.healths
+
+
+def test_the_policy_sets_how_slow_and_for_how_long(job):
+    job.policy = policy("Off", slowdownThreshold="100%")
+    job.delay(2, 60)
+    assert places(job.run(6)) == []
+
+    job.policy = policy("Off", persistence={"steps": 8})
+    assert places(job.run(1)) == []
+    assert places(job.run(1)) == [("Network", (2, 3))]
+
+
+def test_a_lasting_fault_never_becomes_normal_even_across_a_restart(job):
+    baseline = job.status.baseline
+    job.delay(2, 60)
+    job.run(80).restart_operator()
+    job.healths.clear()
+    job.run(80)
+
+    assert job.status.baseline == baseline
+    assert "Healthy" not in job.healths
+    assert job.story.count("SlowLink") == 1
+
+
+def test_a_baseline_learned_under_a_fault_is_corrected_when_it_ends():
+    job = SimulatedJob()
+    job.delay(2, 60)
+    job.run(12).recover()
+
+    assert job.run(8).status.baseline.step_ms == pytest.approx(job.step_ms)
+
+
+def test_silence_is_unknown_and_keeps_what_was_found(job):
+    job.delay(2, 60)
+    job.run(3).fall_silent(30)
+
+    assert job.status.health == "Unknown"
+    assert places(job) == [("Network", (2, 3))]

@@ -1,0 +1,181 @@
+import pytest
+
+from paceline.api.job import JobPhase
+from paceline.pipeline import peak_activations
+from paceline.wire.directive import Directive
+from simulation import SimulatedJob, policy
+
+
+@pytest.fixture
+def job():
+    """A job whose last link has just become slow."""
+    job = SimulatedJob().run(12)
+    job.delay(2, 60)
+    return job
+
+
+def repaired(job):
+    return job.run_until(lambda: job.status.health == "Mitigated")
+
+
+def reasons(job):
+    return [remediation.status.reason for remediation in job.remediations]
+
+
+def test_a_repair_is_verified_kept_and_withdrawn_when_its_cause_ends(job):
+    degraded_ms = job.run(1).step_ms
+    repaired(job).run(50)
+    (remediation,) = job.remediations
+    assert remediation.phase == "Active"
+    assert remediation.status.result.step_ms == round(job.step_ms) < 0.75 * degraded_ms
+    assert remediation.status.result.without_remedy_ms == round(degraded_ms)
+    assert max(map(peak_activations, job.order)) <= 8
+
+    job.recover()
+    job.run(6)
+    assert job.order == job.own_order
+    assert (job.status.health, job.status.remedy) == ("Healthy", None)
+    assert job.story == [
+        "BaselineLearned",
+        "SlowLink",
+        "RemedyProposed",
+        "RemedyApplying",
+        "RemedyVerifying",
+        "RemedyActive",
+        "Recovered",
+        "RemedyWithdrawn",
+    ]
+
+
+def test_a_repair_without_gain_is_reverted_and_not_tried_again_on_that_fault(job):
+    job.directed_penalty_ms = 500
+    job.run(60)
+    assert job.phases == ["Reverted"]
+    assert job.order == job.own_order
+    assert "ended as Reverted" in job.status.remedies[0].reason
+
+    job.directed_penalty_ms = 0
+    job.recover()
+    job.run(5).delay(2, 60)
+    assert repaired(job).phases == ["Reverted", "Active"]
+
+
+def test_a_fault_that_ends_during_verification_flatters_no_repair(job):
+    job.run_until(lambda: job.phases == ["Verifying"]).recover()
+    job.run(10)
+
+    assert job.phases == ["Inconclusive"]
+    assert job.order == job.own_order
+
+
+@pytest.mark.parametrize("new_fault", [(2, 150), (0, 60)], ids=["it worsens", "a second link"])
+def test_a_fault_that_changes_gets_a_new_plan(job, new_fault):
+    repaired(job).delay(*new_fault)
+
+    job.run_until(lambda: job.phases == ["Withdrawn", "Active"])
+    assert reasons(job) == ["CauseChanged", "Verified"]
+
+
+def test_a_refused_directive_fails_its_remediation(job):
+    job.ranks = "refuse"
+    job.run(20)
+
+    assert (job.phases, reasons(job)) == (["Failed"], ["Refused"])
+    assert "over the cap" in job.condition("DirectiveAccepted").message
+
+
+def test_a_directive_is_not_applied_until_it_is_observed_and_is_then_taken_back(job):
+    job.ranks = "ignore"
+    assert job.run(20).phases == ["Applying"]
+
+    job.run(100)
+    assert (job.phases, reasons(job)) == (["Failed"], ["NeverObserved"])
+    # Or ranks that hear of it late would switch to a plan that nobody watches over.
+    assert Directive.decode(job.published).pipeline_order is None
+
+
+def test_without_room_for_activations_the_remedy_declines_and_says_why():
+    job = SimulatedJob(cap=1).run(12)
+    job.delay(2, 60)
+    job.run(10)
+
+    assert job.remediations == []
+    assert "max_activations" in job.status.remedies[0].reason
+    assert job.story.count("RemedyDeclined") == 1
+
+
+def test_a_job_on_stock_1f1b_reports_why_it_cannot_be_replanned():
+    job = SimulatedJob()
+    job.cannot_replan = "torch 9 is not supported"
+    (remedy,) = job.run(12).status.remedies
+
+    assert (remedy.available, remedy.reason) == (False, "torch 9 is not supported")
+    assert job.status.health == "Healthy"
+
+
+@pytest.mark.parametrize(
+    ("rules", "phases"),
+    [
+        pytest.param(policy("Off"), [], id="Off"),
+        pytest.param(policy(False), [], id="Off, as YAML reads it"),
+        pytest.param(policy("Observe"), ["Proposed"], id="Observe"),
+        pytest.param(policy("Approve"), ["Proposed"], id="Approve"),
+        pytest.param(None, ["Proposed"], id="no policy"),
+    ],
+)
+def test_only_auto_acts_unasked(job, rules, phases):
+    job.policy = rules
+
+    assert job.run(20).phases == phases
+    assert job.published == ""
+
+
+def test_approval_lets_a_proposal_go_ahead(job):
+    job.policy = policy("Approve")
+    (waiting,) = job.run(5).remediations
+    job.remediations = [waiting.replace(spec=waiting.spec.replace(approved=True))]
+
+    assert repaired(job).phases == ["Active"]
+
+
+@pytest.mark.parametrize("mode", ["Off", "Observe"])
+def test_a_stricter_mode_withdraws_a_repair(job, mode):
+    repaired(job).policy = policy(mode)
+    job.run(2)
+
+    assert reasons(job)[0] == "PolicyChanged"
+    assert job.order == job.own_order
+
+
+def test_a_repair_outlasts_its_policy_and_silence(job):
+    published = repaired(job).published
+    job.policy = None
+    job.run(5).fall_silent(3600)
+
+    assert (job.phases, job.published) == (["Active"], published)
+    assert job.status.health == "Unknown"
+
+
+@pytest.mark.parametrize("steps_before", range(1, 12))
+def test_an_operator_restarted_at_any_step_carries_on(job, steps_before):
+    job.run(steps_before).restart_operator()
+    job.healths.clear()
+
+    assert repaired(job).phases == ["Active"]
+    assert job.directive.generation == 1
+    assert "Healthy" not in job.healths
+
+
+def test_a_lost_annotation_is_written_again(job):
+    job.run_until(lambda: job.phases == ["Applying"]).published = ""
+
+    assert repaired(job).phases == ["Active"]
+
+
+@pytest.mark.parametrize("end", [{"phase": JobPhase.SUCCEEDED}, {"restarts": 1}], ids=str)
+def test_a_repair_ends_with_its_attempt(job, end):
+    job.job = repaired(job).job.replace(status=job.status.replace(**end))
+    job.restart_operator()
+
+    assert reasons(job) == ["AttemptEnded"]
+    assert job.status.remedy is None

@@ -1,0 +1,104 @@
+from datetime import timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from builders import NOW, stage_record, step_record
+from paceline.telemetry.codec import encode_report
+from paceline.telemetry.history import History, Host
+from paceline.telemetry.steps import join, link_delay_ms
+from paceline.telemetry.summary import summarize
+from paceline.wire.records import DirectiveState
+
+
+def history_of(records):
+    history = History()
+    for record in records:
+        history.add(record, Host("pod", "node"), NOW)
+    return history
+
+
+def whole_steps(numbers, **changes):
+    return [step_record(number, rank, **changes) for number in numbers for rank in range(2)]
+
+
+def numbers(history):
+    return [step.number for step in history.window(NOW).steps]
+
+
+@pytest.mark.parametrize(
+    ("round_trip", "turnaround", "receive", "expected"),
+    [
+        pytest.param([160], [40], [500], 60, id="a slow wire"),
+        pytest.param([902], [900], [500], 1, id="a slow peer"),
+        pytest.param([842], [40], [1], 1, id="a peer that started late"),
+        pytest.param([42, 90, 42, 300], [40] * 4, [500] * 4, 1, id="hiccups"),
+    ],
+)
+def test_only_time_on_the_wire_counts_as_link_delay(round_trip, turnaround, receive, expected):
+    upstream = stage_record(0, round_trip_ms=round_trip)
+    downstream = stage_record(1, turnaround_ms=turnaround, receive_ms=receive)
+
+    assert link_delay_ms(upstream, downstream) == expected
+
+
+def test_stages_are_ordered_by_index_and_not_by_rank():
+    step = join([step_record(rank=rank, stage=stage_record(1 - rank)) for rank in range(2)])
+
+    assert step.pipeline.ranks == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("second", "complaint"),
+    [
+        ({"stage": stage_record(0)}, "do not form one pipeline"),
+        ({"stage": stage_record(1, own_order="FFBBWW")}, "deadlock"),
+        ({"stage": stage_record(1, receive_ms=())}, "shorter"),
+        ({"directive": DirectiveState(generation=1)}, "disagree on the directive"),
+    ],
+)
+def test_records_that_contradict_each_other_make_no_step(second, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        join([step_record(stage=stage_record(0)), step_record(rank=1, **second)])
+
+
+@given(st.permutations(whole_steps(range(5)) * 2))
+def test_steps_come_out_in_order_and_once_however_records_arrive(records):
+    seen = numbers(history_of(records))
+
+    assert seen == sorted(set(seen))
+    assert seen[-1] == 4
+
+
+def test_one_silent_rank_leaves_no_window():
+    assert history_of(step_record(number) for number in range(5)).window(NOW) is None
+
+
+@pytest.mark.parametrize(("step_ms", "patience_s"), [(100, 10), (60_000, 180)])
+def test_silence_ends_the_window_after_ten_seconds_or_three_steps(step_ms, patience_s):
+    history = history_of(whole_steps(range(3), step_ms=step_ms))
+
+    assert history.window(NOW + timedelta(seconds=patience_s))
+    assert history.window(NOW + timedelta(seconds=patience_s + 1)) is None
+
+
+def test_a_restart_inside_the_pods_starts_a_new_history():
+    assert numbers(history_of(whole_steps([7, 8]) + whole_steps([0], run="1.0"))) == [0]
+
+
+def test_a_chatty_pod_is_thinned_and_crowds_out_no_other():
+    chatty, quiet = [step_record(n) for n in range(1000)], [step_record(3)]
+
+    report = summarize({"chatty": chatty, "quiet": quiet}, budget=4000)
+
+    assert len(encode_report(report)) <= 4000
+    assert report.pods[0].records
+    assert report.pods[1].records == tuple(quiet)
+
+
+def test_nodes_that_thin_differently_keep_steps_in_common():
+    records = [step_record(n) for n in range(1, 200)]
+    roomy, tight = (summarize({"pod": records}, size).pods[0].records for size in (10**6, 1500))
+
+    assert set() < set(tight) < set(roomy)

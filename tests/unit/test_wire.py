@@ -1,0 +1,80 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from builders import stage_record, step_record
+from paceline.telemetry.codec import decode_record
+from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
+from paceline.wire.records import MAX_MICROBATCHES, MAX_RECORD_BYTES
+
+DIRECTIVE = Directive(job_uid="uid", attempt=1, generation=2, pipeline_order=("FBW", "FBW"))
+RECORD = step_record(stage=stage_record())
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=4,
+)
+
+
+def edited(message, **changes):
+    return json.dumps(json.loads(message.encode()) | changes)
+
+
+def test_messages_survive_the_wire_and_keys_from_a_later_release():
+    assert Directive.decode(edited(DIRECTIVE, later=1)) == DIRECTIVE
+    assert decode_record(edited(RECORD, later=1)) == RECORD
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        pytest.param("{", "not JSON", id="cut short"),
+        pytest.param(b"\xff\xfe\xfd", "not JSON", id="not text"),
+        pytest.param("[" * 100_000, "not JSON", id="deep"),
+        pytest.param(" " * (MAX_DIRECTIVE_BYTES + 1), "longer than", id="long"),
+        pytest.param("[]", "not a JSON object", id="list"),
+        pytest.param(edited(DIRECTIVE, version=2), "version 2", id="later version"),
+        pytest.param(edited(DIRECTIVE, generation=True), "generation must be", id="boolean"),
+        pytest.param(edited(DIRECTIVE, generation=2**64), "out of range", id="huge"),
+        pytest.param(edited(DIRECTIVE, pipeline_order=[1]), "one string a stage", id="order"),
+    ],
+)
+def test_a_malformed_directive_is_refused_with_the_reason(text, complaint):
+    with pytest.raises(DirectiveError, match=complaint):
+        Directive.decode(text)
+
+
+@given(st.sampled_from(sorted(json.loads(DIRECTIVE.encode()))), json_values)
+def test_a_directive_decodes_whole_or_raises_its_own_error(field, value):
+    try:
+        directive = Directive.decode(edited(DIRECTIVE, **{field: value}))
+    except DirectiveError:
+        return
+    assert Directive.decode(directive.encode()) == directive
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"step_ms": float("nan")}, {"step_ms": 0}, {"rank": 2}, {"step": -1}, {"version": 2}],
+    ids=str,
+)
+def test_an_impossible_record_is_refused(changes):
+    with pytest.raises(ValueError, match=next(iter(changes))):
+        decode_record(edited(RECORD, **changes))
+
+
+def test_the_largest_record_fits_in_a_line():
+    order, samples = "FBW" * MAX_MICROBATCHES, (123456.789,) * 16
+    stage = stage_record(
+        microbatches=MAX_MICROBATCHES,
+        order=order,
+        own_order=order,
+        round_trip_ms=samples,
+        turnaround_ms=samples,
+        receive_ms=samples,
+    )
+
+    assert len(step_record(stage=stage).encode()) < MAX_RECORD_BYTES
