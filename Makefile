@@ -21,7 +21,7 @@ check: $(READY)  ## Lint, format, types and layers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 generate: $(READY)  ## Rewrite the CRDs and the reference page from the models
 	$(BIN)/python scripts/generate.py

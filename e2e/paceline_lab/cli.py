@@ -150,7 +150,9 @@ def _say(message: str) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too: a program started in the background inherits it as ignored.
+    for stop in signal.SIGINT, signal.SIGTERM:
+        signal.signal(stop, signal.default_int_handler)
     try:
         if sys.platform != "linux":
             raise LabError("the lab runs only on Linux")

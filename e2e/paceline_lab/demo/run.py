@@ -13,7 +13,7 @@ STAGES = 4
 SLOW_LINK = (2, 3)
 DELAY_MS = 60
 
-_STEP_LINE = re.compile(r"^step (\d+) +loss (\S+) +([\d.]+) ms$", re.MULTILINE)
+STEP_LINE = re.compile(r"^step (\d+) +loss (\S+) +([\d.]+) ms$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class StepLog:
             log.seek(self._offset)
             text, newline, _ = log.read().rpartition(b"\n")
         self._offset += len(text + newline)
-        lines = _STEP_LINE.findall(text.decode(errors="replace"))
+        lines = STEP_LINE.findall(text.decode(errors="replace"))
         return [Step(int(n), float(loss), float(ms), time.monotonic()) for n, loss, ms in lines]
 
 

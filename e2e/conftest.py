@@ -1,0 +1,68 @@
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+
+from harness import Job, Lab, skip_without_privilege
+from paceline_lab.cluster.site import Site
+from paceline_lab.host import wait_until
+from paceline_lab.install import install_paceline
+from paceline_lab.janitor import Janitor
+from paceline_lab.kubectl import Kubectl
+from paceline_lab.paths import EXAMPLE
+
+OWN_CLUSTER = os.environ.get("PACELINE_E2E_KUBECONFIG")
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that start a lab of their own go first, so that two never run at once."""
+    items.sort(key=lambda item: "cluster" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    if OWN_CLUSTER:
+        pytest.skip("it needs the lab's faults")
+    skip_without_privilege()
+    lab = Lab(tmp_path_factory.mktemp("lab"))
+    with Janitor(lab.folder):
+        lab("up")
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def cluster(request, tmp_path_factory):
+    """A cluster with Paceline installed."""
+    if OWN_CLUSTER:
+        kubectl = Kubectl(Path(OWN_CLUSTER), scratch=tmp_path_factory.mktemp("clients"))
+    else:
+        kubectl = Site(request.getfixturevalue("lab").folder).kubectl
+    install_paceline(kubectl)
+    return kubectl
+
+
+@pytest.fixture
+def kubectl(cluster):
+    """In a new namespace that enforces the restricted Pod Security level."""
+    kubectl = cluster.within(f"test-{secrets.token_hex(3)}")
+    kubectl.create_namespace("restricted")
+    yield kubectl
+    kubectl("delete", "trainingjobs", "--all")
+    wait_until("the job's pods are gone", lambda: not kubectl.items("pods"))
+    kubectl("delete", "namespace", kubectl.namespace, "--wait=false")
+
+
+@pytest.fixture
+def job(kubectl):
+    """The example, healthy."""
+    kubectl("apply", "--kustomize", EXAMPLE)
+    job = Job(kubectl)
+    job.wait_for_status(health="Healthy")
+    return job
+
+
+@pytest.fixture
+def fault(lab):
+    yield lambda *arguments: lab("fault", *arguments)
+    lab("fault", "clear")

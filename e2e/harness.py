@@ -1,0 +1,128 @@
+"""Drives the lab and a TrainingJob from outside, with the commands that a user has."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from paceline.api import Remediation, TrainingJob
+from paceline.api.base import ATTEMPT_LABEL, JOB_NAME_LABEL
+from paceline_lab.cluster.startup import lack_of_privilege
+from paceline_lab.demo.run import STEP_LINE
+from paceline_lab.host import LabError, run, wait_until
+from paceline_lab.install import NAMESPACE
+from paceline_lab.kubectl import Kubectl
+from paceline_lab.paths import EXAMPLE
+
+LAB_COMMAND = Path(sys.executable).with_name("paceline-lab")
+
+
+def skip_without_privilege():
+    if reason := lack_of_privilege():
+        pytest.skip(reason)
+
+
+@dataclass
+class Lab:
+    folder: Path
+
+    @property
+    def environment(self):
+        return os.environ | {"PACELINE_LAB_DIR": str(self.folder)}
+
+    def __call__(self, *arguments):
+        return run(LAB_COMMAND, *map(str, arguments), env=self.environment)
+
+
+def example_manifest(**spec):
+    manifest = yaml.safe_load((EXAMPLE / "job.yaml").read_text())
+    manifest["spec"] |= spec
+    return manifest
+
+
+def manifest_running(*command, nodes=2, **spec):
+    manifest = example_manifest(nodes=nodes, **spec)
+    manifest["spec"]["template"]["spec"]["containers"][0]["command"] = command
+    return manifest
+
+
+def operator_metric(kubectl, name, **labels):
+    service = f"/api/v1/namespaces/{NAMESPACE}/services/paceline-operator:metrics"
+    families = text_string_to_metric_families(kubectl("get", f"--raw={service}/proxy/metrics"))
+    samples = (sample for family in families for sample in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+@dataclass
+class Job:
+    kubectl: Kubectl
+    name: str = "pipeline"
+
+    @classmethod
+    def apply(cls, kubectl, manifest):
+        """The example's code is there for any manifest to run."""
+        files = (f"--from-file={file}" for file in EXAMPLE.glob("*.py"))
+        kubectl("create", "configmap", "pipeline-code", *files)
+        kubectl.apply(manifest)
+        return cls(kubectl)
+
+    @property
+    def body(self):
+        return self.kubectl.get("trainingjob", self.name)
+
+    @property
+    def status(self):
+        return TrainingJob.model_validate(self.body).status
+
+    @property
+    def remediations(self):
+        return list(map(Remediation.model_validate, self.kubectl.items("remediations")))
+
+    @property
+    def story(self):
+        events = self.kubectl.items("events", "--field-selector=involvedObject.kind=TrainingJob")
+        return [event["reason"] for event in events]
+
+    def condition(self, kind):
+        return next((c for c in self.status.conditions if c.type == kind), None)
+
+    def pods(self, attempt=1):
+        selector = f"--selector={JOB_NAME_LABEL}={self.name},{ATTEMPT_LABEL}={attempt}"
+        return self.kubectl.items("pods", selector)
+
+    def nodes(self):
+        return [pod["spec"]["nodeName"] for pod in self.pods()]
+
+    def log(self, index):
+        return self.kubectl("logs", self.pods()[index]["metadata"]["name"])
+
+    def steps(self):
+        return [int(number) for number, _, _ in STEP_LINE.findall(self.log(-1))]
+
+    def wait_for(self, what, condition):
+        try:
+            return wait_until(what, condition, period_s=1)
+        except LabError as error:
+            pytest.fail(f"{error}\n{self.kubectl('describe', 'trainingjobs,pods')}")
+
+    def wait_for_status(self, **wanted):
+        def reached():
+            status = self.status
+            return all(getattr(status, k) == v for k, v in wanted.items()) and status
+
+        return self.wait_for(f"the status has {wanted}", reached)
+
+    def wait_for_steps(self, count):
+        enough = len(self.steps()) + count
+        self.wait_for(f"{count} more steps have run", lambda: len(self.steps()) >= enough)
+
+    def assert_never_interrupted(self):
+        steps = self.steps()
+        assert steps == list(range(len(steps)))
+        assert (self.status.phase, self.status.restarts) == ("Running", 0)
+        containers = [c for pod in self.pods() for c in pod["status"]["containerStatuses"]]
+        assert [container["restartCount"] for container in containers] == [0] * 4
