@@ -16,6 +16,12 @@ class Health(StrEnum):
 class FindingKind(StrEnum):
     NETWORK = "Network"
     COMPUTE = "Compute"
+    HANG = "Hang"
+
+
+class Loss(StrEnum):
+    LATENCY = "Latency"
+    BANDWIDTH = "Bandwidth"
 
 
 class Finding(Model):

@@ -1,0 +1,68 @@
+"""What Inspector would log of a simulation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.telemetry.nccl.operations import Operations, Rows, Stream, merge
+from simulator import Array, Simulation
+
+_EPOCH_MS = 1.8e12
+
+
+@dataclass(frozen=True)
+class Logging:
+    verbose: bool = False
+    interval_ms: float = 1000
+    clock_skew_ms: float = 20
+
+
+def host_name(number: int) -> str:
+    return f"host-{number:03}"
+
+
+class SimulatedLogs:
+    def __init__(self, simulation: Simulation, logging: Logging, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self._simulation, self._logging = simulation, logging
+        self._phase_ms = random.uniform(0, logging.interval_ms, len(simulation.hosts))
+        skews = random.normal(0, logging.clock_skew_ms, simulation.hosts.max() + 1)
+        self._clock_ms = _EPOCH_MS + skews[simulation.hosts]
+        self._steps: dict[Stream, np.ndarray[tuple[int], np.dtype[np.int64]]] = {}
+        self.operations = merge(self._streams())
+
+    def first_steps(self, count: int) -> Operations:
+        """The logs as they stand when that many steps have been written."""
+        ends = {stream: np.searchsorted(steps, count) for stream, steps in self._steps.items()}
+        return {stream: self.operations[stream][:end] for stream, end in ends.items() if end}
+
+    def _streams(self) -> Iterator[Operations]:
+        hosts = self._simulation.hosts
+        for (axis, operation), track in self._simulation.tracks.items():
+            began, ended = np.array(track.began), np.array(track.ended)
+            steps, sizes = np.array(track.steps), np.array(track.sizes)
+            for group, members in enumerate(track.members):
+                nodes = len(set(hosts[members].tolist()))
+                for position, rank in enumerate(members.tolist()):
+                    who = host_name(hosts[rank]), 100 + rank
+                    if axis == "pp":
+                        ends = members if operation == "forward" else members[::-1]
+                        place = f"pp-{ends[0]}", "unknown", ends.tolist().index(rank), 2, nodes
+                        stream = Stream(*who, *place, ("Send", "Recv")[position], 1 - place[2])
+                    else:
+                        place = f"{axis}-{group}", "unknown", position, len(members), nodes
+                        stream = Stream(*who, *place, operation)
+                    times = began[:, group, position], ended[:, group, position]
+                    self._steps[stream] = steps
+                    yield {stream: self._rows(rank, sizes, *times)}
+
+    def _rows(self, rank: int, sizes: np.ndarray, began: Array, ended: Array) -> Rows:
+        interval, phase = self._logging.interval_ms, self._phase_ms[rank]
+        dump = np.ceil((ended - phase) / interval) * interval + phase
+        # Lines of one dump are written in order, within a millisecond.
+        logged = dump - (dump - ended) / interval + self._clock_ms[rank]
+        numbers = np.arange(len(sizes))
+        stamps = (ended + self._clock_ms[rank]) * 1000 * self._logging.verbose
+        columns = numbers, numbers, sizes, (ended - began) * 1000, logged * 1000, stamps
+        return Rows(np.array(columns).astype(np.int64))

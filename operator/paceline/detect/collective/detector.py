@@ -1,0 +1,115 @@
+"""Joins the tests for late ranks and slow transfers, and keeps what really cost the job time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+from paceline.api.diagnosis import FindingKind
+from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.collective.faults import Fault, Span
+from paceline.detect.collective.late import late_faults, measure_lateness
+from paceline.detect.collective.network import network_faults, slow_transfer_ms
+from paceline.detect.collective.reference import Reference, excess_ms, learn_reference
+from paceline.detect.collective.series import episodes, noise, ranked, typical
+from paceline.telemetry.nccl.timeline import Timeline
+
+LEAST_STEPS = 6
+_START_UP_STEPS, _WARM_UP_STEPS = 2, 20
+_LEAST_STEPS_IF_SLOW_FROM_START = 10
+# A slow link lets ranks finish unevenly. The share of its cost that may then pass for lateness is
+# larger where the waits that would make up for it, in Send and Recv, are not logged.
+_SKEW_SHARE = {True: 0.03, False: 0.12}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    faults: list[Fault]
+    healthy_step_ms: float
+    healthy_operation_ms: dict[str, float]
+    """By kind. With these stored, a lasting fault is never learned as normal."""
+
+
+def find_faults(
+    timeline: Timeline, policy: StragglerPolicySpec, stored: Mapping[str, float] | None = None
+) -> Verdict:
+    """Every fault in the timeline, ended or not, by start."""
+    reference = learn_reference(timeline, policy.slowdown_share, stored or {})
+    excess = excess_ms(timeline, reference.time_ms) + reference.standing_wait_ms[:, None]
+    lateness, transfers = measure_lateness(timeline, excess), slow_transfer_ms(timeline, reference)
+    tolerated_ms = policy.slowdown_share * reference.step_ms
+    # One step more, since the first is often slow only in part.
+    find = partial(episodes, persistence=policy.persistence.steps + 1, learned_from=reference.steps)
+
+    all_wait, latest = ranked(excess, 0.5, axis=0), lateness.ms.max(axis=0)
+    threshold = tolerated_ms + _SKEW_SHARE[timeline.logs_transfers] * np.maximum(transfers, 0) * 1.5
+    suspects = np.flatnonzero((lateness.ms >= threshold).sum(axis=1) > policy.persistence.steps // 2)
+    late = [
+        (int(process), span)
+        for process in suspects
+        for span in find(lateness.ms[process], threshold, lateness.noise_ms)
+    ]
+    faults = list(late_faults(timeline, excess, lateness, late))
+
+    # The quickest rank's time understates a slow link, so the job's own loss is what counts.
+    unowned = np.maximum(transfers, np.minimum(all_wait - latest, 4 * transfers))
+    threshold = tolerated_ms + _SKEW_SHARE[True] * latest
+    for span in find(unowned, threshold, noise(transfers)):
+        faults += network_faults(timeline, reference, span, float(typical(unowned[span.columns])))
+    for span in find(lateness.unexplained_ms, threshold, noise(lateness.unexplained_ms)):
+        cost_ms = float(typical(lateness.unexplained_ms[span.columns]))
+        evidence = f"receives wait {cost_ms:.0f} ms longer a step, though no sender is late"
+        faults.append(Fault(kind=FindingKind.NETWORK, span=span, cost_ms=cost_ms, evidence=evidence))
+
+    real = list(_costly(timeline, reference, faults, tolerated_ms))
+    kept = [fault for fault in real if not _explained_by_another(fault, real)]
+    kept.sort(key=lambda fault: fault.span.start if fault.span else 0)
+    return Verdict(kept, reference.step_ms, _by_kind(timeline, reference))
+
+
+def _costly(
+    timeline: Timeline, reference: Reference, faults: list[Fault], tolerated_ms: float
+) -> Iterator[Fault]:
+    """Leaves out warm-up, and slow operations that compute has hidden."""
+    for fault in faults:
+        assert fault.span
+        first, last = timeline.steps[[fault.span.start, fault.span.stop - 1]]
+        goes_on = fault.span.stop >= len(timeline.steps) - 1
+        too_soon = _LEAST_STEPS_IF_SLOW_FROM_START if goes_on else _WARM_UP_STEPS
+        if first <= _START_UP_STEPS and last < too_soon:
+            continue
+        cost_ms = min(fault.cost_ms, _most_lost_ms(timeline, reference, fault.span))
+        if cost_ms >= tolerated_ms / 2 > 0:
+            yield replace(fault, cost_ms=cost_ms)
+
+
+def _most_lost_ms(timeline: Timeline, reference: Reference, span: Span) -> float:
+    """What a step lost by the clock, allowing for how coarse dump times are."""
+    if np.isinf(timeline.dump_interval_ms):
+        return np.inf
+    steps = timeline.steps[span.stop - 1] - timeline.steps[span.start] + timeline.steps_per_column
+    elapsed_ms = (timeline.ended_us[span.stop - 1] - timeline.began_us[span.start]) / 1000
+    doubt_ms = 2 * timeline.dump_interval_ms * (1 / steps + 1 / reference.steps)
+    return float(elapsed_ms / steps + doubt_ms - reference.step_ms)
+
+
+def _explained_by_another(fault: Fault, faults: list[Fault]) -> bool:
+    """A mere sign of waiting adds nothing to a finding that says why."""
+    return not (fault.processes or fault.involved_hosts) and any(
+        (other.processes or other.involved_hosts)
+        and other.span
+        and fault.span
+        and other.span.overlaps(fault.span)
+        for other in faults
+    )
+
+
+def _by_kind(timeline: Timeline, reference: Reference) -> dict[str, float]:
+    by_kind = defaultdict(list)
+    for meeting, healthy_ms in zip(timeline.meetings, reference.transfer_ms, strict=True):
+        if not np.isnan(healthy_ms):
+            by_kind[meeting.kind].append(healthy_ms / meeting.per_step)
+    return {kind: median(times) for kind, times in by_kind.items()}

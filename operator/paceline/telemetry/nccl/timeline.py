@@ -1,0 +1,188 @@
+"""One attempt of a job as the detector sees it: time in each operation, by process and step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.telemetry.nccl.cadence import SAME_DUMP_US, find_cadence
+from paceline.telemetry.nccl.exchanges import Exchanges, line_up
+from paceline.telemetry.nccl.operations import (
+    Floats,
+    Integers,
+    Operations,
+    Process,
+    Rows,
+    Source,
+    Stream,
+)
+
+_SIZE_CLASSES_PER_DOUBLING = 8
+_DUMPS_APART = 6
+_STRAY_LOSSES = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meeting:
+    """One operation, of about one size, among the same processes. Times are for a whole step."""
+
+    group: tuple[str | int, ...]
+    """The communicator; for transfers, with the two ranks."""
+    operation: str
+    size_bytes: int
+    ranks: int
+    nodes: int
+    members: Integers
+    """Processes, in ring order; for a transfer, the sender first."""
+    member_ranks: Integers
+    per_step: float
+    time_ms: Floats
+    """By member and step; NaN where nothing was logged."""
+    transfer_ms: Floats
+    whole: Floats
+    """By step, the share of its operations that every rank logged."""
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.operation == "Send"
+
+    @property
+    def kind(self) -> str:
+        """Meetings of one kind should take equally long."""
+        size_class = int(_size_classes(np.array(self.size_bytes)))
+        size = float(f"{2 ** (size_class / _SIZE_CLASSES_PER_DOUBLING):.3g}")
+        return f"{self.operation} of {size:.0f} B, {self.ranks} ranks on {self.nodes} nodes"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeline:
+    processes: tuple[Process, ...]
+    meetings: tuple[Meeting, ...]
+    steps: Integers
+    """The number of each column. Steps of which nothing was logged are left out."""
+    began_us: Floats
+    ended_us: Floats
+    """Both interpolated between dumps."""
+    clock_steps: Floats
+    clock_us: Integers
+    """Steps done and the time then, at moments far enough apart to measure a step by."""
+    dump_interval_ms: float
+    """Infinite if all was written at once, and so tells no time."""
+    steps_per_column: int
+    """More than 1 if the plugin kept only some operations."""
+    logs_transfers: bool
+    """False for plugins before 2.30, where time in Send and Recv goes unseen."""
+
+
+def build_timeline(operations: Operations) -> Timeline | None:
+    """None if no operation repeats often enough to tell steps by."""
+    by_process: defaultdict[Process, dict[Stream, Rows]] = defaultdict(dict)
+    for stream, rows in operations.items():
+        if stream.source is Source.LOG:
+            by_process[stream.process][stream] = rows
+    periods: dict[tuple[str, ...], int] = {}
+    found = {process: find_cadence(own, periods) for process, own in by_process.items()}
+    cadences = {process: cadence for process, cadence in found.items() if cadence}
+    if not cadences:
+        return None
+    slowest = max(cadences.values(), key=lambda cadence: cadence.step_us)
+    cadences = {process: cadence.slowed_to(slowest) for process, cadence in cadences.items()}
+    beat = max(cadences.values(), key=lambda cadence: cadence.steps)
+    width = max(1, math.ceil(beat.stride / beat.per_step - _STRAY_LOSSES))
+
+    placed = []
+    for exchanges in line_up(operations):
+        if timed := [stream for stream in exchanges.streams if stream.process in cadences]:
+            stream = max(timed, key=lambda stream: len(operations[stream]))
+            steps, rate = cadences[stream.process].steps_of(operations[stream], exchanges.ordinals)
+            placed.append((exchanges, np.maximum(steps, 0) // width, rate))
+    if not placed:
+        return None
+
+    columns = np.unique(np.concatenate([np.unique(slots) for _, slots, _ in placed]))
+    index = {process: number for number, process in enumerate(sorted(by_process))}
+    meetings = [
+        meeting
+        for exchanges, slots, rate in placed
+        for meeting in _meetings(exchanges, np.searchsorted(columns, slots), len(columns), rate, index)
+    ]
+    steps, interval_us = columns * width, _dump_interval_us(by_process[next(iter(cadences))])
+    # Where steps outlast dumps, a reading may be a whole dump late.
+    apart_us = max(beat.step_us / 2, _DUMPS_APART * min(interval_us, beat.step_us))
+    _, readings = np.unique((beat.times_us - beat.times_us[0]) // max(1, apart_us), return_index=True)
+    if len(readings) < 3:
+        readings = np.arange(len(beat.times_us))
+    return Timeline(
+        processes=tuple(index),
+        meetings=tuple(meetings),
+        steps=steps,
+        began_us=beat.time_at(steps),
+        ended_us=beat.time_at(steps + width),
+        clock_steps=beat.ordinals[readings] / beat.per_step,
+        clock_us=beat.times_us[readings],
+        dump_interval_ms=interval_us / 1000,
+        steps_per_column=width,
+        logs_transfers=any(stream.name for stream in operations),
+    )
+
+
+def _meetings(
+    exchanges: Exchanges, columns: Integers, width: int, rate: float, index: dict[Process, int]
+) -> Iterator[Meeting]:
+    """A step's time is its mean operation's times the usual count, so a lost record costs none."""
+    streams, classes = exchanges.streams, _size_classes(exchanges.size_bytes)
+    first, logged = streams[0], np.bincount(columns, minlength=width)
+    group: tuple[str | int, ...] = (first.communicator,)
+    ranks, nodes = first.ranks, first.nodes
+    if first.is_p2p:
+        group += tuple(sorted((first.rank, first.peer)))
+        ranks, nodes = 2, len({stream.host for stream in streams})
+
+    for size_class in np.unique(classes):
+        chosen = np.flatnonzero(classes == size_class)
+        chosen = chosen[np.argsort(columns[chosen], kind="stable")]
+        present, starts, counts = np.unique(columns[chosen], return_index=True, return_counts=True)
+        per_step = rate * float(np.median(counts / logged[present]))
+
+        values = np.vstack(
+            [exchanges.duration_ms[:, chosen], exchanges.transfer_ms[chosen], exchanges.whole[chosen]]
+        )
+        means = np.full((len(values), width), np.nan, np.float32)
+        means[:, present] = _means_of_runs(values, starts)
+        yield Meeting(
+            group=group,
+            operation="Send" if first.is_p2p else first.operation,
+            size_bytes=int(exchanges.size_bytes[chosen[0]]),
+            ranks=ranks,
+            nodes=nodes,
+            members=np.array([index[stream.process] for stream in streams]),
+            member_ranks=np.array([stream.rank for stream in streams]),
+            per_step=per_step,
+            time_ms=means[:-2] * per_step,
+            transfer_ms=means[-2] * per_step,
+            whole=means[-1],
+        )
+
+
+def _means_of_runs(values: Floats, starts: Integers) -> Floats:
+    if len(starts) == values.shape[1]:
+        return values
+    known = ~np.isnan(values)
+    sums = np.add.reduceat(np.where(known, values, 0), starts, axis=1)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(sums / np.add.reduceat(known, starts, axis=1, dtype=np.float32))
+
+
+def _size_classes(size_bytes: Integers) -> Integers:
+    return np.rint(np.log2(np.maximum(size_bytes, 1)) * _SIZE_CLASSES_PER_DOUBLING).astype(np.int64)
+
+
+def _dump_interval_us(own: Operations) -> float:
+    """How coarse a process's sense of time is. Verbose logs have each operation's own."""
+    if all(rows.ended_us.all() for rows in own.values()):
+        return 0.0
+    gaps = np.diff(np.sort(np.concatenate([rows.logged_us for rows in own.values()])))
+    between_dumps = gaps[gaps > SAME_DUMP_US]
+    return float(np.quantile(between_dumps, 0.1)) if len(between_dumps) else np.inf
