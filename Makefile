@@ -17,6 +17,9 @@ unit: $(READY)  ## The tests that need neither torch processes nor a cluster
 e2e: tools  ## Every cluster scenario, the slow ones included
 	$(BIN)/pytest e2e
 
+bench-%: $(READY)  ## Run benchmarks/NAME.py, and write build/bench/NAME.json
+	$(BIN)/python benchmarks/$*.py
+
 check: $(READY)  ## Lint, format, types and layers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -108,7 +108,9 @@ def _trouble(
     if kind == "link":
         hosts = np.arange(layout.ranks) // layout.ranks_per_host
         rings = [layout.groups(axis) for axis in ("dp", "world")]
-        edges = {e for ring in rings for e in zip(ring.flat, np.roll(ring, -1, 1).flat, strict=True)}
+        edges = {
+            e for ring in rings for e in zip(ring.flat, np.roll(ring, -1, 1).flat, strict=True)
+        }
         edges |= {(rank, rank + layout.dp * layout.tp) for rank in layout.grid[:-1].flat}
         links = sorted({(int(hosts[a]), int(hosts[b])) for a, b in edges if hosts[a] != hosts[b]})
         trouble = Trouble(steps=steps, link=dice.choice(links), adds_latency=dice.random() < 0.25)

@@ -150,7 +150,10 @@ class Simulation:
         if habits.evaluate_every and step % habits.evaluate_every == habits.evaluate_every - 1:
             forward = layout.step[: max(2, len(layout.step) // 3)]
             self._run(tuple(p for p in forward if getattr(p, "axis", "tp") == "tp") * 20)
-        if habits.checkpoint_every and step % habits.checkpoint_every == habits.checkpoint_every - 1:
+        if (
+            habits.checkpoint_every
+            and step % habits.checkpoint_every == habits.checkpoint_every - 1
+        ):
             self._clock[0] += 30 * took
         return float(self._clock.max())
 
@@ -202,7 +205,9 @@ class Simulation:
                 ended[stage] = (began[stage].max(axis=1) + took)[:, None]
                 self._clock[pairs[stage]] = ended[stage]
         key = "pp", "backward" if phase.backward else "forward"
-        self._record(key, pairs.reshape(-1, 2), phase.size, began.reshape(-1, 2), ended.reshape(-1, 2))
+        self._record(
+            key, pairs.reshape(-1, 2), phase.size, began.reshape(-1, 2), ended.reshape(-1, 2)
+        )
 
     def _record(
         self, key: tuple[str, str], members: Ranks, size: int, began: Array, ended: Array

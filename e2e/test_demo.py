@@ -58,7 +58,7 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, pytestconfi
     skip_without_privilege()
     checkout, programs = pytestconfig.rootpath, tmp_path / "venv/bin"
     run(sys.executable, "-m", "venv", programs.parent)
-    origin = f"git+{checkout.as_uri()}"
+    origin = f"git+file://localhost{checkout}"
     if source == "wheel":
         run(programs / "pip", "wheel", "--no-deps", f"--wheel-dir={tmp_path}", checkout)
         origin = next(tmp_path.glob("*.whl")).as_uri()

@@ -46,7 +46,9 @@ def find_faults(
 
     all_wait, latest = ranked(excess, 0.5, axis=0), lateness.ms.max(axis=0)
     threshold = tolerated_ms + _SKEW_SHARE[timeline.logs_transfers] * np.maximum(transfers, 0) * 1.5
-    suspects = np.flatnonzero((lateness.ms >= threshold).sum(axis=1) > policy.persistence.steps // 2)
+    suspects = np.flatnonzero(
+        (lateness.ms >= threshold).sum(axis=1) > policy.persistence.steps // 2
+    )
     late = [
         (int(process), span)
         for process in suspects
@@ -62,33 +64,35 @@ def find_faults(
     for span in find(lateness.unexplained_ms, threshold, noise(lateness.unexplained_ms)):
         cost_ms = float(typical(lateness.unexplained_ms[span.columns]))
         evidence = f"receives wait {cost_ms:.0f} ms longer a step, though no sender is late"
-        faults.append(Fault(kind=FindingKind.NETWORK, span=span, cost_ms=cost_ms, evidence=evidence))
+        faults.append(
+            Fault(kind=FindingKind.NETWORK, span=span, cost_ms=cost_ms, evidence=evidence)
+        )
 
-    real = list(_costly(timeline, reference, faults, tolerated_ms))
+    real = list(_costly(timeline, reference, faults, policy))
     kept = [fault for fault in real if not _explained_by_another(fault, real)]
     kept.sort(key=lambda fault: fault.span.start if fault.span else 0)
     return Verdict(kept, reference.step_ms, _by_kind(timeline, reference))
 
 
 def _costly(
-    timeline: Timeline, reference: Reference, faults: list[Fault], tolerated_ms: float
+    timeline: Timeline, reference: Reference, faults: list[Fault], policy: StragglerPolicySpec
 ) -> Iterator[Fault]:
     """Leaves out warm-up, and slow operations that compute has hidden."""
     for fault in faults:
         assert fault.span
         first, last = timeline.steps[[fault.span.start, fault.span.stop - 1]]
-        goes_on = fault.span.stop >= len(timeline.steps) - 1
-        too_soon = _LEAST_STEPS_IF_SLOW_FROM_START if goes_on else _WARM_UP_STEPS
+        ended = len(timeline.steps) - fault.span.stop >= policy.persistence.steps
+        too_soon = _WARM_UP_STEPS if ended else _LEAST_STEPS_IF_SLOW_FROM_START
         if first <= _START_UP_STEPS and last < too_soon:
             continue
         cost_ms = min(fault.cost_ms, _most_lost_ms(timeline, reference, fault.span))
-        if cost_ms >= tolerated_ms / 2 > 0:
-            yield replace(fault, cost_ms=cost_ms)
+        if cost_ms >= policy.slowdown_share * reference.step_ms / 2 > 0:
+            yield replace(fault, cost_ms=cost_ms, ended=ended)
 
 
 def _most_lost_ms(timeline: Timeline, reference: Reference, span: Span) -> float:
     """What a step lost by the clock, allowing for how coarse dump times are."""
-    if np.isinf(timeline.dump_interval_ms):
+    if not timeline.tells_time:
         return np.inf
     steps = timeline.steps[span.stop - 1] - timeline.steps[span.start] + timeline.steps_per_column
     elapsed_ms = (timeline.ended_us[span.stop - 1] - timeline.began_us[span.start]) / 1000

@@ -31,6 +31,7 @@ class Fault:
     port: str | None = None
     loss: Loss | None = None
     span: Span | None = None
+    ended: bool = False
     cost_ms: float
     evidence: str
     involved_hosts: frozenset[str] = frozenset()

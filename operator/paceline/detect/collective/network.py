@@ -59,6 +59,9 @@ class _Group:
         return not self.worst.whole and len(risen) < 2
 
 
+_Placed = tuple[Fault, list[_Group]]
+
+
 def slow_transfer_ms(timeline: Timeline, reference: Reference) -> Floats:
     """By step, the most that any process's transfers took beyond their healthy time."""
     extra = np.zeros((len(timeline.processes), len(timeline.steps)), np.float32)
@@ -77,23 +80,7 @@ def network_faults(
         return
     groups = [group for group in groups if not group.may_be_waiting]
 
-    placed: list[tuple[Fault, list[_Group]]] = []
-    unplaced = []
-    # Paired transfers are the best witnesses, and then the longest rings.
-    for group in sorted(groups, key=lambda g: (not g.is_p2p, -len(g.hosts))):
-        fault = _place(timeline, group)
-        hosts = set(fault.hosts) if len(group.hosts) > 2 and fault.processes else group.hosts
-        if known := next((on for f, on in placed if set(f.hosts) <= hosts), None):
-            known.append(group)
-        elif fault.processes:
-            placed.append((fault, [group]))
-        else:
-            unplaced.append(group)
-    unplaced = [g for g in unplaced if not any(set(f.hosts) <= g.hosts for f, _ in placed)]
-    if unplaced:
-        placed.append((Fault(kind=FindingKind.NETWORK, cost_ms=0, evidence=""), unplaced))
-
-    placed = _joined_at_a_host(placed)
+    placed = _joined_at_a_host(_places(timeline, groups))
     for fault, witnesses in placed:
         share = max(g.extra_ms for g in witnesses) / max(g.extra_ms for g in groups)
         loss = _loss(witnesses)
@@ -139,6 +126,29 @@ def _slow_groups(timeline: Timeline, reference: Reference, span: Span) -> list[_
     return list(filter(worth_naming, groups))
 
 
+def _places(timeline: Timeline, groups: list[_Group]) -> list[_Placed]:
+    """Small groups narrow a fault down best. A larger one that holds it has nothing to add."""
+    placed: list[_Placed] = []
+    unplaced = []
+    for group in sorted(groups, key=lambda group: (not group.is_p2p, len(group.hosts))):
+        fault = _place(timeline, group)
+        for number, (known, witnesses) in enumerate(placed):
+            if set(known.hosts) <= group.hosts:
+                # A longer ring knows the direction better than a pair does.
+                if known.likely and len(group.hosts) > 2 and set(fault.hosts) == set(known.hosts):
+                    known = fault
+                placed[number] = known, [*witnesses, group]
+                break
+        else:
+            if fault.processes:
+                placed.append((fault, [group]))
+            else:
+                unplaced.append(group)
+    unplaced = [g for g in unplaced if not any(set(f.hosts) <= g.hosts for f, _ in placed)]
+    unknown = Fault(kind=FindingKind.NETWORK, cost_ms=0, evidence="")
+    return [*placed, (unknown, unplaced)] if unplaced else placed
+
+
 def _place(timeline: Timeline, group: _Group) -> Fault:
     meeting = group.worst.meeting
     ends, likely, evidence = [], False, ""
@@ -159,11 +169,11 @@ def _break_in_ring(timeline: Timeline, group: _Group) -> Edge | None:
     """Ranks that leave each operation as unevenly as they entered show a break only at first."""
     lasting = [(slowed.meeting, slowed.members_extra_ms) for slowed in group.slowed]
     at_onset = [(slowed.meeting, slowed.at_onset_ms) for slowed in group.slowed]
-    edges = filter(None, (slow_edge(timeline, times) for times in (lasting, at_onset)))
+    edges = filter(None, [slow_edge(timeline, lasting), slow_edge(timeline, at_onset, caution=2)])
     return next((edge for edge in edges if edge.jump_ms >= _LEAST_BREAK * group.extra_ms), None)
 
 
-def _joined_at_a_host(placed: list[tuple[Fault, list[_Group]]]) -> list[tuple[Fault, list[_Group]]]:
+def _joined_at_a_host(placed: list[_Placed]) -> list[_Placed]:
     """Links to three or more hosts that all end at one are that host's doing."""
     links = [fault for fault, _ in placed if len(fault.hosts) == 2]
     if len({frozenset(link.hosts) for link in links}) < 2 or len(links) < len(placed):

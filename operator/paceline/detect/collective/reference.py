@@ -66,6 +66,7 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
     if comparable:
         by_ring = _less_standing_ring_faults(timeline, times, observed, share * step_ms)
         transfers = list(map(min, transfers, by_ring))
+    transfers = _where_it_matters(timeline, observed, transfers, share * step_ms / 2)
     slow_ms = np.zeros(len(timeline.processes))
     for number, meeting in enumerate(timeline.meetings):
         if transfers[number] < observed[number]:
@@ -78,7 +79,10 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
         step_ms=max(step_ms - lost_ms, 0.05 * step_ms),
         time_ms=ordinary,
         transfer_ms=transfers,
-        standing_wait_ms=lost_ms - lateness + _totals(timeline, ordinary) - _totals(timeline, times),
+        standing_wait_ms=lost_ms
+        - lateness
+        + _totals(timeline, ordinary)
+        - _totals(timeline, times),
     )
 
 
@@ -95,7 +99,7 @@ def _step_ms(timeline: Timeline, waiting_ms: Floats, best: Flags) -> float:
 
     One dump may cover steps of both sorts, so the extra waiting in them is taken off.
     """
-    if len(timeline.clock_us) < 2 or np.isinf(timeline.dump_interval_ms):
+    if not timeline.tells_time:
         return 0.0
     edges = np.append(timeline.steps, timeline.steps[-1] + timeline.steps_per_column)
 
@@ -145,7 +149,9 @@ def _standing_lateness(timeline: Timeline, times: list[Floats]) -> Floats:
             alike[frozenset(kinds[member])].append(member)
         for peers in alike.values():
             if len({timeline.processes[peer].host for peer in peers}) > 1:
-                lateness[peers] = np.fmin(lateness[peers], ranked(totals[peers], 0.5) - totals[peers])
+                lateness[peers] = np.fmin(
+                    lateness[peers], ranked(totals[peers], 0.5) - totals[peers]
+                )
     return np.maximum(zeroed(lateness), 0)
 
 
@@ -187,6 +193,19 @@ def _less_standing_ring_faults(
             for number in numbers:
                 healthy[number] *= max(0.1, 1 - cost_ms / max(total, cost_ms))
     return healthy
+
+
+def _where_it_matters(
+    timeline: Timeline, observed: list[float], healthy: list[float], least_ms: float
+) -> list[float]:
+    """Communicators differ a little anyway."""
+    differences: defaultdict[object, float] = defaultdict(float)
+    for meeting, seen, ms in zip(timeline.meetings, observed, healthy, strict=True):
+        differences[meeting.group] += seen - ms if ms < seen else 0
+    return [
+        ms if differences[meeting.group] >= least_ms else seen
+        for meeting, seen, ms in zip(timeline.meetings, observed, healthy, strict=True)
+    ]
 
 
 def _flatten_slow_rings(

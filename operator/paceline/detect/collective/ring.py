@@ -30,7 +30,9 @@ class Edge:
     """The operations that show it."""
 
 
-def slow_edge(timeline: Timeline, slowed: Sequence[tuple[Meeting, Floats]]) -> Edge | None:
+def slow_edge(
+    timeline: Timeline, slowed: Sequence[tuple[Meeting, Floats]], caution: float = 1
+) -> Edge | None:
     """From one communicator's meetings, each with its members' extra time."""
     ring = max((meeting for meeting, _ in slowed), key=lambda meeting: len(meeting.members))
     usable = [
@@ -48,7 +50,7 @@ def slow_edge(timeline: Timeline, slowed: Sequence[tuple[Meeting, Floats]]) -> E
         # A line through two points fits either way. But in all, the receiver finishes later.
         rise = float(np.diff(times.sum(axis=0))[0])
         receiver, jumps = int(rise > 0), np.array([abs(rise)])
-    elif found := _best_break(times, ring, receivers):
+    elif found := _best_break(times, ring, receivers, caution * _CLEARLY_BEST):
         receiver, jumps = found
     else:
         return None
@@ -58,7 +60,9 @@ def slow_edge(timeline: Timeline, slowed: Sequence[tuple[Meeting, Floats]]) -> E
     return Edge(*ends, float(jumps.sum()), len(jumps))
 
 
-def _best_break(times: Floats, ring: Meeting, receivers: Integers) -> tuple[int, Floats] | None:
+def _best_break(
+    times: Floats, ring: Meeting, receivers: Integers, margin: float
+) -> tuple[int, Floats] | None:
     """Fits a line from each possible receiver. Its slope may go either way, since a rank's time
     also depends on how it left the operation before."""
     ramps = (ring.member_ranks - ring.member_ranks[receivers, None]) % ring.ranks
@@ -77,6 +81,6 @@ def _best_break(times: Floats, ring: Meeting, receivers: Integers) -> tuple[int,
     scores = max(2, len(receivers) - 2) * np.log(misfit + _UNRESOLVED**2 * explained + 1e-9)
     best, second = np.argsort(scores.sum(axis=0))[:2]
     shows_it = (scores.argmin(axis=1) == best) & (misfit[:, best] < spread[:, 0] / 2)
-    if (scores[:, second] - scores[:, best]).sum() < _CLEARLY_BEST or not shows_it.any():
+    if (scores[:, second] - scores[:, best]).sum() < margin or not shows_it.any():
         return None
     return int(receivers[best]), np.abs(slopes[shows_it, best]) * (ring.ranks - 1)

@@ -17,7 +17,9 @@ def snapshot_faults(operations: Operations) -> list[Fault]:
     meetings: defaultdict[tuple[str, str, int, int], dict[Process, float]] = defaultdict(dict)
     totals: defaultdict[Process, float] = defaultdict(float)
     for stream, rows in operations.items():
-        for sequence, size, us in zip(rows.sequence, rows.size_bytes, rows.duration_us, strict=True):
+        for sequence, size, us in zip(
+            rows.sequence, rows.size_bytes, rows.duration_us, strict=True
+        ):
             if size >= _PAYLOAD_BYTES:
                 key = stream.communicator, stream.operation, int(size), int(sequence)
                 meetings[key][stream.process] = us / 1000
@@ -29,7 +31,10 @@ def snapshot_faults(operations: Operations) -> list[Fault]:
     least_ms = _LOPSIDED[source] * max(totals.values())
     faults = {}
     for (_, operation, size, _), times in meetings.items():
-        waiter, peers_total = max(times, key=times.__getitem__), median_high(totals[p] for p in times)
+        waiter, peers_total = (
+            max(times, key=times.__getitem__),
+            median_high(totals[p] for p in times),
+        )
         for process, ms in times.items():
             if min(peers_total - totals[process], times[waiter] - ms) >= least_ms > 0:
                 basis = "one sample" if source is Source.LAST else "means over one interval"

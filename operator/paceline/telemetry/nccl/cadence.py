@@ -62,7 +62,9 @@ class Cadence:
         if at[-1] - at[0] >= _STEPS_FOR_A_RATE:
             rate = float((done[-1] - done[0]) / (at[-1] - at[0]))
         else:
-            rate = float(done[-1] - numbering(rows)[0]) / max(1, at[-1] - self.first / self.per_step)
+            rate = float(done[-1] - numbering(rows)[0]) / max(
+                1, at[-1] - self.first / self.per_step
+            )
         whole = max(1, round(rate))
         low, offset, high = np.quantile(at - done / whole, [0.02, 0.5, 0.98])
         if high - low <= _STEADY_WITHIN_STEPS * max(1, self.stride / self.per_step):
@@ -79,7 +81,10 @@ def find_cadence(own: Operations, periods: dict[tuple[str, ...], int]) -> Cadenc
     least_bytes, least_span = sum(moved.values()), max(spans.values(), default=0)
     families = defaultdict(list)
     for stream in moved:
-        if moved[stream] >= _LEAST_BYTES * least_bytes and spans[stream] >= _LEAST_SPAN * least_span:
+        if (
+            moved[stream] >= _LEAST_BYTES * least_bytes
+            and spans[stream] >= _LEAST_SPAN * least_span
+        ):
             families[stream.communicator, stream.is_p2p].append(stream)
 
     cadences = []

@@ -13,7 +13,7 @@ from msgspec import Meta, MsgspecError, Struct, json
 
 from paceline.telemetry.nccl.operations import Rows, Stream
 
-MAX_LINE_BYTES = 64 * 1024
+MAX_LINE_BYTES = 1024 * 1024
 MAX_RANKS = 2**20
 
 _Count = Annotated[int, Meta(ge=0, le=2**62)]

@@ -75,6 +75,10 @@ class Timeline:
     logs_transfers: bool
     """False for plugins before 2.30, where time in Send and Recv goes unseen."""
 
+    @property
+    def tells_time(self) -> bool:
+        return len(self.clock_us) > 1 and math.isfinite(self.dump_interval_ms)
+
 
 def build_timeline(operations: Operations) -> Timeline | None:
     """None if no operation repeats often enough to tell steps by."""
@@ -106,12 +110,16 @@ def build_timeline(operations: Operations) -> Timeline | None:
     meetings = [
         meeting
         for exchanges, slots, rate in placed
-        for meeting in _meetings(exchanges, np.searchsorted(columns, slots), len(columns), rate, index)
+        for meeting in _meetings(
+            exchanges, np.searchsorted(columns, slots), len(columns), rate, index
+        )
     ]
     steps, interval_us = columns * width, _dump_interval_us(by_process[next(iter(cadences))])
     # Where steps outlast dumps, a reading may be a whole dump late.
     apart_us = max(beat.step_us / 2, _DUMPS_APART * min(interval_us, beat.step_us))
-    _, readings = np.unique((beat.times_us - beat.times_us[0]) // max(1, apart_us), return_index=True)
+    _, readings = np.unique(
+        (beat.times_us - beat.times_us[0]) // max(1, apart_us), return_index=True
+    )
     if len(readings) < 3:
         readings = np.arange(len(beat.times_us))
     return Timeline(
@@ -147,7 +155,11 @@ def _meetings(
         per_step = rate * float(np.median(counts / logged[present]))
 
         values = np.vstack(
-            [exchanges.duration_ms[:, chosen], exchanges.transfer_ms[chosen], exchanges.whole[chosen]]
+            [
+                exchanges.duration_ms[:, chosen],
+                exchanges.transfer_ms[chosen],
+                exchanges.whole[chosen],
+            ]
         )
         means = np.full((len(values), width), np.nan, np.float32)
         means[:, present] = _means_of_runs(values, starts)

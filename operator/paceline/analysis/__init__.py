@@ -1,0 +1,1 @@
+"""Offline analysis of saved Inspector logs. It needs no cluster."""

@@ -1,0 +1,2 @@
+class AnalysisError(Exception):
+    """Something that the user can put right. The message says what."""

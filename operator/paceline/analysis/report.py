@@ -1,0 +1,171 @@
+"""Runs the detector over each attempt in the logs, and collects what there is to say."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from paceline.analysis.views import Views, make_views
+from paceline.api.diagnosis import FindingKind, Loss
+from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.collective import LEAST_STEPS, Fault, find_faults, snapshot_faults
+from paceline.telemetry.nccl.attempts import split_attempts
+from paceline.telemetry.nccl.operations import Operations, Source, count
+from paceline.telemetry.nccl.timeline import Timeline, build_timeline
+
+_LAST_DATE_US = 2**57
+_ENDS_EARLY = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineFinding:
+    """Its fields are the keys of `analyze --json`."""
+
+    kind: FindingKind
+    hosts: tuple[str, ...]
+    pids: tuple[int, ...]
+    likely: bool
+    loss: Loss | None
+    cost_ms: float
+    evidence: str
+    attempt: int
+    first_step: int | None = None
+    last_step: int | None = None
+    started_at: str | None = None
+    ended: bool = False
+
+    @property
+    def place(self) -> str:
+        if not self.hosts:
+            return "place unknown"
+        link = self.kind is FindingKind.NETWORK and len(self.hosts) == 2
+        where = f"the link {' → '.join(self.hosts)}" if link else ", ".join(self.hosts)
+        return f"likely {where}" if self.likely else where
+
+    @property
+    def when(self) -> str:
+        if self.first_step is None:
+            return "when the metrics were written"
+        return f"steps {self.first_step} to {self.last_step if self.ended else 'the end'}"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    timeline: Timeline
+    healthy_step_ms: float
+
+
+@dataclass
+class Report:
+    records: int
+    hosts: int
+    views: Views
+    findings: list[OfflineFinding] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def all_clear(self) -> str:
+        """What having no finding means."""
+        if self.attempts:
+            return "No finding: no rank was late, and no transfer slow, for long enough to matter."
+        return "No finding, but too little was logged to call the job healthy."
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "findings": list(map(asdict, self.findings)),
+            "records": self.records,
+            "steps_judged": sum(len(attempt.timeline.steps) for attempt in self.attempts),
+            "notices": self.notices,
+            "views": asdict(self.views),
+        }
+
+
+def analyze(operations: Operations, policy: StragglerPolicySpec) -> Report:
+    with ThreadPoolExecutor(1) as background:  # numpy lets go of the interpreter
+        views = background.submit(make_views, operations)
+        report = Report(count(operations), len({s.host for s in operations}), Views([], 0, 0))
+        _diagnose(report, operations, policy)
+        report.views = views.result()
+    return report
+
+
+def _diagnose(report: Report, operations: Operations, policy: StragglerPolicySpec) -> None:
+    unjudged = 0
+    attempts = sorted(
+        split_attempts(operations), key=lambda a: min(r.logged_us[0] for r in a.values())
+    )
+    for attempt in attempts:
+        number = len(report.attempts) + 1
+        if next(iter(attempt)).source is not Source.LOG:
+            report.findings += (_finding(f, number, None) for f in snapshot_faults(attempt))
+            report.notices.append(
+                "Prometheus text holds one moment: it can show a late rank, but no slow link"
+            )
+        elif (timeline := build_timeline(attempt)) and len(timeline.steps) >= LEAST_STEPS:
+            verdict = find_faults(timeline, policy)
+            report.attempts.append(Attempt(number, timeline, verdict.healthy_step_ms))
+            report.findings += (_finding(fault, number, timeline) for fault in verdict.faults)
+            report.notices += _gaps(attempt, timeline)
+        else:
+            unjudged += count(attempt)
+    if unjudged:
+        report.notices.append(
+            f"{unjudged:,} records are in the views but were not judged: they do not span "
+            f"{LEAST_STEPS} steps of an operation among several ranks"
+        )
+    report.notices = list(dict.fromkeys(report.notices))
+
+
+def _gaps(attempt: Operations, timeline: Timeline) -> Iterator[str]:
+    """What the logs lack that could change a verdict."""
+    missing: dict[str, set[int]] = {}
+    latest: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for stream, rows in attempt.items():
+        if not stream.is_p2p:
+            if stream.communicator not in missing:
+                missing[stream.communicator] = set(range(stream.ranks))
+            missing[stream.communicator].discard(stream.rank)
+            latest[stream.communicator, stream.operation][stream.host] = int(rows.sequence[-1])
+    if most := max(map(len, missing.values()), default=0):
+        yield f"the logs of at least {most} rank{'s' * (most > 1)} are missing, so a culprit may go unnamed"
+    short = {
+        host
+        for by_host in latest.values()
+        for host, last in by_host.items()
+        if last < _ENDS_EARLY * max(by_host.values()) - 2
+    }
+    if short and timeline.steps_per_column == 1:
+        yield f"the logs of {', '.join(sorted(short)[:5])} end early, so a later culprit may go unnamed"
+    if timeline.steps_per_column > 1:
+        yield "the plugin kept only some operations, as versions before 2.30 do"
+    if not timeline.tells_time:
+        yield "the logs tell no time, so the step time is taken as twice the time in operations"
+
+
+def _finding(fault: Fault, attempt: int, timeline: Timeline | None) -> OfflineFinding:
+    when: dict[str, Any] = {}
+    if timeline and (span := fault.span):
+        began_us = timeline.began_us[span.start]
+        dated = timeline.tells_time and 0 < began_us < _LAST_DATE_US
+        started = datetime.fromtimestamp(began_us / 1e6, UTC) if dated else None
+        when = {
+            "first_step": int(timeline.steps[span.start]),
+            "last_step": int(timeline.steps[span.stop - 1]) + timeline.steps_per_column - 1,
+            "started_at": started and started.isoformat(timespec="milliseconds"),
+            "ended": fault.ended,
+        }
+    return OfflineFinding(
+        kind=fault.kind,
+        hosts=fault.hosts,
+        pids=tuple(process.pid for process in fault.processes),
+        likely=fault.likely,
+        loss=fault.loss,
+        cost_ms=round(fault.cost_ms, 1),
+        evidence=fault.evidence,
+        attempt=attempt,
+        **when,
+    )

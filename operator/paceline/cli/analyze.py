@@ -1,0 +1,90 @@
+"""`paceline analyze`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from paceline.analysis import report, store, terminal
+from paceline.analysis.errors import AnalysisError
+from paceline.analysis.load import Loaded, load
+from paceline.api.policy import StragglerPolicySpec
+from paceline.cli.failure import fail
+
+_LONG_INPUT_BYTES = 64 * 2**20
+
+
+def analyze(
+    paths: Annotated[
+        list[Path], typer.Argument(help="NCCL Inspector files, folders of them, or a store.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a self-contained report.")
+    ] = None,
+    parquet: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write a Parquet store.")
+    ] = None,
+    sql: Annotated[
+        str | None, typer.Option(metavar="QUERY", help="Query the table `operations` instead.")
+    ] = None,
+) -> None:
+    """Say from saved logs why a job was slow, and whose fault it was. Needs no cluster."""
+    out, messages = Console(highlight=False), Console(stderr=True, highlight=False)
+
+    def tell(notices: list[str]) -> None:
+        for notice in notices:
+            messages.print(terminal.plain(f"notice: {notice}", "yellow"), soft_wrap=True)
+
+    try:
+        loaded = _load_with_progress(paths, messages)
+        tell(loaded.notices)
+        if parquet:
+            store.write_store(loaded.operations, parquet)
+        if sql is None or html:
+            result = report.analyze(loaded.operations, StragglerPolicySpec())
+            tell(result.notices)
+            result.notices[:0] = loaded.notices
+        if html:
+            from paceline.analysis.html import render_html
+
+            html.write_text(render_html(result), "utf-8")
+
+        if sql is not None:
+            names, rows = store.query(loaded.operations, sql)
+            if as_json:
+                records = [dict(zip(names, row, strict=True)) for row in rows]
+                typer.echo(json.dumps(records, indent=2, default=str))
+            else:
+                terminal.print_table(out, names, rows)
+        elif as_json:
+            typer.echo(json.dumps(result.to_json(), indent=2))
+        else:
+            terminal.print_report(result, out)
+    except BrokenPipeError:
+        raise
+    except (AnalysisError, OSError) as error:
+        fail(str(error))
+
+
+def _load_with_progress(paths: list[Path], console: Console) -> Loaded:
+    bar = Progress(console=console, transient=True, auto_refresh=False)
+    task, tenths_told = bar.add_task("Reading"), 0
+
+    def show(done: int, total: int) -> None:
+        nonlocal tenths_told
+        if total >= _LONG_INPUT_BYTES and console.is_terminal:
+            bar.start()
+            bar.update(task, completed=done, total=total, refresh=True)
+        elif total >= _LONG_INPUT_BYTES and 10 * done // total > tenths_told:
+            tenths_told = 10 * done // total
+            console.print(f"Read {done / total:.0%} of {total / 2**20:,.0f} MiB")
+
+    try:
+        return load(paths, show)
+    finally:
+        if bar.live.is_started:
+            bar.stop()

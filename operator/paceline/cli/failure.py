@@ -1,0 +1,8 @@
+from typing import NoReturn
+
+import typer
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"error: {message}", err=True)
+    raise typer.Exit(1)

@@ -1,0 +1,48 @@
+"""`paceline operator`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline.cli.failure import fail
+
+
+def operator(
+    tls_cert: Annotated[Path, typer.Option(exists=True, help="The certificate that agents see.")],
+    tls_key: Annotated[Path, typer.Option(exists=True, help="Its private key.")],
+    agent_account: Annotated[
+        str, typer.Option(metavar="NAMESPACE:NAME", help="The agents' service account.")
+    ],
+    report_port: Annotated[int, typer.Option(help="For the agents' reports.")] = 8443,
+    metrics_port: Annotated[int, typer.Option(help="For /metrics, /healthz and /readyz.")] = 8080,
+) -> None:
+    """Run the operator until stopped. The chart runs this, as one replica."""
+    # Imported here because the Kubernetes client takes a second to load.
+    import asyncio
+    import ssl
+
+    from kubernetes.aio.config import ConfigException
+
+    from paceline.controller.main import run_operator
+    from paceline.kube import ApiError
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        tls.load_cert_chain(tls_cert, tls_key)
+    except OSError as error:
+        fail(f"{tls_cert} and {tls_key} are not a PEM certificate and its key: {error}")
+    try:
+        asyncio.run(
+            run_operator(
+                tls=tls,
+                agent_user=f"system:serviceaccount:{agent_account}",
+                report_port=report_port,
+                metrics_port=metrics_port,
+            )
+        )
+    except (ApiError, ConfigException, OSError) as error:
+        fail(f"the operator cannot start: {error}")
