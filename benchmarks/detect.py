@@ -32,7 +32,7 @@ def paceline(operations: Operations) -> list[Culprit]:
 
 
 def lowest_bandwidth(operations: Operations) -> list[Culprit]:
-    """The obvious rule: when a rank's recent bandwidth is 10% down, blame the one that is lowest."""
+    """The obvious rule: when a rank's recent bandwidth is 10% down, blame the lowest."""
     sums: defaultdict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(2))
     shortest = min(map(len, operations.values()))
     for stream, rows in operations.items():

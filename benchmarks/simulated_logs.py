@@ -45,14 +45,12 @@ class SimulatedLogs:
             for group, members in enumerate(track.members):
                 nodes = len(set(hosts[members].tolist()))
                 for position, rank in enumerate(members.tolist()):
-                    who = host_name(hosts[rank]), 100 + rank
+                    name, own, kind, peer = f"{axis}-{group}", position, operation, -1
                     if axis == "pp":
-                        ends = members if operation == "forward" else members[::-1]
-                        place = f"pp-{ends[0]}", "unknown", ends.tolist().index(rank), 2, nodes
-                        stream = Stream(*who, *place, ("Send", "Recv")[position], 1 - place[2])
-                    else:
-                        place = f"{axis}-{group}", "unknown", position, len(members), nodes
-                        stream = Stream(*who, *place, operation)
+                        name, own = f"pp-{members.min()}", int(rank > members.min())
+                        kind, peer = ("Send", "Recv")[position], 1 - own
+                    where = name, "unknown", own, len(members), nodes
+                    stream = Stream(host_name(hosts[rank]), 100 + int(rank), *where, kind, peer)
                     times = began[:, group, position], ended[:, group, position]
                     self._steps[stream] = steps
                     yield {stream: self._rows(rank, sizes, *times)}

@@ -18,7 +18,7 @@ Array = NDArray[np.float64]
 Ranks = NDArray[np.int64]
 
 MIB = 2**20
-CAPTURE = Path(__file__).parents[1] / "tests/captures/st-230-healthy-verbose"
+CAPTURE = Path(__file__).parents[1] / "tests/inspector/st-230-healthy-verbose"
 _NETWORK_BYTES_PER_MS, _NVLINK_BYTES_PER_MS = 2.3e6, 100e6
 _HOP_MS = 0.002
 
@@ -220,7 +220,7 @@ class Simulation:
 
     def _noise(self, count: int) -> Array:
         cold = 1 + 4 * max(0.0, 1 - self._step / self._habits.warm_up_steps)
-        return cold * self._random.choice(captured_noise(), count)
+        return np.asarray(cold * self._random.choice(captured_noise(), count))
 
     def _jitter(self, shape: int | tuple[int, ...]) -> Array:
         """Ranks of the capture leave an operation within about 2% of one another."""

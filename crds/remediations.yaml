@@ -87,24 +87,27 @@ spec:
                           enum:
                           - Network
                           - Compute
+                          - Hang
                           type: string
-                          description: '`Network` for a slow link, `Compute` for a slow stage.'
+                          description: '`Network` for slow transfers, `Compute` for a late rank, `Hang`
+                            for a standstill.'
                         stages:
                           default: []
-                          description: The slow stage, or the two ends of the slow link. Empty when the
-                            place is unknown.
+                          description: 'Under `AdaptiveSchedule`: the slow stage, or the two ends of the
+                            slow link.'
                           items:
                             type: integer
                           type: array
                         ranks:
                           default: []
-                          description: The global ranks of those stages.
+                          description: The global ranks at fault, where they are known.
                           items:
                             type: integer
                           type: array
                         pods:
                           default: []
-                          description: Their pods.
+                          description: The pods at fault; for a link, sender then receiver. Empty when
+                            the place is unknown.
                           items:
                             type: string
                           type: array
@@ -114,12 +117,37 @@ spec:
                           items:
                             type: string
                           type: array
+                        port:
+                          type: string
+                          description: The NIC port whose counters show the fault.
+                        likely:
+                          type: boolean
+                          description: Set when the place rests on weak evidence, such as ring order.
+                            It then triggers no remedy.
+                        loss:
+                          enum:
+                          - Latency
+                          - Bandwidth
+                          type: string
+                          description: What a `Network` fault has cost, if operations of several sizes
+                            tell.
+                        firstStep:
+                          type: integer
+                          description: The first slow step, outside `AdaptiveSchedule`.
+                        lastStep:
+                          type: integer
+                          description: The last, once it has ended.
                         since:
                           description: When it was found.
                           format: date-time
                           type: string
+                        until:
+                          format: date-time
+                          type: string
+                          description: When it was found to have ended.
                         costMs:
-                          description: What it adds to a step of the job's own plan, by the pipeline model.
+                          description: What it adds to a step, with no remedy. For a `Hang`, how long
+                            the job had stood still.
                           type: integer
                         evidence:
                           description: What was measured.

@@ -90,6 +90,18 @@ spec:
                 maxLength: 63
                 type: string
                 description: The container that runs `torchrun`. By default, the first.
+              inspector:
+                properties:
+                  plugin:
+                    description: The path of `libnccl-profiler-inspector.so` in the trainer's image.
+                    maxLength: 1024
+                    pattern: ^/
+                    type: string
+                required:
+                - plugin
+                type: object
+                description: Turns on NCCL Inspector, unless the template names a profiler plugin of its
+                  own.
               template:
                 description: A pod template, passed through whole.
                 properties:
@@ -136,6 +148,10 @@ spec:
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.trainerContainer) ? has(oldSelf.trainerContainer) && self.trainerContainer
                 == oldSelf.trainerContainer : !has(oldSelf.trainerContainer)'
+            - fieldPath: .inspector
+              message: 'cannot change: delete the job and apply it again'
+              rule: 'has(self.inspector) ? has(oldSelf.inspector) && self.inspector == oldSelf.inspector
+                : !has(oldSelf.inspector)'
             - fieldPath: .template
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
@@ -173,7 +189,7 @@ spec:
                 type: string
                 description: The step time's excess over the baseline, as `54%`.
               remedy:
-                enum: &id001
+                enum: &id003
                 - ReplanPipeline
                 type: string
                 description: The remedy in force.
@@ -182,24 +198,27 @@ spec:
                 items:
                   properties:
                     kind:
-                      enum:
+                      enum: &id001
                       - Network
                       - Compute
+                      - Hang
                       type: string
-                      description: '`Network` for a slow link, `Compute` for a slow stage.'
+                      description: '`Network` for slow transfers, `Compute` for a late rank, `Hang` for
+                        a standstill.'
                     stages:
-                      description: The slow stage, or the two ends of the slow link. Empty when the place
-                        is unknown.
+                      description: 'Under `AdaptiveSchedule`: the slow stage, or the two ends of the slow
+                        link.'
                       items:
                         type: integer
                       type: array
                     ranks:
-                      description: The global ranks of those stages.
+                      description: The global ranks at fault, where they are known.
                       items:
                         type: integer
                       type: array
                     pods:
-                      description: Their pods.
+                      description: The pods at fault; for a link, sender then receiver. Empty when the
+                        place is unknown.
                       items:
                         type: string
                       type: array
@@ -208,12 +227,106 @@ spec:
                       items:
                         type: string
                       type: array
+                    port:
+                      type: string
+                      description: The NIC port whose counters show the fault.
+                    likely:
+                      type: boolean
+                      description: Set when the place rests on weak evidence, such as ring order. It then
+                        triggers no remedy.
+                    loss:
+                      enum: &id002
+                      - Latency
+                      - Bandwidth
+                      type: string
+                      description: What a `Network` fault has cost, if operations of several sizes tell.
+                    firstStep:
+                      type: integer
+                      description: The first slow step, outside `AdaptiveSchedule`.
+                    lastStep:
+                      type: integer
+                      description: The last, once it has ended.
                     since:
                       description: When it was found.
                       format: date-time
                       type: string
+                    until:
+                      format: date-time
+                      type: string
+                      description: When it was found to have ended.
                     costMs:
-                      description: What it adds to a step of the job's own plan, by the pipeline model.
+                      description: What it adds to a step, with no remedy. For a `Hang`, how long the
+                        job had stood still.
+                      type: integer
+                    evidence:
+                      description: What was measured.
+                      type: string
+                  required:
+                  - kind
+                  - since
+                  - costMs
+                  - evidence
+                  type: object
+                type: array
+              pastFindings:
+                description: The last few that ended within the hour, outside `AdaptiveSchedule`.
+                items:
+                  properties:
+                    kind:
+                      enum: *id001
+                      type: string
+                      description: '`Network` for slow transfers, `Compute` for a late rank, `Hang` for
+                        a standstill.'
+                    stages:
+                      description: 'Under `AdaptiveSchedule`: the slow stage, or the two ends of the slow
+                        link.'
+                      items:
+                        type: integer
+                      type: array
+                    ranks:
+                      description: The global ranks at fault, where they are known.
+                      items:
+                        type: integer
+                      type: array
+                    pods:
+                      description: The pods at fault; for a link, sender then receiver. Empty when the
+                        place is unknown.
+                      items:
+                        type: string
+                      type: array
+                    nodes:
+                      description: Their nodes.
+                      items:
+                        type: string
+                      type: array
+                    port:
+                      type: string
+                      description: The NIC port whose counters show the fault.
+                    likely:
+                      type: boolean
+                      description: Set when the place rests on weak evidence, such as ring order. It then
+                        triggers no remedy.
+                    loss:
+                      enum: *id002
+                      type: string
+                      description: What a `Network` fault has cost, if operations of several sizes tell.
+                    firstStep:
+                      type: integer
+                      description: The first slow step, outside `AdaptiveSchedule`.
+                    lastStep:
+                      type: integer
+                      description: The last, once it has ended.
+                    since:
+                      description: When it was found.
+                      format: date-time
+                      type: string
+                    until:
+                      format: date-time
+                      type: string
+                      description: When it was found to have ended.
+                    costMs:
+                      description: What it adds to a step, with no remedy. For a `Hang`, how long the
+                        job had stood still.
                       type: integer
                     evidence:
                       description: What was measured.
@@ -230,7 +343,7 @@ spec:
                 items:
                   properties:
                     name:
-                      enum: *id001
+                      enum: *id003
                       type: string
                       description: The remedy.
                     available:
@@ -269,6 +382,11 @@ spec:
                     items:
                       type: number
                     type: array
+                  operationMs:
+                    additionalProperties:
+                      type: number
+                    type: object
+                    description: 'Outside `AdaptiveSchedule`: the transfer time of each kind of operation.'
                 required:
                 - stepMs
                 type: object
@@ -285,7 +403,8 @@ spec:
                 type: string
                 description: When it succeeded or failed.
               conditions:
-                description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound` and `DirectiveAccepted`.'
+                description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`
+                  and `InspectorOn`.'
                 items:
                   properties:
                     type:

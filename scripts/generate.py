@@ -1,17 +1,27 @@
-"""Writes the files that are made from the resource models. With --check, only compares."""
+"""Writes the files that are made from the code. With --check, only compares."""
 
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from prometheus_client import Counter, Gauge
+
 from paceline.api import RESOURCES
 from paceline.api.base import API_VERSION, Manifest
 from paceline.api.crd import crd_yaml, schema
+from paceline.controller import metrics as operator_metrics
+from paceline.intake import server
+from paceline_agent import metrics as agent_metrics
 
 ROOT = Path(__file__).parents[1]
 UNDESCRIBED = {"apiVersion", "kind", "metadata"}
-SHOWN_WHOLE = {"spec.template", "status.conditions", "spec.proposal.findings"}
+SHOWN_WHOLE = {
+    "spec.template",
+    "status.conditions",
+    "status.pastFindings",
+    "spec.proposal.findings",
+}
 
 
 def generated_files() -> Iterator[tuple[Path, str]]:
@@ -20,6 +30,21 @@ def generated_files() -> Iterator[tuple[Path, str]]:
         for folder in "crds", "charts/paceline/templates/crds":
             yield ROOT / folder / f"{resource.plural}.yaml", crd_yaml(resource)
     yield ROOT / "docs/resources.md", "\n".join(reference_page()) + "\n"
+    yield ROOT / "docs/metrics.md", "\n".join(metrics_page()) + "\n"
+
+
+def metrics_page() -> Iterator[str]:
+    yield "# Metrics\n"
+    yield "`make generate` writes this page from the code. See also [monitoring](monitoring.md)."
+    for part, modules in ("Operator", (operator_metrics, server)), ("Agent", (agent_metrics,)):
+        yield f"\n## {part}\n"
+        yield "| Name | Type | Labels | Meaning |\n|---|---|---|---|"
+        for metric in (value for module in modules for value in vars(module).values()):
+            if isinstance(metric, Counter | Gauge):
+                (family,) = metric.describe()
+                name = family.name + "_total" * isinstance(metric, Counter)
+                labels = ", ".join(f"`{label}`" for label in metric._labelnames)
+                yield f"| `{name}` | {family.type} | {labels} | {family.documentation} |"
 
 
 def reference_page() -> Iterator[str]:

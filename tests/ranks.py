@@ -59,7 +59,7 @@ class Gang:
 
     def records(self):
         """By rank, then by step."""
-        files = sorted(self.folder.glob("rank-*.jsonl"))
+        files = sorted(self.folder.glob("*.steps.jsonl"))
         return [list(map(decode_record, file.read_bytes().splitlines())) for file in files]
 
     def steps(self):

@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from prometheus_client import start_http_server
 
 from paceline_agent.collector import Collector
+from paceline_agent.nics.command import nics
+from paceline_agent.nics.watch import PortWatch
 from paceline_agent.uplink import Uplink
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(nics)
 
 
 @app.callback()
@@ -32,6 +36,8 @@ def run(
         Path, typer.Option(exists=True, file_okay=False, help="The kubelet's pods folder.")
     ] = Path("/var/lib/kubelet/pods"),
     period: Annotated[float, typer.Option(min=0.1, max=5, help="Seconds between reports.")] = 1.0,
+    metrics_address: Annotated[str, typer.Option(help="For /metrics.")] = "127.0.0.1",
+    metrics_port: Annotated[int, typer.Option(help="For /metrics; 0 turns it off.")] = 0,
 ) -> None:
     """Report this node's training telemetry until stopped. The chart runs this."""
     if not operator_url.startswith("https://"):
@@ -41,8 +47,12 @@ def run(
     stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
 
-    collector, uplink = Collector(pods_dir), Uplink(operator_url, ca_file, token_file)
+    if metrics_port:
+        start_http_server(metrics_port, metrics_address)
+
+    collector, ports = Collector(pods_dir), PortWatch()
+    uplink = Uplink(operator_url, ca_file, token_file)
     while not stopped.wait(period):
-        report = collector.collect()
+        report = collector.collect(ports.symptoms())
         if report.pods and uplink.send(report):
             collector.delivered()

@@ -1,70 +1,107 @@
-"""Finds the training pods on this node, and keeps their records until they are delivered."""
+"""Finds the training pods on this node, and keeps their telemetry until it is delivered."""
 
 import logging
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from paceline.telemetry.codec import decode_record
-from paceline.telemetry.summary import summarize
-from paceline.wire.channels import TELEMETRY_VOLUME
-from paceline.wire.records import MAX_RECORD_BYTES, StepRecord
-from paceline.wire.reports import Report
+from paceline.telemetry.codec import decode_pulse, decode_record
+from paceline.telemetry.nccl.json_lines import LogDecoder
+from paceline.telemetry.nccl.operations import count, merge
+from paceline.telemetry.summary import PodTelemetry, summarize
+from paceline.wire import channels
+from paceline.wire.records import MAX_RECORD_BYTES
+from paceline.wire.reports import Report, Symptom
+from paceline_agent import metrics
 from paceline_agent.tailing import FolderTail
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-_VOLUME = Path("volumes/kubernetes.io~empty-dir", TELEMETRY_VOLUME)
+_VOLUME = Path("volumes/kubernetes.io~empty-dir", channels.TELEMETRY_VOLUME)
 _MAX_LINES_A_POLL = 8192
+_MAX_STREAMS = 4096
 _STEPS_KEPT_FOR_RETRY = 8
 
 
-class PodRecords:
+class PodReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._tail = folder, FolderTail(folder)
+        self._decoders: dict[str, LogDecoder] = {}
         self._warned = False
-        self.undelivered: list[StepRecord] = []
+        self.undelivered = PodTelemetry()
 
     def poll(self) -> None:
-        self._forget_old_steps()
-        for line in self._tail.poll()[-_MAX_LINES_A_POLL:]:
+        self._forget_old_news()
+        pending, blocks = self.undelivered, self._tail.poll()
+        self._decoders = {name: self._decoders.get(name) or LogDecoder() for name in blocks}
+        for name, block in blocks.items():
+            if name.endswith(channels.STEPS_SUFFIX):
+                pending.records += self._decoded(block, decode_record)
+            elif name.endswith(channels.PULSES_SUFFIX):
+                pending.pulses += self._decoded(block, decode_pulse)
+            elif len(pending.operations) < _MAX_STREAMS:
+                decoder = self._decoders[name]
+                operations = decoder.decode(block)
+                pending.operations = merge([pending.operations, operations])
+                metrics.LINES.labels("used").inc(count(operations))
+                for reason, lines in (+decoder.skipped).items():
+                    self._skip(lines, reason)
+                decoder.skipped.clear()
+
+    def _decoded(self, block: bytes, decode: Callable[[bytes], T]) -> Iterator[T]:
+        for line in block.splitlines()[-_MAX_LINES_A_POLL:]:
             try:
                 if len(line) > MAX_RECORD_BYTES:
                     raise ValueError(f"a line is longer than {MAX_RECORD_BYTES} bytes")
-                self.undelivered.append(decode_record(line))
+                yield decode(line)
+                metrics.LINES.labels("used").inc()
             except ValueError as error:
-                if not self._warned:
-                    log.warning("Skipping unreadable records in %s: %s", self._folder, error)
-                self._warned = True
+                self._skip(1, str(error))
 
-    def _forget_old_steps(self) -> None:
-        """What an absent operator has missed for long is of no use to it when it returns."""
-        if self.undelivered:
-            newest = self.undelivered[-1]
-            self.undelivered = [
+    def _skip(self, lines: int, reason: str) -> None:
+        metrics.LINES.labels("skipped").inc(lines)
+        if not self._warned:
+            log.warning("Skipping unusable lines in %s: %s", self._folder, reason)
+        self._warned = True
+
+    def _forget_old_news(self) -> None:
+        """What an absent operator has missed for long is of no use to it when it returns.
+
+        Old pulses would even pass for signs of life.
+        """
+        records = self.undelivered.records[-_MAX_LINES_A_POLL:]
+        self.undelivered = PodTelemetry(
+            records=[
                 record
-                for record in self.undelivered[-_MAX_LINES_A_POLL:]
-                if record.run == newest.run and record.step > newest.step - _STEPS_KEPT_FOR_RETRY
-            ]
+                for record in records
+                if record.run == records[-1].run
+                and record.step > records[-1].step - _STEPS_KEPT_FOR_RETRY
+            ],
+            pulses=[pulse for pulse in self.undelivered.pulses if pulse.exited][-_MAX_STREAMS:],
+        )
 
 
 class Collector:
     def __init__(self, pods_folder: Path) -> None:
         self._pods_folder = pods_folder
-        self._pods: dict[str, PodRecords] = {}
+        self._pods: dict[str, PodReader] = {}
 
-    def collect(self) -> Report:
+    def collect(self, symptoms: Sequence[Symptom] = ()) -> Report:
         """Everything not yet delivered. A pod's identity is its folder's name, never its word."""
         self._pods = {
-            pod.name: self._pods.get(pod.name) or PodRecords(pod / _VOLUME)
+            pod.name: self._pods.get(pod.name) or PodReader(pod / _VOLUME)
             for pod in self._pods_folder.iterdir()
             if _has_telemetry(pod)
         }
-        for records in self._pods.values():
-            records.poll()
-        return summarize({uid: p.undelivered for uid, p in self._pods.items() if p.undelivered})
+        metrics.PODS.set(len(self._pods))
+        for reader in self._pods.values():
+            reader.poll()
+        return summarize({uid: reader.undelivered for uid, reader in self._pods.items()}, symptoms)
 
     def delivered(self) -> None:
-        for records in self._pods.values():
-            records.undelivered.clear()
+        for reader in self._pods.values():
+            reader.undelivered = PodTelemetry()
 
 
 def _has_telemetry(pod: Path) -> bool:

@@ -12,13 +12,14 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.wire.channels import TELEMETRY_SUFFIX
-from paceline.wire.records import MAX_RECORD_BYTES
+from paceline.wire.channels import INSPECTOR_SUFFIX, PULSES_SUFFIX, STEPS_SUFFIX
 
-MAX_FILES = 128
-MAX_READ_BYTES = 256 * 1024
-"""For one file and poll. A longer backlog is skipped: only the latest steps matter."""
+MAX_FILES = 256
+MAX_READ_BYTES = 32 * 1024 * 1024
+"""For one poll, shared by the files. A longer backlog is skipped: only the latest steps matter."""
 
+_SUFFIXES = STEPS_SUFFIX, PULSES_SUFFIX, INSPECTOR_SUFFIX
+_MAX_UNFINISHED_BYTES = 64 * 1024
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _libc = ctypes.CDLL(None)
 _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
@@ -35,30 +36,29 @@ class FolderTail:
         self._folder = folder
         self._positions: dict[str, _Position] = {}
 
-    def poll(self) -> list[bytes]:
-        """The whole lines that are new since the last poll."""
+    def poll(self) -> dict[str, bytes]:
+        """For each file, the whole lines that are new since the last poll."""
         try:
             folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError:
-            return []  # the pod is being deleted
+            return {}  # the pod is being deleted
         try:
             with os.scandir(folder) as entries:
                 names = [
                     entry.name
                     for entry in itertools.islice(entries, MAX_FILES)
-                    if entry.name.endswith(TELEMETRY_SUFFIX)
-                    and entry.is_file(follow_symlinks=False)
+                    if entry.name.endswith(_SUFFIXES) and entry.is_file(follow_symlinks=False)
                 ]
             self._positions = {n: at for n, at in self._positions.items() if n in names}
-            lines = []
+            blocks = {}
             for name in names:
                 with contextlib.suppress(OSError):  # one bad file must not hide the others
-                    lines += self._read(folder, name)
-            return lines
+                    blocks[name] = self._read(folder, name, MAX_READ_BYTES // len(names))
+            return blocks
         finally:
             os.close(folder)
 
-    def _read(self, folder: int, name: str) -> list[bytes]:
+    def _read(self, folder: int, name: str, most: int) -> bytes:
         # The pod may have swapped the file for a link or a pipe since it was listed.
         flags = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         try:
@@ -68,22 +68,23 @@ class FolderTail:
         try:
             info = os.fstat(file)
             if not stat.S_ISREG(info.st_mode):
-                return []
+                return b""
             at = self._positions.get(name)
             same_file = at and at.inode == info.st_ino and at.offset <= info.st_size
             offset = at.offset if at and same_file else 0
-            start = max(offset, info.st_size - MAX_READ_BYTES)
+            start = max(offset, info.st_size - most)
 
-            data = os.pread(file, MAX_READ_BYTES, start)
-            *lines, unfinished = data.split(b"\n")
+            data = os.pread(file, info.st_size - start, start)
+            lines, newline, unfinished = data.rpartition(b"\n")
+            lines += newline
             if start > offset and not data.startswith(b"\0"):
-                del lines[:1]  # the skip landed inside a line
+                lines = lines.partition(b"\n")[2]  # the skip landed inside a line
             held_back = len(unfinished.lstrip(b"\0"))
-            end = start + len(data) - (held_back if held_back <= MAX_RECORD_BYTES else 0)
+            end = start + len(data) - (held_back if held_back <= _MAX_UNFINISHED_BYTES else 0)
             self._positions[name] = _Position(info.st_ino, end)
 
             # Free what was read. It reads as zeros afterwards, which a restarted agent skips.
             _libc.fallocate(file, _KEEP_SIZE | _PUNCH_HOLE, 0, end)
-            return list(filter(None, (line.lstrip(b"\0") for line in lines)))
+            return lines.lstrip(b"\0")
         finally:
             os.close(file)

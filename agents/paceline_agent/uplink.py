@@ -9,6 +9,7 @@ import httpx
 from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import Report
+from paceline_agent import metrics
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Uplink:
         elif problem != self._last_problem:
             log.info("Reporting to %s", self._url)
         self._last_problem = problem
+        metrics.REPORTS.labels("failed" if problem else "delivered").inc()
         return not problem
 
     def _post(self, report: Report) -> None:

@@ -1,5 +1,6 @@
 """Paceline inside the training process. It needs nothing but torch."""
 
+from paceline_torch._observe import observe
 from paceline_torch._schedule import AdaptiveSchedule
 
-__all__ = ["AdaptiveSchedule"]
+__all__ = ["AdaptiveSchedule", "observe"]

@@ -1,4 +1,4 @@
-"""Everything that Paceline needs of torch's private API. tests/training/test_adapter.py pins it."""
+"""What AdaptiveSchedule needs of torch's private API. tests/training/test_adapter.py pins it."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,36 +1,27 @@
-"""Writes this rank's records for the node's agent. A failure here costs telemetry, nothing else."""
+"""The records that AdaptiveSchedule writes for the node's agent."""
 
 import itertools
-import logging
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from paceline.pipeline import Operation, Order, Problem
-from paceline.wire.channels import TELEMETRY_DIR_ENV, TELEMETRY_SUFFIX
+from paceline.wire.channels import STEPS_SUFFIX
 from paceline.wire.records import MAX_LINK_SAMPLES, DirectiveState, StageRecord, StepRecord
 from paceline_torch._executor import Trace
+from paceline_torch._outlet import Outlet, run_names
 
-log = logging.getLogger("paceline")
-_runs = itertools.count()
+_next_run = run_names()
 
 
 class Reporter:
     def __init__(self, rank: int, world_size: int, cannot_replan: str) -> None:
-        folder = os.environ.get(TELEMETRY_DIR_ENV)
-        self._path = Path(folder, f"rank-{rank}{TELEMETRY_SUFFIX}") if folder else None
-        self._run = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_runs)}"
+        self._outlet, self._run = Outlet(rank, STEPS_SUFFIX), _next_run()
         self._rank, self._world_size, self._cannot_replan = rank, world_size, cannot_replan
-        self._mid_line = False
-        self._warned = False
 
     def report(
         self, step: int, seconds: float, stage: StageRecord | None, directive: DirectiveState
     ) -> None:
-        if self._path is None:
-            return
-        try:
-            record = StepRecord(
+        self._outlet.write(
+            lambda: StepRecord(
                 run=self._run,
                 rank=self._rank,
                 world_size=self._world_size,
@@ -39,22 +30,8 @@ class Reporter:
                 stage=stage,
                 cannot_replan=self._cannot_replan,
                 directive=directive,
-            )
-            self._append(self._path, record.encode())
-        except (OSError, ValueError) as error:
-            if not self._warned:
-                log.warning("Dropping telemetry while it cannot be written: %s", error)
-            self._warned = True
-
-    def _append(self, path: Path, line: bytes) -> None:
-        if self._mid_line:  # a full volume cut the last record short
-            line = b"\n" + line
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK)
-        try:
-            os.fchmod(descriptor, 0o666)  # the agent, another user, frees what it has read
-            self._mid_line = os.write(descriptor, line) < len(line)
-        finally:
-            os.close(descriptor)
+            ).encode()
+        )
 
 
 def stage_record(

@@ -14,8 +14,10 @@ operator:
 agent:
   # The kubelet's --root-dir. The agent mounts its pods folder.
   kubeletDir: /var/lib/kubelet
+  # On the node's own address, since the agent uses the host's network.
+  metricsPort: 9417
   resources:
-    requests: {cpu: 20m, memory: 64Mi}
+    requests: {cpu: 50m, memory: 128Mi}
   nodeSelector: {}
   # A job's health is Unknown if any of its nodes has no agent, and GPU nodes are often tainted.
   tolerations:
@@ -26,11 +28,21 @@ tls:
   # the operator's Service. When empty, the chart makes one and keeps it across upgrades.
   existingSecret: ""
 
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's sidecar picks up.
+  dashboard: false
+  # For all three, as your Prometheus's selectors require.
+  labels: {}
+
 # The spec of the StragglerPolicy named "default". An upgrade puts it back to these values.
 defaultPolicy:
   slowdownThreshold: 10%
   persistence:
     steps: 3
+  hangSeconds: 600
   remedies:
     replanPipeline:
       mode: Auto

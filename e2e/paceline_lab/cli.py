@@ -118,14 +118,26 @@ def delay(
 
 
 @fault.command()
+def throttle(
+    node: Annotated[str, typer.Argument(help="As node-2.")],
+    megabits: Annotated[
+        float, typer.Argument(min=0.1, max=100_000, help="A second, on each link.")
+    ],
+) -> None:
+    """Limit the rate at which a node sends into the fabric."""
+    faults.throttle(_running_site(), faults.node_named(node), megabits)
+    _say(f"{node} now sends at most {megabits:g} Mbit/s to each spine.")
+
+
+@fault.command()
 def slow_stage(
     node: Annotated[str, typer.Argument(help="As node-2.")],
     factor: Annotated[float, typer.Argument(min=1, max=100, help="1.5 is half as long again.")],
 ) -> None:
-    """Make the example job's stage on a node compute more slowly."""
+    """Make an example job's rank on a node compute more slowly."""
     name = faults.node_named(node).name
     if not (pods := faults.slow_stage(_running_site().kubectl, name, factor)):
-        raise LabError(f"no pod of the example job is running on {name}")
+        raise LabError(f"no pod of an example job is running on {name}")
     _say(f"Each operation of {', '.join(pods)} now takes {factor:g} times as long.")
 
 
@@ -134,6 +146,7 @@ def clear() -> None:
     """End every fault."""
     site = _running_site()
     faults.clear_delays(site)
+    faults.clear_throttles(site)
     faults.slow_stage(site.kubectl, None, 1)
     _say("All faults are cleared.")
 

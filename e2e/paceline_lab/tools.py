@@ -22,6 +22,7 @@ _CONDA_FORGE = (
     "cni-plugins",
     "coredns",
     "etcd",
+    "prometheus",
     "runc",
 )
 # conda-forge has neither containerd nor nftables.

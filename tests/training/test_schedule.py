@@ -17,13 +17,13 @@ from paceline_lab.paths import EXAMPLE
 from ranks import MICROBATCHES, CheckedTraining, directive, plain_layers
 
 
-def test_the_public_surface_is_one_class_that_takes_1f1bs_arguments():
+def test_the_public_surface_is_small_and_the_schedule_takes_1f1bs_arguments():
     ours, theirs = (
         list(inspect.signature(schedule).parameters)
         for schedule in (paceline_torch.AdaptiveSchedule, Schedule1F1B)
     )
 
-    assert paceline_torch.__all__ == ["AdaptiveSchedule"]
+    assert paceline_torch.__all__ == ["AdaptiveSchedule", "observe"]
     assert ours[:3] == theirs[:3]
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from builders import step_record
+from paceline_agent import tailing
 from paceline_agent.collector import Collector
-from paceline_agent.tailing import MAX_READ_BYTES, FolderTail
+from paceline_agent.tailing import FolderTail
 
 
 @pytest.fixture
@@ -16,8 +17,12 @@ def volume(tmp_path):
 
 
 def append(volume, data):
-    with (volume / "rank-0.jsonl").open("ab") as file:
+    with (volume / "rank-0.steps.jsonl").open("ab") as file:
         file.write(data)
+
+
+def lines_of(tail):
+    return b"".join(tail.poll().values()).splitlines()
 
 
 def steps(report):
@@ -27,49 +32,50 @@ def steps(report):
 def test_each_line_is_read_once_and_only_when_whole(volume):
     tail = FolderTail(volume)
     append(volume, b"one\ntw")
-    assert tail.poll() == [b"one"]
-    assert tail.poll() == []
+    assert lines_of(tail) == [b"one"]
+    assert lines_of(tail) == []
 
     append(volume, b"o\n")
-    assert tail.poll() == [b"two"]
+    assert lines_of(tail) == [b"two"]
 
 
 def test_what_was_read_is_freed_and_a_new_agent_starts_after_it(volume):
     append(volume, b"old\n" * 200_000)
     FolderTail(volume).poll()
-    assert (volume / "rank-0.jsonl").stat().st_blocks * 512 <= 8192
+    assert (volume / "rank-0.steps.jsonl").stat().st_blocks * 512 <= 8192
 
     append(volume, b"new\n")
-    assert FolderTail(volume).poll() == [b"new"]
+    assert lines_of(FolderTail(volume)) == [b"new"]
 
 
-def test_a_long_backlog_is_skipped_to_a_whole_line(volume):
+def test_a_long_backlog_is_skipped_to_a_whole_line(volume, monkeypatch):
+    monkeypatch.setattr(tailing, "MAX_READ_BYTES", 1000)
     append(volume, b"".join(b"%06d\n" % n for n in range(100_000)))
-    lines = FolderTail(volume).poll()
+    lines = lines_of(FolderTail(volume))
 
     assert lines[-1] == b"099999"
     assert {len(line) for line in lines} == {6}
-    assert len(lines) <= MAX_READ_BYTES // 7
+    assert len(lines) == 1000 // 7
 
 
 def test_a_truncated_file_is_read_from_its_start(volume):
     tail = FolderTail(volume)
     append(volume, b"a long first line\n")
     tail.poll()
-    (volume / "rank-0.jsonl").write_bytes(b"short\n")
+    (volume / "rank-0.steps.jsonl").write_bytes(b"short\n")
 
-    assert tail.poll() == [b"short"]
+    assert lines_of(tail) == [b"short"]
 
 
 def test_links_and_pipes_are_left_alone_and_nothing_stays_open(volume, tmp_path):
     outside = tmp_path / "outside"
     outside.write_text("not the pod's\n")
-    (volume / "link.jsonl").symlink_to(outside)
-    os.mkfifo(volume / "pipe.jsonl")
+    (volume / "link.log").symlink_to(outside)
+    os.mkfifo(volume / "pipe.log")
     append(volume, b"mine\n")
     open_before = set(Path("/proc/self/fd").iterdir())
 
-    assert FolderTail(volume).poll() == [b"mine"]
+    assert lines_of(FolderTail(volume)) == [b"mine"]
     assert outside.read_text() == "not the pod's\n"
     assert set(Path("/proc/self/fd").iterdir()) == open_before
 
@@ -89,4 +95,4 @@ def test_the_latest_steps_are_kept_until_they_are_delivered(volume, tmp_path):
     assert steps(collector.collect()) == {"pod-uid": list(range(22, 30))}
 
     collector.delivered()
-    assert steps(collector.collect()) == {}
+    assert steps(collector.collect()) == {"pod-uid": []}

@@ -53,3 +53,23 @@ def test_pods_on_the_hosts_network_can_still_look_each_other_up():
     job = training_job(pod={"hostNetwork": True, "containers": [{"name": "trainer"}]})
 
     assert pod_of(job)["dnsPolicy"] == "ClusterFirstWithHostNet"
+
+
+def test_inspector_is_set_up_only_on_request():
+    def variables(**spec):
+        return environment(pod_of(training_job(**spec))["containers"][0])
+
+    asked = variables(inspector={"plugin": "/opt/inspector.so"})
+
+    assert asked["NCCL_PROFILER_PLUGIN"] == "/opt/inspector.so"
+    assert asked["NCCL_INSPECTOR_DUMP_DIR"] == asked["PACELINE_TELEMETRY_DIR"]
+    assert not any(name.startswith("NCCL") for name in variables())
+
+
+def test_a_profiler_of_the_users_own_is_never_replaced():
+    own = {"name": "NCCL_PROFILER_PLUGIN", "value": "/opt/mine.so"}
+    pod = {"containers": [{"name": "trainer", "env": [own]}]}
+    job = training_job(pod=pod, inspector={"plugin": "/opt/inspector.so"})
+
+    assert [v for v in pod_of(job)["containers"][0]["env"] if "NCCL" in v["name"]] == [own]
+    assert render.has_own_profiler(job)

@@ -8,7 +8,7 @@ from builders import NOW, stage_record, step_record
 from paceline.telemetry.codec import encode_report
 from paceline.telemetry.history import History, Host
 from paceline.telemetry.steps import join, link_delay_ms
-from paceline.telemetry.summary import summarize
+from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire.records import DirectiveState
 
 
@@ -90,7 +90,7 @@ def test_a_restart_inside_the_pods_starts_a_new_history():
 def test_a_chatty_pod_is_thinned_and_crowds_out_no_other():
     chatty, quiet = [step_record(n) for n in range(1000)], [step_record(3)]
 
-    report = summarize({"chatty": chatty, "quiet": quiet}, budget=4000)
+    report = summarize({"chatty": PodTelemetry(chatty), "quiet": PodTelemetry(quiet)}, budget=4000)
 
     assert len(encode_report(report)) <= 4000
     assert report.pods[0].records
@@ -99,6 +99,9 @@ def test_a_chatty_pod_is_thinned_and_crowds_out_no_other():
 
 def test_nodes_that_thin_differently_keep_steps_in_common():
     records = [step_record(n) for n in range(1, 200)]
-    roomy, tight = (summarize({"pod": records}, size).pods[0].records for size in (10**6, 1500))
+    roomy, tight = (
+        summarize({"pod": PodTelemetry(records)}, budget=size).pods[0].records
+        for size in (10**6, 1500)
+    )
 
     assert set() < set(tight) < set(roomy)

@@ -26,6 +26,9 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.agent.nodeSelector }}
       tolerations: {{ toJson .Values.agent.tolerations }}
+      # The node's NICs show only in its own network namespace.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -42,6 +45,13 @@ spec:
             - --ca-file=/etc/paceline/ca.crt
             - --token-file=/etc/paceline/token
             - --pods-dir=/pods
+            - --metrics-address=$(NODE_IP)
+            - --metrics-port={{ .Values.agent.metricsPort }}
+          env:
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.agent.metricsPort }}}
           resources: {{ toJson .Values.agent.resources }}
           volumeMounts:
             - {name: credentials, mountPath: /etc/paceline, readOnly: true}

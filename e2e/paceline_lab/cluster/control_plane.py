@@ -1,12 +1,9 @@
 """etcd, the API server, the controllers, the scheduler and DNS, all in one network namespace."""
 
-import socket
-
-from paceline_lab import relay
 from paceline_lab.cluster.credentials import Credentials
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import API_PORT, CONTROL_IP, CONTROL_PLANE, SERVICE_NETWORK
-from paceline_lab.host import python_module, succeeds
+from paceline_lab.host import succeeds
 
 _ETCD = "http://127.0.0.1:2379"
 _COREFILE = """\
@@ -23,7 +20,8 @@ cluster.local in-addr.arpa {{
 
 
 def start_control_plane(site: Site, credentials: Credentials) -> None:
-    _let_kubectl_in(site, credentials)
+    door = site.open_door(CONTROL_IP, API_PORT)
+    credentials.kubeconfig("admin", "system:masters", door).rename(site.kubectl.kubeconfig)
     controllers = credentials.kubeconfig("system:kube-controller-manager")
     scheduler = credentials.kubeconfig("system:kube-scheduler")
     corefile = site.folder / "Corefile"
@@ -61,14 +59,6 @@ def start_control_plane(site: Site, credentials: Credentials) -> None:
     )
     _start(site, "kube-scheduler", kubeconfig=scheduler, leader_elect=False, secure_port=0)
     _start(site, "coredns", conf=corefile)
-
-
-def _let_kubectl_in(site: Site, credentials: Credentials) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        program = [*python_module(relay.__name__), CONTROL_IP, str(API_PORT)]
-        site.start("relay", CONTROL_PLANE, *program, stdin=door.fileno())
-        address = f"127.0.0.1:{door.getsockname()[1]}"
-    credentials.kubeconfig("admin", "system:masters", address).rename(site.kubectl.kubeconfig)
 
 
 def _start_api_server(site: Site, credentials: Credentials) -> None:

@@ -1,6 +1,7 @@
 """Faults on the wire and in a stage. Paceline has no way to read any of these settings."""
 
 import fcntl
+import json
 from collections.abc import Callable, Iterable
 
 from paceline.api.base import JOB_UID_LABEL
@@ -8,7 +9,7 @@ from paceline_lab.cluster import delay_line
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import MTU, NODES, SPINES, Node, Spine
 from paceline_lab.delays import DelayTable, Pair, both_ways
-from paceline_lab.host import LabError, python_module
+from paceline_lab.host import LabError, python_module, run
 from paceline_lab.kubectl import Kubectl
 
 _DETOUR_TABLE = 100
@@ -40,8 +41,32 @@ def clear_delays(site: Site) -> None:
         _change_delays(site, spine, lambda _: {})
 
 
+def throttle(site: Site, node: Node, megabits: float) -> None:
+    """Limit what a node sends into the fabric, on each of its links."""
+    for spine in SPINES:
+        bucket = "rate", f"{megabits}mbit", "burst", "32kb", "latency", "200ms"
+        run(
+            *site.inside(node.name),
+            "tc",
+            "qdisc",
+            "replace",
+            "dev",
+            spine.name,
+            "root",
+            "tbf",
+            *bucket,
+        )
+
+
+def clear_throttles(site: Site) -> None:
+    for node in NODES:
+        queues = json.loads(run(*site.inside(node.name), "tc", "-json", "qdisc", "show"))
+        for link in (queue["dev"] for queue in queues if queue["kind"] == "tbf"):
+            run(*site.inside(node.name), "tc", "qdisc", "delete", "dev", link, "root")
+
+
 def slow_stage(kubectl: Kubectl, node: str | None, factor: float) -> list[str]:
-    """Stretch the paced operations of the example job, on one node or all. Returns the pods."""
+    """Stretch the paced operations of an example job, on one node or all. Returns the pods."""
     selector = "status.phase=Running" + (f",spec.nodeName={node}" if node else "")
     pods = kubectl.items(
         "pods", "--all-namespaces", f"--selector={JOB_UID_LABEL}", f"--field-selector={selector}"

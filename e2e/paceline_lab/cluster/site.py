@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from paceline_lab.host import Argument, run, wait_until
+from paceline_lab import relay
+from paceline_lab.cluster.topology import CONTROL_PLANE
+from paceline_lab.host import Argument, python_module, run, wait_until
 from paceline_lab.kubectl import Kubectl
 from paceline_lab.ledger import Ledger
 from paceline_lab.tools import cached_tools
@@ -41,6 +44,13 @@ class Site:
         # The user's proxy and kubeconfig settings must not reach the cluster's programs.
         environment = {"PATH": os.environ["PATH"]}
         self.ledger.start(name, [*self.inside(host), *command], environment, stdin)
+
+    def open_door(self, address: str, port: int) -> str:
+        """A port on the host's loopback that leads to this one on the control plane."""
+        with socket.create_server(("127.0.0.1", 0)) as door:
+            program = *python_module(relay.__name__), address, str(port)
+            self.start(f"relay-{port}", CONTROL_PLANE, *program, stdin=door.fileno())
+            return f"127.0.0.1:{door.getsockname()[1]}"
 
     def wait_until(self, what: str, condition: Callable[[], object]) -> None:
         """Stops waiting as soon as a part of the lab dies."""

@@ -16,6 +16,7 @@ from paceline_lab.paths import cache_folder
 
 _PACKAGE_OF = {
     "ip": "iproute2",
+    "tc": "iproute2",
     "nsenter": "util-linux",
     "unshare": "util-linux",
     "mount": "mount",

@@ -5,7 +5,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from paceline.api.diagnosis import Health
-from paceline.detect.baseline import WARM_UP_STEPS
+from paceline.detect.pipeline.baseline import WARM_UP_STEPS
 from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, Run, Step
 
 _ROWS = 8

@@ -50,7 +50,7 @@ class LocalTestbed:
     def observe(self) -> JobState:
         self._ledger.check_processes()  # nothing here restarts one
         now, stepped = datetime.now(UTC), False
-        for record in map(decode_record, self._telemetry.poll()):
+        for record in map(decode_record, b"".join(self._telemetry.poll().values()).splitlines()):
             name = self.hosts[record.rank]
             stepped |= self._history.add(record, Host(pod=name, node=name), now)
         # In a cluster, each write wakes the operator for another turn.

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from statistics import median
 
-from paceline.detect.baseline import WARM_UP_STEPS
+from paceline.detect.pipeline.baseline import WARM_UP_STEPS
 from paceline_lab.demo.run import Run
 
 

@@ -89,7 +89,7 @@ def _charts(attempt: Attempt, findings: list[OfflineFinding]) -> _Charts:
         first_step=int(steps[0]),
         last_step=int(steps[-1]),
         step_ms=step_ms.tolist(),
-        top_ms=1.15 * max(float(np.quantile(step_ms, 0.97)), attempt.healthy_step_ms, 0.001),
+        top_ms=1.15 * max(float(np.quantile(step_ms, 0.99)), attempt.healthy_step_ms, 0.001),
         row_names=row_names,
         waiting=np.minimum(waiting / most_ms, 1).astype(float).round(2).tolist(),
         most_waiting_ms=most_ms,
@@ -98,5 +98,6 @@ def _charts(attempt: Attempt, findings: list[OfflineFinding]) -> _Charts:
 
 
 def _binned(values: Floats) -> Floats:
-    columns = np.array_split(values, min(_MAX_COLUMNS, values.shape[-1]), axis=-1)
-    return np.stack([np.median(column, axis=-1) for column in columns], axis=-1)
+    steps = values.shape[-1]
+    edges = np.linspace(0, steps, min(_MAX_COLUMNS, steps) + 1).astype(int)
+    return np.asarray(np.add.reduceat(values, edges[:-1], axis=-1) / np.diff(edges))

@@ -131,7 +131,7 @@ def _gaps(attempt: Operations, timeline: Timeline) -> Iterator[str]:
             missing[stream.communicator].discard(stream.rank)
             latest[stream.communicator, stream.operation][stream.host] = int(rows.sequence[-1])
     if most := max(map(len, missing.values()), default=0):
-        yield f"the logs of at least {most} rank{'s' * (most > 1)} are missing, so a culprit may go unnamed"
+        yield f"logs are missing for {most} or more ranks, so a culprit may go unnamed"
     short = {
         host
         for by_host in latest.values()
@@ -139,7 +139,7 @@ def _gaps(attempt: Operations, timeline: Timeline) -> Iterator[str]:
         if last < _ENDS_EARLY * max(by_host.values()) - 2
     }
     if short and timeline.steps_per_column == 1:
-        yield f"the logs of {', '.join(sorted(short)[:5])} end early, so a later culprit may go unnamed"
+        yield f"the logs of {', '.join(sorted(short)[:5])} end early, so a culprit may go unnamed"
     if timeline.steps_per_column > 1:
         yield "the plugin kept only some operations, as versions before 2.30 do"
     if not timeline.tells_time:

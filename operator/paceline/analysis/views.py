@@ -83,7 +83,8 @@ def make_views(operations: Operations) -> Views:
         (max(times, default=0) - min(times, default=0)) / TIME_BINS,
     )
 
-    buckets, sizes_seen = [], 0
+    buckets: list[Bucket] = []
+    sizes_seen = 0
     for streams in families.values():
         family = _Family(streams, operations, began, bin_us)
         sizes_seen += len(family.sizes)

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from paceline.api.base import Model
 
+_PLACES_NAMED = 3
+
 
 class Health(StrEnum):
     HEALTHY = "Healthy"
@@ -26,33 +28,50 @@ class Loss(StrEnum):
 
 class Finding(Model):
     kind: FindingKind
-    """`Network` for a slow link, `Compute` for a slow stage."""
+    """`Network` for slow transfers, `Compute` for a late rank, `Hang` for a standstill."""
     stages: tuple[int, ...] = ()
-    """The slow stage, or the two ends of the slow link. Empty when the place is unknown."""
+    """Under `AdaptiveSchedule`: the slow stage, or the two ends of the slow link."""
     ranks: tuple[int, ...] = ()
-    """The global ranks of those stages."""
+    """The global ranks at fault, where they are known."""
     pods: tuple[str, ...] = ()
-    """Their pods."""
+    """The pods at fault; for a link, sender then receiver. Empty when the place is unknown."""
     nodes: tuple[str, ...] = ()
     """Their nodes."""
+    port: str | None = None
+    """The NIC port whose counters show the fault."""
+    likely: bool | None = None
+    """Set when the place rests on weak evidence, such as ring order. It then triggers no remedy."""
+    loss: Loss | None = None
+    """What a `Network` fault has cost, if operations of several sizes tell."""
+    first_step: int | None = None
+    """The first slow step, outside `AdaptiveSchedule`."""
+    last_step: int | None = None
+    """The last, once it has ended."""
     since: datetime
     """When it was found."""
+    until: datetime | None = None
+    """When it was found to have ended."""
     cost_ms: int
-    """What it adds to a step of the job's own plan, by the pipeline model."""
+    """What it adds to a step, with no remedy. For a `Hang`, how long the job had stood still."""
     evidence: str
     """What was measured."""
 
     @property
-    def identity(self) -> tuple[FindingKind, tuple[int, ...], datetime]:
+    def identity(self) -> tuple[FindingKind, tuple[int, ...], tuple[str, ...], datetime]:
         """The same for as long as one episode of one fault lasts."""
-        return self.kind, self.stages, self.since
+        return self.kind, self.stages, self.pods, self.since
 
     @property
     def place(self) -> str:
-        where = [f"stage {s} ({node})" for s, node in zip(self.stages, self.nodes, strict=True)]
-        if self.kind is FindingKind.NETWORK:
-            return f"the link between {' and '.join(where)}"
-        return where[0] if where else "the pipeline as a whole"
+        names = [f"stage {stage}" for stage in self.stages] or [f"pod {pod}" for pod in self.pods]
+        where = [f"{name} ({node})" for name, node in zip(names, self.nodes, strict=True)]
+        if not where:
+            return "an unknown place"
+        if self.kind is FindingKind.NETWORK and len(where) == 2:
+            text = f"the link between {where[0]} and {where[1]}"
+        else:
+            text = ", ".join(where[:_PLACES_NAMED]) + " and others" * (len(where) > _PLACES_NAMED)
+        return text + f", port {self.port}" * bool(self.port) + ", most likely" * bool(self.likely)
 
 
 class Baseline(Model):
@@ -66,3 +85,5 @@ class Baseline(Model):
     """Each stage's weight-gradient time."""
     link_delay_ms: tuple[float, ...] = ()
     """Each link's one-way transfer time."""
+    operation_ms: dict[str, float] | None = None
+    """Outside `AdaptiveSchedule`: the transfer time of each kind of operation."""

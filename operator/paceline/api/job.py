@@ -44,6 +44,11 @@ PodTemplate = Annotated[
 ]
 
 
+class Inspector(Model):
+    plugin: str = Field(pattern="^/", max_length=1024)
+    """The path of `libnccl-profiler-inspector.so` in the trainer's image."""
+
+
 class TrainingJobSpec(Model):
     model_config = ConfigDict(
         json_schema_extra=validated_by(
@@ -55,7 +60,13 @@ class TrainingJobSpec(Model):
             ),
             *(
                 immutable(field, "delete the job and apply it again")
-                for field in ("nodes", "processesPerNode", "trainerContainer", "template")
+                for field in (
+                    "nodes",
+                    "processesPerNode",
+                    "trainerContainer",
+                    "inspector",
+                    "template",
+                )
             ),
         )
     )
@@ -70,6 +81,8 @@ class TrainingJobSpec(Model):
     """How many times a failure may restart the whole gang."""
     trainer_container: str | None = Field(default=None, max_length=63)
     """The container that runs `torchrun`. By default, the first."""
+    inspector: Inspector | None = None
+    """Turns on NCCL Inspector, unless the template names a profiler plugin of its own."""
     template: PodTemplate
     """A pod template, passed through whole."""
 
@@ -112,6 +125,8 @@ class TrainingJobStatus(Model):
     """The remedy in force."""
     findings: tuple[Finding, ...] = ()
     """What is slow now."""
+    past_findings: tuple[Finding, ...] = ()
+    """The last few that ended within the hour, outside `AdaptiveSchedule`."""
     remedies: tuple[RemedyAvailability, ...] = ()
     """What could be done for this job."""
     baseline: Baseline | None = None
@@ -123,7 +138,8 @@ class TrainingJobStatus(Model):
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     conditions: tuple[Condition, ...] = ()
-    """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound` and `DirectiveAccepted`."""
+    """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`
+    and `InspectorOn`."""
 
     @property
     def attempt(self) -> int:

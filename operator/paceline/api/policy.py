@@ -64,6 +64,8 @@ class StragglerPolicySpec(Model):
     """How far above its healthy time a step must be to count as slow."""
     persistence: Persistence = Persistence()
     """How long a slowdown must last to be acted on, and a recovery to be believed."""
+    hang_seconds: int = Field(default=600, ge=10, le=86_400)
+    """How long live ranks may go without a step or a collective. Allow for checkpoints."""
     remedies: Remedies = Remedies()
     """A mode for each remedy."""
 

@@ -79,7 +79,7 @@ class Dispatcher:
                 metrics.DROPPED_RECORDS.labels("unknown_pod").inc(len(part.records))
             elif pod["spec"].get("nodeName") != node:
                 metrics.DROPPED_RECORDS.labels("other_node").inc(len(part.records))
-            elif worker.reconciler.hear(pod, part.records):
+            elif worker.reconciler.hear(pod, part, report.symptoms):
                 worker.due.set()
 
     async def stop(self) -> None:

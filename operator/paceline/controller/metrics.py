@@ -3,7 +3,7 @@
 from prometheus_client import Counter, Gauge
 
 from paceline.api.diagnosis import Health
-from paceline.api.job import TrainingJob
+from paceline.api.job import JobPhase, TrainingJob
 
 STATUS_WRITES = Counter("paceline_status_writes", "Writes to a status.", ["kind"])
 RECONCILE_ERRORS = Counter("paceline_reconcile_errors", "Passes over a job that must be retried.")
@@ -15,7 +15,13 @@ TRANSITIONS = Counter(
 _JOB = ["namespace", "trainingjob"]
 _STEP = Gauge("paceline_job_step_seconds", "The recent step time.", _JOB)
 _BASELINE = Gauge("paceline_job_baseline_step_seconds", "The healthy step time.", _JOB)
-_HEALTH = Gauge("paceline_job_health", "1 for the job's health, else 0.", [*_JOB, "health"])
+_HEALTH = Gauge("paceline_job_health", "1 for a running job's health, else 0.", [*_JOB, "health"])
+_FINDING = Gauge(
+    "paceline_job_finding_cost_seconds",
+    "What an open finding adds to a step, for each node that it names; `node` may be empty.",
+    [*_JOB, "kind", "node"],
+)
+_shown_findings: dict[tuple[str, str], set[tuple[str, str]]] = {}
 
 
 def show_job(job: TrainingJob, step_ms: float | None) -> None:
@@ -27,7 +33,16 @@ def show_job(job: TrainingJob, step_ms: float | None) -> None:
         else:
             gauge.labels(*labels).set(ms / 1000)
     for health in Health:
-        _HEALTH.labels(*labels, health).set(health is status.health)
+        # An ended job has no health. Calling it unknown would raise an alert.
+        running = status.phase is JobPhase.RUNNING
+        _HEALTH.labels(*labels, health).set(running and health is status.health)
+
+    costs = {(str(f.kind), node): f.cost_ms for f in status.findings for node in f.nodes or [""]}
+    for place in _shown_findings.get(labels, set()) - costs.keys():
+        _FINDING.remove(*labels, *place)
+    for place, ms in costs.items():
+        _FINDING.labels(*labels, *place).set(ms / 1000)
+    _shown_findings[labels] = set(costs)
 
 
 def forget_job(namespace: str, name: str) -> None:
@@ -35,3 +50,5 @@ def forget_job(namespace: str, name: str) -> None:
     _BASELINE.remove(namespace, name)
     for health in Health:
         _HEALTH.remove(namespace, name, health)
+    for place in _shown_findings.pop((namespace, name), ()):
+        _FINDING.remove(namespace, name, *place)

@@ -16,9 +16,10 @@ from paceline.controller.cluster import Cluster
 from paceline.controller.step_time import with_step_time
 from paceline.policy.assessment import assess
 from paceline.policy.story import job_notices, remediation_notice
+from paceline.telemetry.gang import GangHistory
 from paceline.telemetry.history import History, Host, Window
 from paceline.wire.channels import DIRECTIVE_ANNOTATION
-from paceline.wire.records import StepRecord
+from paceline.wire.reports import PodReport, Symptom
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +28,18 @@ class Reconciler:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._attempt = 0
-        self._history = History()
+        self._history, self._gang = History(), GangHistory()
         self._step_time_shown: datetime | None = None
 
-    def hear(self, pod: Manifest, records: Sequence[StepRecord]) -> bool:
-        """Take one pod's records, and say whether they completed a step."""
+    def hear(self, pod: Manifest, report: PodReport, symptoms: Sequence[Symptom]) -> bool:
+        """Take one pod's report, and say whether it completed a pipeline's step."""
         if pod["metadata"]["labels"].get(ATTEMPT_LABEL) != str(self._attempt):
-            metrics.DROPPED_RECORDS.labels("other_attempt").inc(len(records))
+            metrics.DROPPED_RECORDS.labels("other_attempt").inc(len(report.records))
             return False
         host, completed = Host(pod["metadata"]["name"], pod["spec"]["nodeName"]), False
-        for record in records:
+        if unsound := self._gang.add(report, symptoms, host, datetime.now(UTC)):
+            metrics.DROPPED_RECORDS.labels("unsound").inc(unsound)
+        for record in report.records:
             try:
                 completed |= self._history.add(record, host, datetime.now(UTC))
             except ValueError as error:
@@ -52,14 +55,16 @@ class Reconciler:
         status = await run_attempt(cluster, stored, now)
         if not status.phase.ended:
             status = _with_policy_state(status, stored.spec.policy, policy is not None, now)
+            status = _with_inspector_state(status, stored, now)
         if status.attempt != self._attempt:
-            self._attempt, self._history = status.attempt, History()
+            self._attempt, self._history, self._gang = status.attempt, History(), GangHistory()
 
         job, window = stored.replace(status=status), self._history.window(now)
         bodies = cluster[kube.REMEDIATIONS].of_job(job.metadata)
         remediations = [Remediation.model_validate(remediation) for remediation in bodies]
-        # Planning a large pipeline takes seconds, which the other jobs must not wait for.
-        outcome = await asyncio.to_thread(assess, job, window, policy, remediations, now)
+        gang = self._gang.window(job.spec.nodes, now)
+        # A large job takes seconds to judge or plan, which the others must not wait for.
+        outcome = await asyncio.to_thread(assess, job, window, policy, remediations, now, gang)
 
         shown = self._step_time_shown
         status = with_step_time(outcome.status, stored.status, outcome.step_ms, shown, now)
@@ -127,5 +132,20 @@ def _with_policy_state(
         )
     conditions = with_condition(
         status.conditions, "PolicyFound", found, reason=reason, message=message, now=now
+    )
+    return status.replace(conditions=conditions)
+
+
+def _with_inspector_state(
+    status: TrainingJobStatus, job: TrainingJob, now: datetime
+) -> TrainingJobStatus:
+    if not job.spec.inspector:
+        return status
+    reason, message = "Configured", f"NCCL is told to load {job.spec.inspector.plugin}."
+    if taken := render.has_own_profiler(job):
+        reason = "OtherProfiler"
+        message = "The template sets NCCL_PROFILER_PLUGIN itself, so Inspector is left off."
+    conditions = with_condition(
+        status.conditions, "InspectorOn", not taken, reason=reason, message=message, now=now
     )
     return status.replace(conditions=conditions)

@@ -13,6 +13,15 @@ _TELEMETRY_DIR = "/var/run/paceline/telemetry"
 _DIRECTIVE_DIR = "/var/run/paceline/directive"
 _DIRECTIVE_FILE = "directive.json"
 
+_PROFILER = "NCCL_PROFILER_PLUGIN"
+_INSPECTOR_SETTINGS = {
+    "NCCL_INSPECTOR_ENABLE": "1",
+    "NCCL_INSPECTOR_DUMP_DIR": _TELEMETRY_DIR,
+    # With no interval the plugin writes nothing, and only verbose lines can time a Send.
+    "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS": "1000000",
+    "NCCL_INSPECTOR_DUMP_VERBOSE": "1",
+}
+
 
 def attempt_name(job: TrainingJob) -> str:
     return f"{job.metadata.name}-{job.status.attempt}"
@@ -57,6 +66,13 @@ def trainer(job: TrainingJob, pod_spec: Manifest) -> Manifest:
     return next((c for c in containers if c["name"] == job.spec.trainer_container), containers[0])
 
 
+def has_own_profiler(job: TrainingJob) -> bool:
+    """NCCL loads only one. Naming Inspector's own path again is no conflict."""
+    plugin = job.spec.inspector.plugin if job.spec.inspector else None
+    variables = trainer(job, job.spec.template["spec"]).get("env") or []
+    return any(v.get("name") == _PROFILER and v.get("value") != plugin for v in variables)
+
+
 def _labels(job: TrainingJob) -> dict[str, str]:
     return {
         JOB_NAME_LABEL: job.metadata.name,
@@ -93,7 +109,7 @@ def _pod_template(job: TrainingJob) -> Manifest:
     mounted = {
         mount.get("mountPath", "").rstrip("/") for mount in container.get("volumeMounts") or []
     }
-    for path, volume in _volumes().items():
+    for path, volume in _volumes(job).items():
         if path not in mounted:
             mount = {"name": volume["name"], "mountPath": path}
             container["volumeMounts"] = [*(container.get("volumeMounts") or []), mount]
@@ -116,19 +132,24 @@ def _environment(job: TrainingJob) -> list[Manifest]:
         channels.TELEMETRY_DIR_ENV: _TELEMETRY_DIR,
         channels.DIRECTIVE_FILE_ENV: f"{_DIRECTIVE_DIR}/{_DIRECTIVE_FILE}",
     }
+    if job.spec.inspector and not has_own_profiler(job):
+        values |= {_PROFILER: job.spec.inspector.plugin, **_INSPECTOR_SETTINGS}
     return [
         {"name": "PET_NODE_RANK", "valueFrom": _annotation(INDEX_ANNOTATION)},
         *({"name": name, "value": str(value)} for name, value in values.items()),
     ]
 
 
-def _volumes() -> dict[str, Manifest]:
+def _volumes(job: TrainingJob) -> dict[str, Manifest]:
     directive = {"path": _DIRECTIVE_FILE, **_annotation(channels.DIRECTIVE_ANNOTATION)}
     return {
         # A full memory volume refuses writes. A full disk volume would get the pod evicted.
         _TELEMETRY_DIR: {
             "name": channels.TELEMETRY_VOLUME,
-            "emptyDir": {"medium": "Memory", "sizeLimit": "16Mi"},
+            "emptyDir": {
+                "medium": "Memory",
+                "sizeLimit": "128Mi" if job.spec.inspector else "16Mi",
+            },
         },
         _DIRECTIVE_DIR: {"name": "paceline-directive", "downwardAPI": {"items": [directive]}},
         # The runtime's own 64 MiB is too little for NCCL and for data loaders.

@@ -1,5 +1,1 @@
-"""From steps to findings. Pure: it sees telemetry and what it concluded before, nothing else."""
-
-from paceline.detect.detector import Diagnosis, diagnose
-
-__all__ = ["Diagnosis", "diagnose"]
+"""From telemetry to findings. Pure: it sees that and what it concluded before, nothing else."""

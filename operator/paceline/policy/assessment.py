@@ -9,11 +9,12 @@ from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJob, TrainingJobStatus
 from paceline.api.policy import RemedyName, StragglerPolicySpec
 from paceline.api.remediation import Remediation, RemediationPhase
-from paceline.detect import diagnose
+from paceline.detect.job import diagnose_job
 from paceline.policy import lifecycle
 from paceline.policy.choice import consider, new_remediation
-from paceline.policy.health import NO_TELEMETRY, NOT_RUNNING, Verdict, judge
-from paceline.telemetry.history import Window, typical_step_ms
+from paceline.policy.health import NOT_RUNNING, Verdict, judge
+from paceline.telemetry.gang import GangWindow
+from paceline.telemetry.history import Window
 from paceline.wire.records import DirectiveState
 
 
@@ -33,6 +34,7 @@ def assess(
     policy: StragglerPolicySpec | None,
     remediations: Sequence[Remediation],
     now: datetime,
+    gang: GangWindow | None = None,
 ) -> Assessment:
     """All state comes in through the arguments, so a restarted caller carries straight on."""
     status, thresholds = job.status, policy or StragglerPolicySpec()
@@ -41,13 +43,14 @@ def assess(
         status = status.replace(findings=(), remedy=None, remedies=())
         return Assessment(_with_verdict(status, NOT_RUNNING, now), remediations)
 
-    diagnosis = None
+    diagnosis = diagnose_job(status, window, gang, thresholds, now)
+    status = status.replace(
+        baseline=diagnosis.baseline, findings=diagnosis.findings, past_findings=diagnosis.past
+    )
     if window:
-        diagnosis = diagnose(window, status.baseline, status.findings, thresholds, now)
-        status = status.replace(baseline=diagnosis.baseline, findings=diagnosis.findings)
         status = _with_directive_state(status, window.steps[-1].directive, now)
     situation = lifecycle.Situation(
-        steps=window.steps if window and diagnosis and diagnosis.judged else (),
+        steps=window.steps if window and diagnosis.judged else (),
         findings=status.findings,
         persistence=thresholds.persistence.steps,
         mode=None,
@@ -60,7 +63,7 @@ def assess(
     remediations = tuple(lifecycle.advance(r, situations[r.spec.remedy]) for r in remediations)
 
     proposed = None
-    if situation.steps:
+    if diagnosis.judged:
         answers = {name: consider(name, situations[name], remediations) for name in RemedyName}
         status = status.replace(remedies=tuple(standing for standing, _ in answers.values()))
         offers = {name: proposal for name, (_, proposal) in answers.items() if proposal}
@@ -68,14 +71,11 @@ def assess(
             best = min(offers, key=lambda name: offers[name].predicted_step_ms)
             proposed = new_remediation(job, best, offers[best], remediations)
 
-    verdict = judge(diagnosis, remediations, status.conditions) if diagnosis else NO_TELEMETRY
+    verdict = judge(diagnosis, remediations, status.conditions)
     status = _with_verdict(status, verdict, now).replace(
         remedy=next((r.spec.remedy for r in remediations if r.phase.in_force), None)
     )
-    step_ms = (
-        typical_step_ms(situation.steps[-situation.persistence :]) if situation.steps else None
-    )
-    return Assessment(status, remediations, proposed, step_ms)
+    return Assessment(status, remediations, proposed, diagnosis.step_ms)
 
 
 def _end_if_outlived(

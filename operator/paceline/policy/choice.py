@@ -15,7 +15,7 @@ def consider(
     name: RemedyName, situation: Situation, history: Sequence[Remediation]
 ) -> tuple[RemedyAvailability, Proposal | None]:
     """One remedy's standing with a job that has telemetry, and its proposal if it has one."""
-    remedy, latest = REMEDIES[name], situation.steps[-1]
+    remedy, latest = REMEDIES[name], situation.steps[-1] if situation.steps else None
     off = "the policy's mode for it is Off" if situation.mode is Mode.OFF else None
     if reason := remedy.unavailable(latest) or off:
         return RemedyAvailability(name=name, available=False, reason=reason), None
@@ -30,7 +30,7 @@ def consider(
     if failed := _failed_on_this_cause(name, situation, history):
         reason = f"{failed.metadata.name} ended as {failed.phase} on this fault"
         return available.replace(reason=reason), None
-    answer = remedy.propose(situation.findings, recent)
+    answer = remedy.propose([f for f in situation.findings if not f.likely], recent)
     if isinstance(answer, Declined):
         return available.replace(reason=answer.reason), None
     # A fault that has just moved or ended leaves a mixture of steps. Wait for it to settle.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paceline.api.base import Condition
 from paceline.api.diagnosis import Finding, FindingKind, Health
 from paceline.api.remediation import Remediation, RemediationPhase
-from paceline.detect import Diagnosis
+from paceline.detect.diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,11 @@ class Verdict:
     message: str
 
 
-NO_TELEMETRY = Verdict(
+_NO_TELEMETRY = Verdict(
     Health.UNKNOWN,
     "NoTelemetry",
-    "No recent step has been heard from every rank. That takes AdaptiveSchedule in the job, "
-    "and an agent on each of its nodes.",
+    "No recent step has been heard from every rank. That takes NCCL Inspector, observe() or "
+    "AdaptiveSchedule in the job, and an agent on each of its nodes.",
 )
 NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
 _PLACE_UNKNOWN = Verdict(
@@ -33,6 +33,10 @@ _PLACE_UNKNOWN = Verdict(
 def judge(
     diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Sequence[Condition]
 ) -> Verdict:
+    if not diagnosis.heard:
+        return _NO_TELEMETRY
+    if hang := next((f for f in diagnosis.findings if f.kind is FindingKind.HANG), None):
+        return Verdict(Health.DEGRADED, finding_reason(hang), describe(hang))
     if not diagnosis.judged:
         return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
 
@@ -56,10 +60,13 @@ def judge(
 
 
 def finding_reason(finding: Finding) -> str:
-    return "SlowLink" if finding.kind is FindingKind.NETWORK else "SlowCompute"
+    reasons = {FindingKind.NETWORK: "SlowLink", FindingKind.COMPUTE: "SlowCompute"}
+    return reasons.get(finding.kind, finding.kind.value)
 
 
 def describe(finding: Finding) -> str:
+    if finding.kind is FindingKind.HANG:
+        return f"The job hangs on {finding.place}: {finding.evidence}."
     return (
         f"{finding.kind} fault on {finding.place}: {finding.evidence}. "
         f"It costs about {finding.cost_ms} ms a step."

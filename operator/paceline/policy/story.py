@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from paceline.api.base import Notice
+from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJobStatus
 from paceline.api.remediation import Remediation, RemediationPhase
 from paceline.policy.health import describe, finding_reason
@@ -17,6 +18,7 @@ _TOLD = {
     ("Failed", "InvalidTemplate"): True,
     ("Healthy", "PlaceUnknown"): True,
     ("PolicyFound", "PolicyMissing"): True,
+    ("InspectorOn", "OtherProfiler"): True,
     ("DirectiveAccepted", "DirectiveRefused"): True,
 }
 
@@ -29,7 +31,7 @@ def job_notices(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Noti
     if new.attempt != old.attempt or new.phase.ended:
         return
 
-    if old.step_time and not new.step_time:
+    if old.step_time and any(c.reason == "NoTelemetry" for c in new.conditions):
         yield Notice("TelemetryLost", "Telemetry has stopped, so health is Unknown.", warning=True)
     if new.baseline and new.baseline != old.baseline:
         yield Notice("BaselineLearned", f"A healthy step takes {new.baseline.step_ms:.0f} ms.")
@@ -38,7 +40,14 @@ def job_notices(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Noti
     for finding in new.findings:
         if finding.identity not in before:
             yield Notice(finding_reason(finding), describe(finding), warning=True)
-    for finding in old.findings:
+    told = before | {finding.identity for finding in old.past_findings}
+    for finding in new.past_findings:
+        if finding.identity not in told:  # it came and went between two looks
+            yield Notice(
+                finding_reason(finding), f"{describe(finding)} It has ended.", warning=True
+            )
+    # Without telemetry, a finding that goes has only expired.
+    for finding in old.findings if new.health is not Health.UNKNOWN else ():
         if finding.identity not in after:
             yield Notice("Recovered", f"The fault on {finding.place} has ended.")
     for remedy in new.remedies:

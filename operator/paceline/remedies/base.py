@@ -18,8 +18,8 @@ class Declined:
 
 
 class Remedy(Protocol):
-    def unavailable(self, step: Step) -> str | None:
-        """Why this remedy cannot act on the job at all, if so."""
+    def unavailable(self, step: Step | None) -> str | None:
+        """Why this remedy cannot act on the job at all, if so. Not every job has steps."""
 
     def propose(self, findings: Sequence[Finding], steps: Sequence[Step]) -> Proposal | Declined:
         """An answer to the findings, from recent steps that ran with no remedy."""

@@ -17,10 +17,10 @@ _SAME_DELAY = 0.35
 
 
 class ReplanPipeline:
-    def unavailable(self, step: Step) -> str | None:
-        if step.pipeline:
+    def unavailable(self, step: Step | None) -> str | None:
+        if step and step.pipeline:
             return None
-        return step.cannot_replan or "the job does not use AdaptiveSchedule"
+        return (step and step.cannot_replan) or "the job does not use AdaptiveSchedule"
 
     def propose(self, findings: Sequence[Finding], steps: Sequence[Step]) -> Proposal | Declined:
         links = tuple(finding for finding in findings if finding.kind is FindingKind.NETWORK)

@@ -1,17 +1,25 @@
 """Checked decoding of the wire formats. Tenants write their own telemetry, so none is trusted."""
 
+import numpy as np
 from pydantic import TypeAdapter
 
-from paceline.wire.records import StepRecord
-from paceline.wire.reports import Report
+from paceline.telemetry.nccl.operations import Operations, Rows, Stream
+from paceline.wire.records import Pulse, StepRecord
+from paceline.wire.reports import Report, StreamReport
 
 _RECORD = TypeAdapter(StepRecord)
+_PULSE = TypeAdapter(Pulse)
 _REPORT = TypeAdapter(Report)
 
 
 def decode_record(line: bytes) -> StepRecord:
     """Raises ValueError for anything but a sound record."""
     return _RECORD.validate_json(line)
+
+
+def decode_pulse(line: bytes) -> Pulse:
+    """Raises ValueError for anything but a sound pulse."""
+    return _PULSE.validate_json(line)
 
 
 def decode_report(body: bytes) -> Report:
@@ -21,3 +29,22 @@ def decode_report(body: bytes) -> Report:
 
 def encode_report(report: Report) -> bytes:
     return _REPORT.dump_json(report)
+
+
+def pack(operations: Operations) -> tuple[StreamReport, ...]:
+    return tuple(
+        StreamReport(stream=stream[:-1], columns=tuple(map(tuple, rows.table.tolist())))
+        for stream, rows in operations.items()
+        if len(rows)
+    )
+
+
+def unpack(report: StreamReport) -> Operations:
+    """Raises ValueError unless the columns make a table."""
+    try:
+        table = np.array(report.columns, np.int64)
+    except OverflowError as error:
+        raise ValueError(error) from None
+    if table.ndim != 2 or len(table) != len(Rows.COLUMNS) or not table.size:
+        raise ValueError("the columns do not make a table of operations")
+    return {Stream(*report.stream): Rows(table)}

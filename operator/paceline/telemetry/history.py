@@ -69,10 +69,14 @@ class History:
         """The recent steps; None while any rank's telemetry is missing."""
         if not self._steps or self._last_heard is None:
             return None
-        usual = timedelta(milliseconds=typical_step_ms(list(self._steps)[-_SILENT_STEPS:]))
-        if now - self._last_heard > max(_MIN_SILENCE, _SILENT_STEPS * usual):
+        if now - self._last_heard > patience(typical_step_ms(list(self._steps)[-_SILENT_STEPS:])):
             return None
         return Window(tuple(self._steps), dict(self._hosts))
+
+
+def patience(step_ms: float) -> timedelta:
+    """How long a rank may be silent before its telemetry counts as missing."""
+    return max(_MIN_SILENCE, _SILENT_STEPS * timedelta(milliseconds=step_ms))
 
 
 def typical_step_ms(steps: Sequence[Step]) -> float:

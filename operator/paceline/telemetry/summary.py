@@ -1,34 +1,69 @@
-"""Cuts a node's records down to a report's byte budget."""
+"""Cuts a node's telemetry down to a report's byte budget."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from paceline.telemetry.codec import encode_report
-from paceline.wire.records import StepRecord
-from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report
+import numpy as np
+
+from paceline.telemetry.codec import encode_report, pack
+from paceline.telemetry.nccl.operations import Operations, Rows, count
+from paceline.wire.records import Pulse, StepRecord
+from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report, Symptom
 
 STEPS_PER_REPORT = 16
+_LEAST_BYTES_AN_OPERATION = 32
+_HALVINGS = 40
+
+
+@dataclass
+class PodTelemetry:
+    records: list[StepRecord] = field(default_factory=list)
+    pulses: list[Pulse] = field(default_factory=list)
+    operations: Operations = field(default_factory=dict)
 
 
 def summarize(
-    records_by_pod: Mapping[str, Sequence[StepRecord]], budget: int = MAX_REPORT_BYTES
+    pods: Mapping[str, PodTelemetry],
+    symptoms: Sequence[Symptom] = (),
+    budget: int = MAX_REPORT_BYTES,
 ) -> Report:
     """A report in which each pod keeps to an equal share, so that none can crowd out another."""
-    share = budget // max(1, len(records_by_pod))
-    return Report(pods=tuple(_fit(uid, records, share) for uid, records in records_by_pod.items()))
+    budget -= len(encode_report(Report(pods=(), symptoms=tuple(symptoms))))
+    share = budget // max(1, len(pods))
+    fitted = tuple(_fit(uid, telemetry, share) for uid, telemetry in pods.items())
+    return Report(pods=fitted, symptoms=tuple(symptoms))
 
 
-def _fit(pod_uid: str, records: Sequence[StepRecord], budget: int) -> PodReport:
-    """Keep every 2^k-th step, for the least k that fits.
+def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
+    """Keep one step or operation in 2^k, for the least k that fits.
 
-    The cut goes by step number, never by time. Nodes that thin by different amounts then still
-    have steps in common, and their ranks can be compared.
+    The cut goes by number, never by time. Nodes that thin by different amounts then still have
+    numbers in common, and their ranks can be compared.
     """
-    stride = 1
-    while True:
-        pod = PodReport(pod_uid=pod_uid, records=tuple(records))
-        steps = {record.step for record in records}
-        fits = len(steps) <= STEPS_PER_REPORT and len(encode_report(Report(pods=(pod,)))) <= budget
-        if fits or not records:
+    records = telemetry.records
+    while len({record.step for record in records}) > STEPS_PER_REPORT:
+        finest = min(record.step & -record.step for record in records if record.step)
+        records = [record for record in records if record.step % (2 * finest) == 0]
+
+    for stride in (2**k for k in range(_HALVINGS)):
+        operations = {s: _thinned(rows, stride) for s, rows in telemetry.operations.items()}
+        if count(operations) * _LEAST_BYTES_AN_OPERATION > budget:
+            continue
+        pod = PodReport(
+            pod_uid=pod_uid,
+            records=tuple(record for record in records if record.step % stride == 0),
+            pulses=tuple(
+                p for p in telemetry.pulses if p.step_ms is None or p.steps_done % stride == 0
+            ),
+            operations=pack(operations),
+        )
+        if len(encode_report(Report(pods=(pod,)))) <= budget:
             return pod
-        stride *= 2
-        records = [record for record in records if record.step and record.step % stride == 0]
+    return PodReport(pod_uid=pod_uid)
+
+
+def _thinned(rows: Rows, stride: int) -> Rows:
+    """By a hash, since every 2^k-th might always be the same one of a step's operations."""
+    numbers = np.where(rows.ordinal >= 0, rows.ordinal, rows.sequence).astype(np.uint64)
+    hashes = (numbers * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _HALVINGS)
+    return rows[hashes < 2**_HALVINGS // stride]

@@ -6,7 +6,9 @@ TELEMETRY_DIR_ENV = "PACELINE_TELEMETRY_DIR"
 DIRECTIVE_FILE_ENV = "PACELINE_DIRECTIVE_FILE"
 
 TELEMETRY_VOLUME = "paceline-telemetry"
-TELEMETRY_SUFFIX = ".jsonl"
+STEPS_SUFFIX = ".steps.jsonl"
+PULSES_SUFFIX = ".pulses.jsonl"
+INSPECTOR_SUFFIX = ".log"
 DIRECTIVE_ANNOTATION = "paceline.dev/directive"
 
 REPORT_ROUTE = "/v1/reports"

@@ -110,4 +110,39 @@ class StepRecord:
         _check_range("step_ms", 0.001, _MAX_MS, self.step_ms)
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self), separators=(",", ":")).encode() + b"\n"
+        return _line(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pulse:
+    """From `observe()`: one for each step, and one every few seconds while there is none."""
+
+    version: Literal[1] = 1
+    run: str
+    rank: int
+    world_size: int
+    pid: int
+    steps_done: int
+    step_ms: float | None = None
+    """Set if a step has just been done."""
+    sync_ms: float | None = None
+    """That step's wait from its last gradient to the optimiser, if it waits nowhere else."""
+    collectives: int | None = None
+    """How many this rank has begun, if there is only one process group."""
+    stalled_s: float = 0.0
+    """Since the last step or collective."""
+    exited: bool = False
+
+    def __post_init__(self) -> None:
+        counts = self.world_size, self.pid, self.steps_done, self.collectives or 0
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.run))
+        _check_range("counts", 0, MAX_COUNT, *counts)
+        _check_range("rank", 0, self.world_size - 1, self.rank)
+        _check_range("durations", 0, _MAX_MS, self.step_ms or 0, self.sync_ms or 0, self.stalled_s)
+
+    def encode(self) -> bytes:
+        return _line(self)
+
+
+def _line(record: StepRecord | Pulse) -> bytes:
+    return json.dumps(asdict(record), separators=(",", ":")).encode() + b"\n"

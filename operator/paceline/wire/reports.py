@@ -3,19 +3,42 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from paceline.wire.records import StepRecord
+from paceline.wire.records import Pulse, StepRecord
 
 MAX_REPORT_BYTES = 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamReport:
+    """What Inspector logged of one kind of operation, on one rank of one communicator."""
+
+    stream: tuple[str, int, str, str, int, int, int, str, int]
+    columns: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    """A sign of trouble on a port that carries traffic."""
+
+    port: str
+    trouble: str
+    counter: str
+    per_second: float
+    evidence: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class PodReport:
     pod_uid: str
     """Taken from the volume's path, which the pod cannot choose."""
-    records: tuple[StepRecord, ...]
+    records: tuple[StepRecord, ...] = ()
+    pulses: tuple[Pulse, ...] = ()
+    operations: tuple[StreamReport, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
     version: Literal[1] = 1
     pods: tuple[PodReport, ...]
+    """Every training pod, also a silent one."""
+    symptoms: tuple[Symptom, ...] = ()

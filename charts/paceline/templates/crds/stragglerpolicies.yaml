@@ -66,6 +66,12 @@ spec:
                 type: object
                 default: {}
                 description: How long a slowdown must last to be acted on, and a recovery to be believed.
+              hangSeconds:
+                default: 600
+                description: How long live ranks may go without a step or a collective. Allow for checkpoints.
+                maximum: 86400
+                minimum: 10
+                type: integer
               remedies:
                 properties:
                   replanPipeline:

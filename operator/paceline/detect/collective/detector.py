@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from statistics import median
 
 import numpy as np
@@ -14,15 +13,16 @@ from paceline.detect.collective.faults import Fault, Span
 from paceline.detect.collective.late import late_faults, measure_lateness
 from paceline.detect.collective.network import network_faults, slow_transfer_ms
 from paceline.detect.collective.reference import Reference, excess_ms, learn_reference
-from paceline.detect.collective.series import episodes, noise, ranked, typical
+from paceline.detect.collective.series import episodes, noise, ranked, typical, without_holes
+from paceline.telemetry.nccl.operations import Floats
 from paceline.telemetry.nccl.timeline import Timeline
 
 LEAST_STEPS = 6
 _START_UP_STEPS, _WARM_UP_STEPS = 2, 20
 _LEAST_STEPS_IF_SLOW_FROM_START = 10
-# A slow link lets ranks finish unevenly. The share of its cost that may then pass for lateness is
-# larger where the waits that would make up for it, in Send and Recv, are not logged.
-_SKEW_SHARE = {True: 0.03, False: 0.12}
+# A fault lets ranks finish unevenly, so a share of its cost may pass for a second fault. The share
+# is larger where the waits that make up for it, in Send and Recv, are not logged.
+_SKEW_SHARE, _UNLOGGED_SKEW_SHARE = 0.045, 0.18
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,16 @@ def find_faults(
     excess = excess_ms(timeline, reference.time_ms) + reference.standing_wait_ms[:, None]
     lateness, transfers = measure_lateness(timeline, excess), slow_transfer_ms(timeline, reference)
     tolerated_ms = policy.slowdown_share * reference.step_ms
-    # One step more, since the first is often slow only in part.
-    find = partial(episodes, persistence=policy.persistence.steps + 1, learned_from=reference.steps)
+
+    def find(signal: Floats, threshold: Floats, sigma: float) -> Iterator[Span]:
+        if timeline.steps_per_column > 1:
+            signal = without_holes(signal)
+        persistence = policy.persistence.steps + 1  # the first is often slow only in part
+        return episodes(signal, threshold, sigma, persistence, learned_from=reference.steps)
 
     all_wait, latest = ranked(excess, 0.5, axis=0), lateness.ms.max(axis=0)
-    threshold = tolerated_ms + _SKEW_SHARE[timeline.logs_transfers] * np.maximum(transfers, 0) * 1.5
+    skew_share = _SKEW_SHARE if timeline.logs_transfers else _UNLOGGED_SKEW_SHARE
+    threshold = tolerated_ms + skew_share * np.maximum(transfers, 0) + _SKEW_SHARE * latest
     suspects = np.flatnonzero(
         (lateness.ms >= threshold).sum(axis=1) > policy.persistence.steps // 2
     )
@@ -58,7 +63,7 @@ def find_faults(
 
     # The quickest rank's time understates a slow link, so the job's own loss is what counts.
     unowned = np.maximum(transfers, np.minimum(all_wait - latest, 4 * transfers))
-    threshold = tolerated_ms + _SKEW_SHARE[True] * latest
+    threshold = tolerated_ms + _SKEW_SHARE * latest
     for span in find(unowned, threshold, noise(transfers)):
         faults += network_faults(timeline, reference, span, float(typical(unowned[span.columns])))
     for span in find(lateness.unexplained_ms, threshold, noise(lateness.unexplained_ms)):

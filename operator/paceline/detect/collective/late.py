@@ -25,13 +25,15 @@ class Lateness:
 def measure_lateness(timeline: Timeline, excess: Floats) -> Lateness:
     """A rank is late by what its peers' time rose more than its own, if they were seen to wait."""
     groups = defaultdict(list)
+    ahead_of_all_neighbours = np.full_like(excess, np.inf)
     for meeting in timeline.meetings:
         if len(meeting.members) > 1:
             groups[meeting.group].append(meeting)
+        elif meeting.is_p2p:  # the neighbour has no log
+            ahead_of_all_neighbours[meeting.members] = 0
 
     ahead = np.full_like(excess, -np.inf)
     in_collectives, in_transfers, seen = (np.zeros_like(excess) for _ in range(3))
-    ahead_of_all_neighbours = np.full_like(excess, np.inf)
     for meetings in groups.values():
         members = np.unique(np.concatenate([meeting.members for meeting in meetings]))
         seen[members] = 0

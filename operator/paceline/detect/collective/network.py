@@ -153,7 +153,10 @@ def _place(timeline: Timeline, group: _Group) -> Fault:
     meeting = group.worst.meeting
     ends, likely, evidence = [], False, ""
     if meeting.is_p2p:
-        ends, evidence = meeting.members.tolist(), "that is from the send to the end of its receive"
+        one_sided = {m.members[0] for m in timeline.meetings if m.is_p2p and len(m.members) == 1}
+        # Otherwise it may only be stuck behind a transfer whose other end has no log.
+        if one_sided.isdisjoint(meeting.members):
+            ends, evidence = meeting.members.tolist(), "that is from the send to its receive's end"
     elif meeting.nodes == 1:
         ends, evidence = meeting.members.tolist(), "all of them are on this host"
     elif edge := _break_in_ring(timeline, group):

@@ -53,9 +53,9 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
     step_ms = _step_ms(timeline, all_wait - typical(all_wait[best]), best)
     step_ms = max(step_ms, in_operations_ms / 2) if step_ms else 2 * in_operations_ms
     observed = [float(typical(meeting.transfer_ms[best])) for meeting in timeline.meetings]
-    comparable = np.count_nonzero(best) >= _COMPARABLE_STEPS
+    comparable = int(best.sum()) >= _COMPARABLE_STEPS
 
-    lateness = np.zeros(len(timeline.processes))
+    lateness: Floats = np.zeros(len(timeline.processes))
     if comparable:
         sigma = noise(unusual - ranked(unusual, 0.5, axis=0))
         doubt = 2 * reference_error(sigma, int(np.count_nonzero(best)))
@@ -105,7 +105,7 @@ def _step_ms(timeline: Timeline, waiting_ms: Floats, best: Flags) -> float:
 
     def mean_between_readings(values: Floats | Flags) -> Floats:
         totals = np.append(0, np.cumsum(values * np.diff(edges)))
-        return np.diff(np.interp(timeline.clock_steps, edges, totals)) / steps
+        return np.asarray(np.diff(np.interp(timeline.clock_steps, edges, totals)) / steps)
 
     steps = np.maximum(np.diff(timeline.clock_steps), 1e-9)
     lengths = np.diff(timeline.clock_us) / 1000 / steps - mean_between_readings(waiting_ms)

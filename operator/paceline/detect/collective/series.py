@@ -39,6 +39,12 @@ def rolling(values: Floats, window: int, share: float) -> Floats:
     return np.sort(sliding_window_view(values, window, axis=-1))[..., int(share * window)]
 
 
+def without_holes(signal: Floats) -> Floats:
+    """Where only some operations are logged, one low value between two high ones says nothing."""
+    padded = np.pad(signal, 1)
+    return np.maximum(signal, np.minimum(padded[:-2], padded[2:]))
+
+
 def noise(values: Floats) -> float:
     """A standard deviation, from step-to-step changes, so that a lasting fault does not count."""
     changes = np.abs(np.diff(values))
@@ -55,7 +61,7 @@ def reference_error(sigma: float, steps: int) -> float:
 
 
 def episodes(
-    signal: Floats, threshold: Floats, sigma: float, *, persistence: int, learned_from: int
+    signal: Floats, threshold: Floats, sigma: float, persistence: int, *, learned_from: int
 ) -> Iterator[Span]:
     """The stretches in which a signal stays up. A noisier one must be higher, or last longer."""
     doubt, long = reference_error(sigma, learned_from), max(_LONG_WINDOW, persistence)

@@ -30,6 +30,6 @@ def split_attempts(operations: Operations) -> list[Operations]:
             busy_until, current = max(busy_until, last), communicator
 
     attempts: defaultdict[tuple[str, str], dict[Stream, Rows]] = defaultdict(dict)
-    for stream, rows in operations.items():
-        attempts[stream.source, root(stream.communicator)][stream] = rows
+    for stream in sorted(operations):
+        attempts[stream.source, root(stream.communicator)][stream] = operations[stream]
     return list(attempts.values())

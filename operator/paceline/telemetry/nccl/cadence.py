@@ -56,7 +56,12 @@ class Cadence:
     def steps_of(self, rows: Rows, ordinals: Integers) -> tuple[Integers, float]:
         """The step of each of these operations of a stream, and how many it has in a step."""
         done, times = _progress(rows)
-        at = _extended(times, self.times_us, self.ordinals) / self.per_step
+        # What is logged after the beat's last operation belongs to the step after it at most.
+        known = self.first, self.ordinals[-1] + self.per_step * self.stride
+        at = np.clip(_extended(times, self.times_us, self.ordinals), *known) / self.per_step
+        if self.times_us[0] == self.times_us[-1]:  # no timestamps, so counting is all there is
+            whole = max(1, round((done[-1] - numbering(rows)[0]) / self.steps))
+            return ordinals // whole, whole
         if len(rows) < 2:
             return np.full(len(ordinals), int(at[0])), 1.0
         if at[-1] - at[0] >= _STEPS_FOR_A_RATE:
@@ -110,6 +115,8 @@ def _bytes_moved(rows: Rows) -> float:
 
 def _per_period(lead: Stream, family: Operations) -> int:
     """How many of the lead's operations there are in one round of a communicator's pattern."""
+    if not family[lead].logged_us.any():  # then the order among streams is unknown
+        family = {lead: family[lead]}
     latest = [rows[-_SAMPLED_OPERATIONS:] for rows in family.values()]
     order = np.concatenate([r.sequence if lead.is_p2p else r.logged_us for r in latest])
     sizes = np.concatenate([rows.size_bytes for rows in latest])
@@ -132,13 +139,15 @@ def _progress(rows: Rows) -> tuple[Integers, Integers]:
     done = numbering(rows) + 1
     if rows.ended_us.all():
         return done, np.maximum.accumulate(rows.ended_us)
-    times = np.maximum.accumulate(rows.logged_us)
+    stamped = rows.logged_us > 0 if rows.logged_us.any() else slice(None)
+    done, times = done[stamped], np.maximum.accumulate(rows.logged_us[stamped])
     last_of_dump = np.append(np.diff(times) > SAME_DUMP_US, True)
     return (done[last_of_dump], times[last_of_dump]) if last_of_dump.sum() > 1 else (done, times)
 
 
 def _extended(x: Floats | Integers, known_x: Integers, known_y: Floats | Integers) -> Floats:
-    """Interpolates, and carries the mean slope on beyond both ends."""
-    slope = (known_y[-1] - known_y[0]) / max(1, known_x[-1] - known_x[0])
+    """Interpolates, and carries the usual slope on beyond both ends."""
+    slopes = np.sort(np.diff(known_y) / np.maximum(1, np.diff(known_x)))
+    slope = slopes[len(slopes) // 2] if len(slopes) else 0
     beyond = x - np.clip(x, known_x[0], known_x[-1])
     return np.asarray(np.interp(x, known_x, known_y) + slope * beyond)

@@ -82,5 +82,7 @@ def _timed_transfers(durations: Floats, ends: Floats) -> Floats:
     """
     (sending, receiving), (sent, received) = durations, ends
     since_send_began = received - (sent - sending)
-    since_send_began -= np.nanquantile(since_send_began, 0.1)
+    quick, usual = np.nanquantile(since_send_began, [0.1, 0.5])
+    # A receive that shares its kernel may seem to end before its send begins.
+    since_send_began -= max(quick, min(0, usual))
     return np.asarray(np.minimum(receiving, since_send_began), np.float32)

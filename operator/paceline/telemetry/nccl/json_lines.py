@@ -4,14 +4,15 @@ All generations write the same version string, so features are told from the key
 """
 
 import contextlib
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, MsgspecError, Struct, json
+from msgspec import Meta, MsgspecError, Raw, Struct, ValidationError, json
 
-from paceline.telemetry.nccl.operations import Rows, Stream
+from paceline.telemetry.nccl.operations import Rows, Stream, count, merge
 
 MAX_LINE_BYTES = 1024 * 1024
 MAX_RANKS = 2**20
@@ -19,12 +20,14 @@ MAX_RANKS = 2**20
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
 _Rank = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 _Text = Annotated[str, Meta(max_length=256)]
+_KernelTimed = Literal["kernel_gpu", "kernel_cpu"]
+_FOREIGN = "not an Inspector record"
 _FAILURES = MsgspecError, ValueError, RecursionError
 # Sends and receives are paired by counting them, which a longer gap in the log would upset.
 _MAX_UNLOGGED_P2P = 16
 
 
-class _Header(Struct, frozen=True, gc=False):
+class _Header(Struct):
     id: _Text
     rank: _Rank
     n_ranks: _Rank
@@ -55,9 +58,9 @@ def _keys(prefix: str) -> dict[str, str]:
 class _Collective(Struct, gc=False, rename=_keys("coll")):
     operation: _Text
     sn: _Count
-    size: int
+    size: _Count
     us: _Count
-    timing: str = ""
+    timing: _KernelTimed = "kernel_gpu"
     event_trace_ts: _Trace | None = None
     peer: int = -1
 
@@ -65,15 +68,16 @@ class _Collective(Struct, gc=False, rename=_keys("coll")):
 class _Transfer(Struct, gc=False, rename=_keys("p2p")):
     operation: _Text
     sn: _Count
-    size: int
+    size: _Count
     us: _Count
     peer: _Rank
-    timing: str = ""
+    timing: _KernelTimed = "kernel_gpu"
     event_trace_ts: _Trace | None = None
 
 
 class _Line(Struct, gc=False):
-    header: _Header
+    header: Raw
+    """The same on most lines, so it is decoded once for them all."""
     metadata: _Metadata
     coll_perf: _Collective | None = None
     p2p_perf: _Transfer | None = None
@@ -93,28 +97,36 @@ class LogDecoder:
 
     def decode(self, block: bytes) -> dict[Stream, Rows]:
         found: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+        header = host = pid = operation = peer = None
+        values: list[int] = []
         for line in self._parse(block):
             perf, where = line.coll_perf or line.p2p_perf, line.metadata
             if perf is None:
-                self.skipped["not an Inspector record"] += 1
-            elif perf.timing == "collective_cpu":
-                self.skipped["timed on the CPU, which covers only the enqueue"] += 1
-            elif not 0 <= perf.size < 2**62:
-                self.skipped["a size beyond 64 bits, as Inspector writes for uint8"] += 1
-            else:
-                ended = 0 if perf.event_trace_ts is None else _ended(perf.event_trace_ts)
-                key = where.hostname, where.pid, line.header, perf.operation, perf.peer
-                found[key] += perf.sn, perf.size, perf.us, where.dump_timestamp_us, ended
+                self.skipped[_FOREIGN] += 1
+                continue
+            # Most lines carry on the stream of the line before, and comparing beats hashing.
+            if not (
+                line.header == header
+                and perf.operation == operation
+                and where.hostname == host
+                and where.pid == pid
+                and perf.peer == peer
+            ):
+                header, operation, peer = line.header, perf.operation, perf.peer
+                host, pid = where.hostname, where.pid
+                values = found[host, pid, bytes(header), operation, peer]
+            ended = 0 if perf.event_trace_ts is None else _ended(perf.event_trace_ts)
+            values += perf.sn, perf.size, perf.us, where.dump_timestamp_us, ended
 
-        operations = {}
-        for (host, pid, header, operation, peer), values in found.items():
-            where_in = header.id, header.comm_name, header.rank, header.n_ranks, header.nnodes
-            stream = Stream(host, pid, *where_in, operation, peer)
-            table = np.array(values, np.int64).reshape(-1, 5).T[[0, 0, 1, 2, 3, 4]]
-            if max(stream.rank, peer) < stream.ranks and stream.is_p2p == (peer >= 0):
-                operations[stream] = Rows(table)
+        parts = []
+        for key, values in found.items():
+            table = np.frombuffer(array("q", values), np.int64).reshape(-1, 5).T[[0, 0, 1, 2, 3, 4]]
+            if stream := _stream(*key):
+                parts.append({stream: Rows(table)})
             else:
-                self.skipped["a rank outside its communicator"] += table.shape[1]
+                self.skipped["a header that names no rank of a communicator"] += table.shape[1]
+        operations = merge(parts)
+        self.skipped["a repeat of another"] += sum(map(count, parts)) - count(operations)
         self._number_transfers({s: rows for s, rows in operations.items() if s.is_p2p})
         return operations
 
@@ -127,9 +139,8 @@ class LogDecoder:
             try:
                 if line := line.strip(b" \t\0"):
                     parsed.append(_DECODER.decode(line))
-            except _FAILURES:
-                whole = line.startswith(b"{") and line.endswith(b"}")
-                self.skipped["not an Inspector record" if whole else "cut off, or not JSON"] += 1
+            except _FAILURES as error:
+                self.skipped[_reason(error)] += 1
         return parsed
 
     def _number_transfers(self, transfers: dict[Stream, Rows]) -> None:
@@ -141,6 +152,30 @@ class LogDecoder:
             unlogged = rows.sequence.max() - self._transfers[stream.communicator, stream.rank]
             countable = unlogged <= _MAX_UNLOGGED_P2P
             rows.ordinal[:] = first + np.arange(len(rows)) if countable else -1
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return "cut off, nested too deeply, or not JSON"
+    if "_timing_source`" in str(error):
+        return "timed on the CPU, which covers only the enqueue"
+    return (
+        "an impossible size, as Inspector writes for uint8"
+        if "_size_bytes`" in str(error)
+        else _FOREIGN
+    )
+
+
+def _stream(host: str, pid: int, raw_header: bytes, operation: str, peer: int) -> Stream | None:
+    try:
+        header = json.decode(raw_header, type=_Header)
+    except _FAILURES:
+        return None
+    place = header.id, header.comm_name, header.rank, header.n_ranks, header.nnodes
+    stream = Stream(host, pid, *place, operation, peer)
+    return (
+        stream if max(stream.rank, peer) < stream.ranks and stream.is_p2p == (peer >= 0) else None
+    )
 
 
 def _ended(trace: _Trace) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -136,6 +136,28 @@ def build_timeline(operations: Operations) -> Timeline | None:
     )
 
 
+def common_part(timeline: Timeline) -> Timeline:
+    """The steps that every process has logged. Live, their latest dumps come at different times."""
+    logged = np.zeros((len(timeline.processes), len(timeline.steps)), bool)
+    for meeting in timeline.meetings:
+        logged[meeting.members] |= ~np.isnan(meeting.time_ms)
+    logged = logged[logged.any(axis=1)]
+    # The last step may be only partly there.
+    stop = len(timeline.steps) - 1 - logged[:, ::-1].argmax(axis=1).max()
+    kept = slice(logged.argmax(axis=1).max(), stop)
+    meetings = (
+        replace(m, time_ms=m.time_ms[:, kept], transfer_ms=m.transfer_ms[kept], whole=m.whole[kept])
+        for m in timeline.meetings
+    )
+    return replace(
+        timeline,
+        meetings=tuple(meetings),
+        steps=timeline.steps[kept],
+        began_us=timeline.began_us[kept],
+        ended_us=timeline.ended_us[kept],
+    )
+
+
 def _meetings(
     exchanges: Exchanges, columns: Integers, width: int, rate: float, index: dict[Process, int]
 ) -> Iterator[Meeting]:
@@ -188,7 +210,8 @@ def _means_of_runs(values: Floats, starts: Integers) -> Floats:
 
 
 def _size_classes(size_bytes: Integers) -> Integers:
-    return np.rint(np.log2(np.maximum(size_bytes, 1)) * _SIZE_CLASSES_PER_DOUBLING).astype(np.int64)
+    doublings = np.log2(np.maximum(size_bytes, 1))
+    return np.asarray(np.rint(doublings * _SIZE_CLASSES_PER_DOUBLING), np.int64)
 
 
 def _dump_interval_us(own: Operations) -> float:

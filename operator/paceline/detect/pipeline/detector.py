@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 
 from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.baseline import fits, learn
-from paceline.detect.suspects import Suspect, suspects
-from paceline.telemetry.history import Window
+from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.pipeline.baseline import fits, learn
+from paceline.detect.pipeline.suspects import Suspect, suspects
+from paceline.telemetry.history import Window, typical_step_ms
 from paceline.telemetry.steps import Step
 
 # Shares of the slowdown threshold that one suspect must cost. The gap keeps findings steady.
@@ -19,19 +19,7 @@ _CLOSES_AT = 0.25
 _RESTATED_AT = 0.25
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    baseline: Baseline | None
-    findings: tuple[Finding, ...] = ()
-    judged: bool = False
-    """False while there is too little to go on."""
-    slow_at_times: bool = False
-    """Whether any judged step was slow under the job's own plan."""
-    slow_throughout: bool = False
-    """Whether all were, and the step before too. A fault's first step is too mixed to place."""
-
-
-def diagnose(
+def diagnose_pipeline(
     window: Window,
     baseline: Baseline | None,
     known: tuple[Finding, ...],
@@ -71,7 +59,7 @@ def diagnose(
     return Diagnosis(
         baseline,
         tuple(sorted(findings, key=lambda finding: finding.identity)),
-        judged=True,
+        step_ms=typical_step_ms(recent),
         slow_at_times=any(slow_unaided[-len(recent) :]),
         slow_throughout=all(slow_unaided),
     )

@@ -1,0 +1,40 @@
+"""The agent's Prometheus metrics. No label holds anything that a pod can choose."""
+
+from collections.abc import Mapping, Sequence
+
+from prometheus_client import Counter, Gauge
+
+from paceline.telemetry.counters import Port, Trouble
+from paceline.wire.reports import Symptom
+
+PODS = Gauge("paceline_agent_pods", "Training pods on this node.")
+REPORTS = Counter("paceline_agent_reports", "Reports, `delivered` or `failed`.", ["result"])
+LINES = Counter("paceline_agent_lines", "Lines of telemetry, `used` or `skipped`.", ["result"])
+for _counter, _results in (REPORTS, ("delivered", "failed")), (LINES, ("used", "skipped")):
+    for _result in _results:
+        _counter.labels(_result)
+
+_TRAFFIC = Gauge("paceline_port_bytes_per_second", "Recent traffic.", ["port", "direction"])
+_RATE = Gauge("paceline_port_rate_gbps", "The link's rate.", ["port"])
+_TROUBLE = Gauge(
+    "paceline_port_trouble", "1 while a busy port shows signs of it, else 0.", ["port", "trouble"]
+)
+_SATURATED = Gauge(
+    "paceline_port_saturated_counters", "Counters stuck at their highest value.", ["port"]
+)
+
+
+def show_ports(
+    ports: Sequence[Port], rates: Mapping[str, tuple[float, float]], symptoms: Sequence[Symptom]
+) -> None:
+    for gauge in _TRAFFIC, _RATE, _TROUBLE, _SATURATED:
+        gauge.clear()
+    shown = {(symptom.port, symptom.trouble) for symptom in symptoms}
+    for port in ports:
+        for direction, rate in zip(("tx", "rx"), rates[port.name], strict=True):
+            _TRAFFIC.labels(port.name, direction).set(rate)
+        for trouble in Trouble:
+            _TROUBLE.labels(port.name, trouble).set((port.name, trouble) in shown)
+        _SATURATED.labels(port.name).set(len(port.saturated))
+        if port.rate_gbps:
+            _RATE.labels(port.name).set(port.rate_gbps)

@@ -1,0 +1,1 @@
+"""Reads the node's RDMA ports and network interfaces."""

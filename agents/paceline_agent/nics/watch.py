@@ -1,0 +1,60 @@
+"""Keeps the last few readings of every port, and says what they are a sign of."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from paceline.telemetry.counters import Port, bytes_per_second, symptoms
+from paceline.wire.reports import Symptom
+from paceline_agent import metrics
+from paceline_agent.nics.interfaces import interfaces
+from paceline_agent.nics.sysfs import SYSFS, rdma_ports
+
+log = logging.getLogger(__name__)
+
+_READING_EVERY_S, _READINGS_KEPT = 2.0, 6
+_MAX_SYMPTOMS = 32
+
+
+def all_ports(sysfs: Path = SYSFS) -> list[Port]:
+    """An RDMA port takes in the statistics of its interface, where its pauses are counted."""
+    plain, ports = {port.device: port for port in interfaces()}, []
+    for port, names in rdma_ports(sysfs):
+        for interface in filter(None, (plain.pop(name, None) for name in names)):
+            port = replace(port, counters={**interface.counters, **port.counters})
+        ports.append(port)
+    return [*ports, *plain.values()]
+
+
+class PortWatch:
+    def __init__(self, read: Callable[[], list[Port]] = all_ports) -> None:
+        self._read = read
+        self._readings: deque[tuple[float, list[Port]]] = deque(maxlen=_READINGS_KEPT)
+        self._best_gbps: dict[str, float] = {}
+        self._symptoms: list[Symptom] = []
+        self._warned = False
+
+    def symptoms(self) -> list[Symptom]:
+        now = time.monotonic()
+        if self._readings and now - self._readings[-1][0] < _READING_EVERY_S:
+            return self._symptoms
+        try:
+            ports = self._read()
+        except Exception as error:  # no driver's quirk may stop the job's own telemetry
+            if not self._warned:
+                log.warning("Cannot read the NICs' counters: %s", error)
+            self._warned, ports = True, []
+        self._readings.append((now, ports))
+        for port in ports:
+            self._best_gbps[port.name] = max(port.rate_gbps or 0, self._best_gbps.get(port.name, 0))
+
+        then, before = self._readings[0]
+        if now > then:
+            self._symptoms = symptoms(before, ports, now - then, self._best_gbps)[:_MAX_SYMPTOMS]
+            earlier = {port.name: port for port in before}
+            rates = {p.name: bytes_per_second(earlier.get(p.name, p), p, now - then) for p in ports}
+            metrics.show_ports(ports, rates, self._symptoms)
+        return self._symptoms

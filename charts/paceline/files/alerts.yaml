@@ -1,0 +1,47 @@
+groups:
+  - name: paceline
+    rules:
+      - alert: PacelineJobHangs
+        expr: max by (namespace, trainingjob, node) (paceline_job_finding_cost_seconds{kind="Hang"})
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} stands still."
+          description: "See: kubectl -n {{ $labels.namespace }} describe tjob {{ $labels.trainingjob }}"
+      - alert: PacelineJobDegraded
+        expr: max by (namespace, trainingjob) (paceline_job_health{health="Degraded"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} is slow, and nothing repairs it."
+          description: "See: kubectl -n {{ $labels.namespace }} describe tjob {{ $labels.trainingjob }}"
+      - alert: PacelineTelemetryLost
+        # A job that never sent any has no baseline, and raises nothing.
+        expr: >-
+          max by (namespace, trainingjob) (paceline_job_health{health="Unknown"}) == 1
+          and on (namespace, trainingjob) paceline_job_baseline_step_seconds
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has gone silent."
+          description: The job may hang, or an agent on one of its nodes may be down.
+      - alert: PacelineLinkFailing
+        expr: max by (agent_node, port, trouble) (paceline_port_trouble{trouble=~"bad cable|down-trained link"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.port }} on {{ $labels.agent_node }} shows signs of a {{ $labels.trouble }}."
+          description: Run `paceline-agent nics` in that node's agent.
+      - alert: PacelineAgentCannotReport
+        expr: sum by (agent_node) (rate(paceline_agent_reports_total{result="failed"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.agent_node }} cannot reach the operator."
+          description: Its log says why.
+      - alert: PacelineOperatorDown
+        expr: absent(paceline_reconcile_errors_total)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Paceline's operator is not being scraped.
+          description: Running jobs train on, but none is started, restarted or repaired.

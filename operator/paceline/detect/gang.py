@@ -1,0 +1,133 @@
+"""Runs the collective detector on a live job, and carries its findings on from look to look."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from statistics import median
+
+import numpy as np
+
+from paceline.api.diagnosis import Baseline, Finding, FindingKind
+from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.collective import Fault, Verdict, find_faults
+from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.ports import with_port
+from paceline.telemetry.gang import GangWindow
+from paceline.telemetry.history import patience
+from paceline.telemetry.nccl.attempts import split_attempts
+from paceline.telemetry.nccl.timeline import Timeline, build_timeline, common_part
+
+_LEARNING_STEPS = 12
+_LAG_STEPS = 4
+"""A slow job is not called unexplained before the detector has had this many more to go on."""
+_CLEARLY_FASTER = 0.95
+_RESTATED_AT = 0.25
+_KINDS_STORED, _PLACES_STORED, _PAST_STORED = 32, 16, 5
+
+
+def diagnose_gang(
+    gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec, now: datetime
+) -> Diagnosis:
+    timeline = _current_timeline(gang)
+    steps_ms = _recent_steps_ms(gang, timeline)[-policy.persistence.steps - _LAG_STEPS :]
+    usual_ms = median(steps_ms[-policy.persistence.steps :]) if steps_ms else 0
+    if gang.last_heard is None or now - gang.last_heard > patience(usual_ms):
+        return before
+    if timeline is None or len(timeline.steps) < _LEARNING_STEPS or not steps_ms:
+        return replace(before, heard=True)
+
+    stored = before.baseline
+    verdict = find_faults(timeline, policy, stored.operation_ms if stored else None)
+    baseline = _better_baseline(stored, verdict)
+    slow = [ms >= baseline.step_ms * (1 + policy.slowdown_share) for ms in steps_ms]
+    seen = [_finding(with_port(fault, gang), timeline, gang, now) for fault in verdict.faults]
+
+    findings = [_carried_on(f, before.findings) for f in seen if f.last_step is None]
+    if not findings and all(slow[-policy.persistence.steps :]):
+        # The healthy steps have left the window, or this operator never saw them.
+        findings = list(before.findings)
+    ended = [_carried_on(f, before.findings) for f in seen if f.last_step is not None]
+    return Diagnosis(
+        baseline,
+        tuple({finding.identity: finding for finding in findings}.values()),
+        _with_newly_ended(before.past, ended),
+        step_ms=usual_ms,
+        slow_at_times=any(slow[-policy.persistence.steps :]),
+        slow_throughout=all(slow),
+    )
+
+
+def _current_timeline(gang: GangWindow) -> Timeline | None:
+    """Communicators that were rebuilt inside the pods start a new one."""
+    attempts = split_attempts(gang.operations)
+    attempts.sort(key=lambda attempt: -max(rows.logged_us[-1] for rows in attempt.values()))
+    return next(map(common_part, filter(None, map(build_timeline, attempts))), None)
+
+
+def _recent_steps_ms(gang: GangWindow, timeline: Timeline | None) -> Sequence[float]:
+    if gang.step_ms or timeline is None or not timeline.tells_time:
+        return gang.step_ms
+    steps = np.maximum(np.diff(timeline.clock_steps), 1e-9)
+    return list(map(float, np.diff(timeline.clock_us) / 1000 / steps))
+
+
+def _better_baseline(known: Baseline | None, verdict: Verdict) -> Baseline:
+    """It never rises, so a lasting fault stays a fault."""
+    if known and (verdict.faults or verdict.healthy_step_ms > _CLEARLY_FASTER * known.step_ms):
+        return known
+    longest = sorted(verdict.healthy_operation_ms.items(), key=lambda kind: -kind[1])
+    return Baseline(
+        step_ms=max(0.001, round(verdict.healthy_step_ms, 3)),
+        operation_ms={kind: round(ms, 3) for kind, ms in longest[:_KINDS_STORED]},
+    )
+
+
+def _finding(fault: Fault, timeline: Timeline, gang: GangWindow, now: datetime) -> Finding:
+    assert fault.span
+    hosts = list(dict.fromkeys(gang.hosts[name] for name in fault.hosts))[:_PLACES_STORED]
+    return Finding(
+        kind=fault.kind,
+        ranks=tuple(gang.ranks[p] for p in fault.processes[:_PLACES_STORED] if p in gang.ranks),
+        pods=tuple(host.pod for host in hosts),
+        nodes=tuple(host.node for host in hosts),
+        port=fault.port,
+        likely=fault.likely or None,
+        loss=fault.loss,
+        first_step=int(timeline.steps[fault.span.start]),
+        last_step=int(timeline.steps[fault.span.stop - 1]) if fault.ended else None,
+        since=now,
+        until=now if fault.ended else None,
+        cost_ms=round(fault.cost_ms),
+        evidence=fault.evidence,
+    )
+
+
+def _carried_on(seen: Finding, known: Sequence[Finding]) -> Finding:
+    """Findings are stored in the job's status, so their figures follow only a real move."""
+    for old in known:
+        # Counters may fall quiet for a moment. That does not make a known place unknown.
+        same_place = old.pods == seen.pods or (old.kind is FindingKind.NETWORK and not seen.pods)
+        if old.kind is seen.kind and same_place:
+            moved = abs(seen.cost_ms - old.cost_ms) > _RESTATED_AT * old.cost_ms
+            surer = bool(seen.pods) and bool(old.likely) and not seen.likely
+            kept = seen if surer or (moved and old.pods == seen.pods) else old
+            return kept.replace(
+                since=old.since,
+                first_step=old.first_step,
+                last_step=seen.last_step,
+                until=seen.until,
+            )
+    return seen
+
+
+def _with_newly_ended(past: tuple[Finding, ...], ended: list[Finding]) -> tuple[Finding, ...]:
+    """An ended fault stays in the window for many looks, and must be recorded once."""
+
+    def recorded(finding: Finding) -> bool:
+        return any(
+            (old.last_step or 0) >= (finding.first_step or 0)
+            and (len(past) == _PAST_STORED or old.kind is finding.kind)
+            for old in past
+        )
+
+    return (*past, *(finding for finding in ended if not recorded(finding)))[-_PAST_STORED:]

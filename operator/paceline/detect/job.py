@@ -1,0 +1,44 @@
+"""Diagnoses a running job from the best telemetry that it has."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from paceline.api.diagnosis import FindingKind
+from paceline.api.job import TrainingJobStatus
+from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.gang import diagnose_gang
+from paceline.detect.hang import find_hang
+from paceline.detect.pipeline.detector import diagnose_pipeline
+from paceline.telemetry.gang import GangWindow
+from paceline.telemetry.history import Window
+
+_REMEMBERED = timedelta(hours=1)
+
+
+def diagnose_job(
+    status: TrainingJobStatus,
+    window: Window | None,
+    gang: GangWindow | None,
+    policy: StragglerPolicySpec,
+    now: datetime,
+) -> Diagnosis:
+    known_hang = next((f for f in status.findings if f.kind is FindingKind.HANG), None)
+    known = tuple(finding for finding in status.findings if finding is not known_hang)
+    past = tuple(f for f in status.past_findings if now - (f.until or f.since) < _REMEMBERED)
+    was_a_pipeline = bool(status.baseline and status.baseline.forward_ms)
+
+    diagnosis = Diagnosis(status.baseline, known, past, heard=False)
+    if window and (window.steps[-1].pipeline or not gang):
+        diagnosis = diagnose_pipeline(window, status.baseline, known, policy, now)
+    elif gang and not was_a_pipeline:
+        diagnosis = diagnose_gang(gang, diagnosis, policy, now)
+
+    if hang := gang and find_hang(gang, known_hang, policy, now):
+        return replace(diagnosis, findings=(hang, *diagnosis.findings), heard=True, step_ms=None)
+    if diagnosis.heard:
+        return diagnosis
+    # Silence proves nothing, so findings stay. Only those that a remedy may rest on stay for good.
+    since = (c.last_transition_time for c in status.conditions if c.reason == "NoTelemetry")
+    expired = now - next(since, now) > _REMEMBERED and not was_a_pipeline
+    return replace(diagnosis, findings=() if expired else status.findings)

@@ -1,0 +1,1 @@
+"""Finds faults in a pipeline that times its own operations and links."""

@@ -1,0 +1,47 @@
+"""Joins slow transfers with NIC counters. A counter can place a fault, but never raises one."""
+
+from dataclasses import replace
+from statistics import median
+
+from paceline.api.diagnosis import FindingKind
+from paceline.detect.collective import Fault
+from paceline.telemetry.gang import GangWindow
+from paceline.wire.reports import Symptom
+
+_STANDS_OUT = 10
+"""Pauses and congestion marks are normal under load, so a node is compared with the others."""
+
+
+def with_port(fault: Fault, gang: GangWindow) -> Fault:
+    if fault.kind is not FindingKind.NETWORK or fault.ended:
+        return fault
+    involved = {gang.hosts[name].node for name in fault.involved_hosts} & gang.symptoms.keys()
+    ends = {gang.hosts[name].node for name in fault.hosts}
+    odd = {node: found for node in ends or involved if (found := _odd_one(node, involved, gang))}
+    if len(odd) != 1:
+        return fault
+
+    ((node, symptom),) = odd.items()
+    on_node = {
+        stream.process
+        for stream in gang.operations
+        if stream.host in fault.involved_hosts and gang.hosts[stream.host].node == node
+    }
+    return replace(
+        fault,
+        processes=fault.processes or tuple(sorted(on_node)),
+        likely=False,
+        port=f"{node}/{symptom.port}",
+        evidence=f"{fault.evidence}; {symptom.port} on {node} shows {symptom.evidence}",
+    )
+
+
+def _odd_one(node: str, involved: set[str], gang: GangWindow) -> Symptom | None:
+    def rate(other: str, counter: str) -> float:
+        return max((s.per_second for s in gang.symptoms[other] if s.counter == counter), default=0)
+
+    for symptom in gang.symptoms.get(node, ()):
+        others = [rate(other, symptom.counter) for other in involved - {node}]
+        if others and symptom.per_second > _STANDS_OUT * median(others):
+            return symptom
+    return None

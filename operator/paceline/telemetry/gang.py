@@ -1,0 +1,159 @@
+"""The recent telemetry of a job that is only watched: Inspector's operations, and pulses."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import numpy as np
+
+from paceline.telemetry.codec import unpack
+from paceline.telemetry.history import Host
+from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, count, merge
+from paceline.wire.records import Pulse
+from paceline.wire.reports import PodReport, Symptom
+
+KEPT_OPERATIONS = 4096
+"""For each process. The oldest go first, so it bounds the steps that can be compared."""
+KEPT_PULSES = 256
+_MAX_PROCESSES_A_POD, _MAX_STREAMS_A_PROCESS = 64, 256
+_AGENT_SILENCE = timedelta(seconds=10)
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A rank's latest pulse."""
+
+    pulse: Pulse
+    host: Host
+    at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class GangWindow:
+    operations: Operations
+    """From Inspector; or, without it, each step's gradient sync as one operation."""
+    hosts: Mapping[str, Host]
+    """For each name that stands for a host in the operations."""
+    ranks: Mapping[Process, int]
+    step_ms: tuple[float, ...]
+    """From pulses, oldest first."""
+    pulses: tuple[Heard, ...]
+    last_heard: datetime | None
+    """From the pod that has been silent longest. None if one has never been heard."""
+    watched_pods: frozenset[str]
+    """Those whose agents are reporting, so that their silence is their own."""
+    symptoms: Mapping[str, Sequence[Symptom]]
+    """By node."""
+
+
+class GangHistory:
+    def __init__(self) -> None:
+        self._operations: dict[Process, Operations] = {}
+        self._hosts: dict[str, Host] = {}
+        self._processes: defaultdict[str, set[Process]] = defaultdict(set)
+        self._shape: tuple[str, int] | None = None
+        self._pulses: dict[int, Heard] = {}
+        self._steps: defaultdict[int, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
+        self._heard: dict[str, datetime] = {}
+        self._reported: dict[Host, tuple[datetime, Sequence[Symptom]]] = {}
+
+    def add(self, report: PodReport, symptoms: Sequence[Symptom], host: Host, now: datetime) -> int:
+        """Returns how many of its parts were unsound, or over a limit."""
+        self._reported[host] = now, symptoms
+        if report.pulses or report.operations:
+            self._heard[host.pod] = now
+        dropped, arrived = 0, defaultdict(list)
+        for part in report.operations:
+            try:
+                ((stream, rows),) = unpack(part).items()
+            except ValueError:
+                dropped += 1
+                continue
+            # The pod's name comes first: a hostname is only the pod's own word.
+            stream = stream._replace(host=f"{host.pod}/{stream.host}")
+            arrived[stream.process].append({stream: rows})
+        for process, parts in arrived.items():
+            if self._admit(process, host):
+                merged = merge([self._operations.get(process, {}), *parts])
+                self._operations[process] = _latest(merged)
+            else:
+                dropped += len(parts)
+        return dropped + sum(not self._add_pulse(pulse, host, now) for pulse in report.pulses)
+
+    def window(self, pods: int, now: datetime) -> GangWindow | None:
+        """None if the job has sent nothing of either sort."""
+        if not self._heard:
+            return None
+        operations = {s: rows for own in self._operations.values() for s, rows in own.items()}
+        ranks = _ranks_in_world(operations)
+        by_pid = {(heard.host.pod, heard.pulse.pid): rank for rank, heard in self._pulses.items()}
+        operations = operations or self._gradient_syncs(pods)
+        for process in {stream.process for stream in operations}:
+            if (rank := by_pid.get((self._hosts[process.host].pod, process.pid))) is not None:
+                ranks[process] = rank
+        fresh = {h: seen for h, (at, seen) in self._reported.items() if now - at <= _AGENT_SILENCE}
+        return GangWindow(
+            operations=operations,
+            hosts=dict(self._hosts),
+            ranks=ranks,
+            step_ms=tuple(pulse.step_ms or 0 for pulse in self._steps.get(0, ())),
+            pulses=tuple(self._pulses.values()),
+            last_heard=min(self._heard.values()) if len(self._heard) >= pods else None,
+            watched_pods=frozenset(host.pod for host in fresh),
+            symptoms={host.node: symptoms for host, symptoms in fresh.items()},
+        )
+
+    def _admit(self, process: Process, host: Host) -> bool:
+        known = self._processes[host.pod]
+        if process not in known and len(known) >= _MAX_PROCESSES_A_POD:
+            return False
+        known.add(process)
+        self._hosts[process.host] = host
+        return True
+
+    def _add_pulse(self, pulse: Pulse, host: Host, now: datetime) -> bool:
+        if self._shape != (shape := (pulse.run, pulse.world_size)):
+            self._shape = shape
+            self._pulses.clear()
+            self._steps.clear()
+        of_this_pod = (heard.host == host for heard in self._pulses.values())
+        if pulse.rank not in self._pulses and sum(of_this_pod) >= _MAX_PROCESSES_A_POD:
+            return False
+        self._hosts[host.pod] = host
+        self._pulses[pulse.rank] = Heard(pulse, host, now)
+        steps = self._steps[pulse.rank]
+        if pulse.step_ms is not None and (not steps or pulse.steps_done > steps[-1].steps_done):
+            steps.append(pulse)
+        return True
+
+    def _gradient_syncs(self, pods: int) -> dict[Stream, Rows]:
+        operations = {}
+        for rank, steps in self._steps.items():
+            if steps:
+                heard = self._pulses[rank]
+                place = "world", "observed", rank, heard.pulse.world_size, pods
+                stream = Stream(heard.host.pod, heard.pulse.pid, *place, "Gradient sync")
+                numbers = np.array([pulse.steps_done - 1 for pulse in steps])
+                times_us = 1000 * np.array([(p.sync_ms or 0, p.step_ms or 0) for p in steps]).T
+                ended = 1 + np.cumsum(times_us[1] * np.diff(numbers, prepend=numbers[0] - 1))
+                columns = numbers, numbers, 0 * numbers, times_us[0], ended, ended
+                operations[stream] = Rows(np.array(columns).astype(np.int64))
+        return operations
+
+
+def _latest(own: Operations) -> Operations:
+    """Cut at one moment, so that all of a process's streams cover the same steps."""
+    if count(own) <= KEPT_OPERATIONS and len(own) <= _MAX_STREAMS_A_PROCESS:
+        return own
+    times = np.sort(np.concatenate([rows.logged_us for rows in own.values()]))
+    cut = times[-KEPT_OPERATIONS:][0]
+    kept = {stream: rows[rows.logged_us >= cut][-KEPT_OPERATIONS:] for stream, rows in own.items()}
+    busiest = sorted(kept, key=lambda stream: -len(kept[stream]))[:_MAX_STREAMS_A_PROCESS]
+    return {stream: kept[stream] for stream in busiest if len(kept[stream])}
+
+
+def _ranks_in_world(operations: Operations) -> dict[Process, int]:
+    """Inspector has no global rank, but a communicator of all processes is numbered like one."""
+    world = len({stream.process for stream in operations})
+    return {stream.process: stream.rank for stream in operations if stream.ranks == world}

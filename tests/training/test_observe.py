@@ -1,0 +1,131 @@
+import time
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline.telemetry.codec import decode_pulse
+from paceline_lab.host import wait_until
+from paceline_torch import _heart, _observe, observe
+from ranks import WIDTH, CheckedTraining, plain_layers
+
+PAUSE_MS = 100
+
+
+def pulses(gang, rank):
+    file = gang.folder / f"rank-{rank}.pulses.jsonl"
+    return list(map(decode_pulse, file.read_bytes().splitlines())) if file.exists() else []
+
+
+def train(wrap, steps, before_step=lambda step: None):
+    model = wrap(plain_layers(0))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    observe(optimizer)
+    for step in range(steps):
+        before_step(step)
+        model(torch.ones(2, WIDTH)).sum().backward()
+        optimizer.step()
+
+
+def test_under_ddp_every_rank_has_the_step_time_and_only_the_late_one_does_not_wait(gang):
+    def work(rank):
+        train(DistributedDataParallel, 6, lambda _: time.sleep(PAUSE_MS / 1000 * (rank == 1)))
+
+    gang.run(work)
+
+    timed = [[pulse for pulse in pulses(gang, rank) if pulse.step_ms] for rank in range(3)]
+    assert [[pulse.steps_done for pulse in own] for own in timed] == [[2, 3, 4, 5, 6]] * 3
+    assert all(median(pulse.step_ms for pulse in own) > 0.9 * PAUSE_MS for own in timed)
+    waits = [median(pulse.sync_ms for pulse in own) > PAUSE_MS / 2 for own in timed]
+    assert waits == [True, False, True]
+
+
+def test_under_fsdp_there_are_step_times_and_no_claim_about_waiting(gang):
+    gang.run(lambda _: train(fully_shard, 3))
+
+    assert [(p.steps_done, p.sync_ms) for p in pulses(gang, 0) if p.step_ms] == [
+        (2, None),
+        (3, None),
+    ]
+
+
+def test_beside_a_pipeline_it_changes_no_gradient_and_claims_no_waiting(gang):
+    def work(_):
+        training = CheckedTraining()
+        observe(SimpleNamespace(optimizer=torch.optim.SGD(training.part.parameters(), lr=0)))
+        training.run(3)
+
+    gang.run(work)
+
+    assert all(step.pipeline for step in gang.steps())
+
+
+def test_a_stuck_rank_keeps_its_pulse_and_is_behind_in_collectives(gang, monkeypatch):
+    monkeypatch.setattr(_heart, "BEAT_S", 0.05)
+
+    def stalled():
+        latest = [own[-1] for rank in range(3) if (own := pulses(gang, rank))]
+        return len(latest) == 3 and all(pulse.stalled_s > 0.2 for pulse in latest) and latest
+
+    def work(rank):
+        seen = []
+
+        def get_stuck(step):
+            if (rank, step) == (2, 3):
+                seen.extend(pulse.collectives for pulse in wait_until("all stall", stalled, 30))
+
+        train(DistributedDataParallel, 4, get_stuck)
+        return seen
+
+    first, second, stuck = gang.run(work)[2]
+
+    assert first == second > stuck
+
+
+def test_a_step_is_reported_only_when_the_device_has_reached_it_and_nothing_waits(
+    gang, monkeypatch
+):
+    """With a stand-in for CUDA's events, which have no way to wait."""
+    device = SimpleNamespace(caught_up=False)
+
+    class LaggingMark:
+        reached = property(lambda _: device.caught_up)
+
+        def __init__(self, _):
+            pass
+
+        def ms_since(self, _):
+            return 7.0
+
+    monkeypatch.setattr(_observe, "Mark", LaggingMark)
+
+    def work(_):
+        def catch_up(step):
+            assert pulses(gang, 0) == []
+            device.caught_up = step == 3
+
+        train(lambda model: model, 4, catch_up)
+
+    gang.run(work, ranks=1)
+
+    assert [pulse.step_ms for pulse in pulses(gang, 0)] == [None, 7, 7, 7]
+
+
+def test_outside_a_training_job_it_does_nothing(gang):
+    gang.environment.clear()
+
+    def work(_):
+        optimizer = torch.optim.SGD(plain_layers(0).parameters())
+        observe(optimizer)
+        return len(optimizer._optimizer_step_pre_hooks), dist.get_rank()
+
+    assert gang.run(work, ranks=1) == [(0, 0)]
+
+
+def test_anything_but_an_optimizer_is_an_error():
+    with pytest.raises(TypeError, match="takes a torch optimizer, not Linear"):
+        observe(torch.nn.Linear(1, 1))

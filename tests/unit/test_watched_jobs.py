@@ -1,0 +1,179 @@
+"""The live loop for jobs that are only watched, from agents' reports to the job's status."""
+
+from datetime import timedelta
+
+import pytest
+
+from builders import NOW, training_job
+from captures import TRUTH, logs_of
+from paceline.api.policy import StragglerPolicySpec
+from paceline.policy.assessment import assess
+from paceline.policy.story import job_notices
+from paceline.telemetry import gang
+from paceline.telemetry.codec import decode_report, encode_report
+from paceline.telemetry.history import Host
+from paceline.telemetry.nccl.json_lines import LogDecoder
+from paceline.telemetry.summary import PodTelemetry, summarize
+from paceline.wire.records import Pulse
+from paceline.wire.reports import PodReport, StreamReport, Symptom
+
+
+class WatchedJob:
+    def __init__(self, pods=4):
+        self.job = training_job(status={"phase": "Running"}, nodes=pods)
+        self.history, self.now, self.story = gang.GangHistory(), NOW, []
+        self.step, self.symptoms = 0, {}
+
+    @property
+    def status(self):
+        return self.job.status
+
+    @property
+    def places(self):
+        return [(finding.kind, *finding.nodes) for finding in self.status.findings]
+
+    def report(self, node, budget=10**6, **telemetry):
+        summary = summarize({"uid": PodTelemetry(**telemetry)}, self.symptoms.get(node, ()), budget)
+        body = encode_report(summary)
+        assert len(body) <= budget
+        sent = decode_report(body)
+        self.history.add(sent.pods[0], sent.symptoms, Host(f"pod{node}", f"node{node}"), self.now)
+
+    def look(self, seconds=1):
+        window = self.history.window(self.job.spec.nodes, self.now)
+        status = assess(self.job, None, StragglerPolicySpec(), [], self.now, window).status
+        self.story += [notice.reason for notice in job_notices(self.status, status)]
+        self.job, self.now = self.job.replace(status=status), self.now + timedelta(seconds=seconds)
+        return self
+
+    def pulse(self, rank, **news):
+        pulse = Pulse(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
+        self.report(rank, pulses=[pulse])
+
+    def train(self, steps, syncs=(10, 10, 10, 10)):
+        for _ in range(steps):
+            self.step += 1
+            for rank, ms in enumerate(syncs):
+                self.pulse(rank, step_ms=200 + max(syncs), sync_ms=ms)
+            self.look()
+        return self
+
+    def stall(self, seconds, silent=(), unreported=(), **by_rank):
+        for stalled_s in range(0, seconds, 2):
+            for rank in set(range(4)) - set(unreported):
+                news = {"collectives": 9, "stalled_s": stalled_s} | by_rank.get(f"rank{rank}", {})
+                self.report(rank) if rank in silent else self.pulse(rank, **news)
+            self.look(seconds=2)
+        return self
+
+
+@pytest.fixture
+def job():
+    job = WatchedJob().train(20)
+    assert job.status.health == "Healthy"
+    return job
+
+
+@pytest.mark.parametrize("capture", [c for c, (_, steps) in TRUTH.items() if "prom" not in c])
+def test_a_capture_that_arrives_unevenly_tells_one_story(capture):
+    job, logs = WatchedJob(), [log.splitlines(keepends=True) for log in logs_of(capture).values()]
+    decoders, done = [LogDecoder() for _ in logs], [0] * 4
+    for turn in range(1, 44):
+        node = turn % 4
+        until = len(logs[node]) * turn // 40
+        job.report(node, operations=decoders[node].decode(b"".join(logs[node][done[node] : until])))
+        done[node] = until
+        job.look()
+
+    said = [(f.kind, list(f.nodes)) for f in (*job.status.past_findings, *job.status.findings)]
+    assert said == [TRUTH[capture][0]] * bool(TRUTH[capture][0])
+    assert sum(reason.startswith("Slow") for reason in job.story) == len(said)
+
+
+@pytest.mark.parametrize(("budget", "thinned"), [(10**6, False), (16_000, True)])
+def test_one_pod_may_hold_all_ranks_and_a_tight_budget_keeps_them_comparable(budget, thinned):
+    job = WatchedJob(pods=1)
+    for log in logs_of("st-230-late-verbose").values():
+        job.report(0, budget, operations=LogDecoder().decode(log))
+
+    (finding,) = job.look().status.past_findings
+    assert (finding.kind, finding.ranks, bool(finding.likely)) == ("Compute", (2,), thinned)
+
+
+def test_a_finding_opens_closes_and_is_then_forgotten(job):
+    (finding,) = job.train(6, (110, 10, 110, 110)).status.findings
+    assert (finding.ranks, finding.pods, finding.cost_ms) == ((1,), ("pod1",), 100)
+
+    assert job.train(6).story == ["BaselineLearned", "SlowCompute", "RemedyDeclined", "Recovered"]
+    assert [past.identity for past in job.status.past_findings] == [finding.identity]
+
+    job.now += timedelta(hours=2)
+    assert job.look().status.past_findings == ()
+
+
+@pytest.mark.parametrize("syncs", [(110, 10, 110, 110), (110,) * 4], ids=["a rank", "a link"])
+def test_a_lasting_fault_outlives_the_window_and_the_operator(job, syncs, monkeypatch):
+    monkeypatch.setattr(gang, "KEPT_PULSES", 24)
+    before = job.train(6, syncs).status
+    job.history = gang.GangHistory()
+
+    after = job.train(40, syncs).status
+
+    assert (after.health, after.baseline) == ("Degraded", before.baseline)
+    assert [f.identity for f in after.findings] == [f.identity for f in before.findings]
+    assert job.train(8).status.health == "Healthy"
+
+
+def pauses(per_second):
+    facts = {"trouble": "congestion", "counter": "rx_pause", "evidence": "pauses"}
+    return [Symptom(port="mlx5_0:1", per_second=per_second, **facts)]
+
+
+def test_a_counter_raises_nothing_but_places_slow_transfers(job):
+    job.symptoms = {0: pauses(20), 1: pauses(30), 2: pauses(5000)}
+    assert job.train(6).places == []
+
+    assert job.train(6, (110,) * 4).places == [("Network", "node2")]
+    assert job.status.findings[0].port == "node2/mlx5_0:1"
+
+
+def test_a_counter_that_moves_on_all_nodes_places_nothing(job):
+    job.symptoms = {node: pauses(1000 + node) for node in range(4)}
+
+    assert job.train(6, (110,) * 4).places == [("Network",)]
+
+
+def test_a_frozen_rank_is_named_and_let_go(job):
+    assert job.stall(30, silent=[3]).places == [("Hang", "node3")]
+    assert job.status.health == "Degraded"
+    assert job.train(5).places == []
+
+
+def test_a_live_rank_that_never_joins_a_collective_is_named_after_the_policys_time(job):
+    assert job.stall(590, rank1={"collectives": 8}).places == []
+    assert job.stall(610, rank1={"collectives": 8}).places == [("Hang", "node1")]
+
+
+def test_a_dead_agent_during_a_pause_is_unknown_and_no_hang(job):
+    assert job.stall(60, unreported=[3]).places == []
+    assert job.status.health == "Unknown"
+
+
+def test_ranks_that_have_finished_are_not_frozen(job):
+    job.pulse(3, exited=True)
+
+    assert job.stall(60, silent=[3]).places == []
+
+
+def test_memory_is_bounded_and_a_misshapen_table_is_dropped():
+    def part(pid, columns):
+        stream = "host", pid, "comm", "", 0, 2, 2, "AllReduce", -1
+        return StreamReport(stream=stream, columns=columns)
+
+    history, long = gang.GangHistory(), (tuple(range(3 * gang.KEPT_OPERATIONS)),) * 6
+    parts = [part(0, long), part(1, ((1,), (1, 2))), *(part(n, ((1,),) * 6) for n in range(1, 100))]
+
+    dropped = history.add(PodReport(pod_uid="", operations=tuple(parts)), (), Host("p", "n"), NOW)
+
+    kept = history.window(1, NOW).operations
+    assert (dropped, len(kept), max(map(len, kept.values()))) == (37, 64, gang.KEPT_OPERATIONS)
