@@ -122,15 +122,13 @@ def _diagnose(report: Report, operations: Operations, policy: StragglerPolicySpe
 
 def _gaps(attempt: Operations, timeline: Timeline) -> Iterator[str]:
     """What the logs lack that could change a verdict."""
-    missing: dict[str, set[int]] = {}
+    logged: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
     latest: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for stream, rows in attempt.items():
         if not stream.is_p2p:
-            if stream.communicator not in missing:
-                missing[stream.communicator] = set(range(stream.ranks))
-            missing[stream.communicator].discard(stream.rank)
+            logged[stream.communicator, stream.ranks].add(stream.rank)
             latest[stream.communicator, stream.operation][stream.host] = int(rows.sequence[-1])
-    if most := max(map(len, missing.values()), default=0):
+    if most := max((ranks - len(seen) for (_, ranks), seen in logged.items()), default=0):
         yield f"logs are missing for {most} or more ranks, so a culprit may go unnamed"
     short = {
         host

@@ -63,8 +63,13 @@ class Reconciler:
         bodies = cluster[kube.REMEDIATIONS].of_job(job.metadata)
         remediations = [Remediation.model_validate(remediation) for remediation in bodies]
         gang = self._gang.window(job.spec.nodes, now)
-        # A large job takes seconds to judge or plan, which the others must not wait for.
-        outcome = await asyncio.to_thread(assess, job, window, policy, remediations, now, gang)
+        try:
+            # A large job takes seconds to judge or plan, which the others must not wait for.
+            outcome = await asyncio.to_thread(assess, job, window, policy, remediations, now, gang)
+        except Exception:
+            # Telemetry that trips the detector must not hold up the job's own life at every retry.
+            self._history, self._gang = History(), GangHistory()
+            raise
 
         shown = self._step_time_shown
         status = with_step_time(outcome.status, stored.status, outcome.step_ms, shown, now)

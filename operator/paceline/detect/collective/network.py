@@ -30,6 +30,8 @@ class _Slowed:
     members_extra_ms: Floats
     at_onset_ms: Floats
     """The same, in the fault's first step alone."""
+    finishes_later_ms: Floats
+    """Than outside the fault, so that clock differences drop out."""
     whole: bool
 
 
@@ -104,7 +106,10 @@ def _slow_groups(timeline: Timeline, reference: Reference, span: Span) -> list[_
             members = meeting.time_ms[:, span.columns] - reference.time_ms[number][:, None]
             whole = bool(typical(meeting.whole[span.columns]) > 0.5)
             direction = meeting.members[0] if meeting.is_p2p else None
-            slowed = _Slowed(meeting, healthy_ms, extra_ms, typical(members), members[:, 0], whole)
+            later_ms = _finishes_later_ms(meeting, span)
+            slowed = _Slowed(
+                meeting, healthy_ms, extra_ms, typical(members), members[:, 0], later_ms, whole
+            )
             by_group[meeting.group, direction].append(slowed)
 
     groups = [
@@ -124,6 +129,12 @@ def _slow_groups(timeline: Timeline, reference: Reference, span: Span) -> list[_
         return group.extra_ms >= max(beyond_noise, worst_p2p_ms / 3)
 
     return list(filter(worth_naming, groups))
+
+
+def _finishes_later_ms(meeting: Meeting, span: Span) -> Floats:
+    outside = meeting.finish_ms.copy()
+    outside[:, span.columns] = np.nan
+    return (typical(meeting.finish_ms[:, span.columns]) - typical(outside)) * meeting.per_step
 
 
 def _places(timeline: Timeline, groups: list[_Group]) -> list[_Placed]:
@@ -169,10 +180,13 @@ def _place(timeline: Timeline, group: _Group) -> Fault:
 
 
 def _break_in_ring(timeline: Timeline, group: _Group) -> Edge | None:
-    """Ranks that leave each operation as unevenly as they entered show a break only at first."""
+    """Without timestamps, ranks that leave each operation as unevenly as they entered it show a
+    break only in the fault's first step."""
+    finishing = [(slowed.meeting, slowed.finishes_later_ms) for slowed in group.slowed]
     lasting = [(slowed.meeting, slowed.members_extra_ms) for slowed in group.slowed]
     at_onset = [(slowed.meeting, slowed.at_onset_ms) for slowed in group.slowed]
-    edges = filter(None, [slow_edge(timeline, lasting), slow_edge(timeline, at_onset, caution=2)])
+    views = (finishing, 1), (lasting, 1), (at_onset, 2)
+    edges = filter(None, (slow_edge(timeline, times, caution) for times, caution in views))
     return next((edge for edge in edges if edge.jump_ms >= _LEAST_BREAK * group.extra_ms), None)
 
 

@@ -56,15 +56,14 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
     comparable = int(best.sum()) >= _COMPARABLE_STEPS
 
     lateness: Floats = np.zeros(len(timeline.processes))
-    if comparable:
-        sigma = noise(unusual - ranked(unusual, 0.5, axis=0))
-        doubt = 2 * reference_error(sigma, int(np.count_nonzero(best)))
-        lateness = _standing_lateness(timeline, times)
-        lateness[lateness < max(share * step_ms, doubt)] = 0
-
     transfers = _healthy_transfers(timeline, observed, stored, compare=comparable)
     if comparable:
-        by_ring = _less_standing_ring_faults(timeline, times, observed, share * step_ms)
+        sigma = noise(unusual - ranked(unusual, 0.5, axis=0))
+        doubt_ms = 2 * reference_error(sigma, int(best.sum()))
+        lateness = _standing_lateness(timeline, times)
+        lateness[lateness < max(share * step_ms, doubt_ms)] = 0
+        least_ms = max(share * step_ms, _COST_OF_A_BREAK * doubt_ms)
+        by_ring = _less_standing_ring_faults(timeline, times, observed, least_ms)
         transfers = list(map(min, transfers, by_ring))
     transfers = _where_it_matters(timeline, observed, transfers, share * step_ms / 2)
     slow_ms = np.zeros(len(timeline.processes))
@@ -75,7 +74,7 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
 
     lost_ms = float(lateness.max() + slow_ms.max())
     return Reference(
-        steps=int(np.count_nonzero(best)),
+        steps=int(best.sum()),
         step_ms=max(step_ms - lost_ms, 0.05 * step_ms),
         time_ms=ordinary,
         transfer_ms=transfers,

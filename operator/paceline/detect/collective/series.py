@@ -11,6 +11,7 @@ from paceline.telemetry.nccl.operations import Flags, Floats, Integers
 _LONG_WINDOW = 16
 _QUICK_SIGMAS, _LONG_SIGMAS = 3.0, 0.9
 _REFERENCE_SIGMAS = 3.0
+_DOUBTFUL_STEPS = 5
 _NEARLY = 0.6
 
 
@@ -64,6 +65,7 @@ def episodes(
     signal: Floats, threshold: Floats, sigma: float, persistence: int, *, learned_from: int
 ) -> Iterator[Span]:
     """The stretches in which a signal stays up. A noisier one must be higher, or last longer."""
+    sigma *= 1 + _DOUBTFUL_STEPS / len(signal)  # a short log's noise is itself uncertain
     doubt, long = reference_error(sigma, learned_from), max(_LONG_WINDOW, persistence)
     always = np.maximum(_NEARLY * threshold, _QUICK_SIGMAS * sigma + doubt / 2)
     mostly = np.maximum(threshold, _LONG_SIGMAS * sigma + doubt)

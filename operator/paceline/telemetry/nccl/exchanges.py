@@ -20,6 +20,8 @@ class Exchanges:
     size_bytes: Integers
     duration_ms: Floats
     """By stream and instance. NaN where a rank logged nothing."""
+    finish_ms: Floats
+    """How long after the first stream each ended, by their own clocks. Verbose logs only."""
     transfer_ms: Floats
     """What each took once all its ranks were there."""
     whole: Flags
@@ -57,31 +59,36 @@ def _line_up(streams: list[Stream], operations: Operations) -> Exchanges:
     expected = 2 if streams[0].is_p2p else streams[0].ranks
     whole = np.count_nonzero(~np.isnan(durations), axis=0) == expected
 
+    verbose = all(rows.ended_us.all() for rows in members)
+    finishes = np.full((len(streams) * verbose, len(ordinals)), np.nan)
+    if verbose:
+        for position, (rows, place) in enumerate(zip(members, places, strict=True)):
+            finishes[position, place] = rows.ended_us / 1000
+        finishes -= finishes[0].copy()
+
     if streams[0].is_p2p:
         whole &= all(rows.ordinal.min() >= 0 for rows in members)
-        if whole.any() and all(rows.ended_us.all() for rows in members):
-            ends = np.full(durations.shape, np.nan)
-            for position, (rows, place) in enumerate(zip(members, places, strict=True)):
-                ends[position, place] = rows.ended_us / 1000
-            transfers = np.fmax(transfers, _timed_transfers(durations, ends))
+        if verbose and whole.any():
+            transfers = np.fmax(transfers, _timed_transfers(durations, finishes[1]))
         transfers[~whole] = np.nan
     return Exchanges(
         streams=streams,
         ordinals=ordinals,
         size_bytes=sizes,
         duration_ms=durations,
+        finish_ms=finishes,
         transfer_ms=transfers,
         whole=whole,
     )
 
 
-def _timed_transfers(durations: Floats, ends: Floats) -> Floats:
+def _timed_transfers(durations: Floats, receive_ends_later_ms: Floats) -> Floats:
     """A send that fits in the buffers returns at once, so only timestamps show its transfer.
 
     The hosts' clocks may differ, so the quickest transfers are taken as the zero.
     """
-    (sending, receiving), (sent, received) = durations, ends
-    since_send_began = received - (sent - sending)
+    sending, receiving = durations
+    since_send_began = sending + receive_ends_later_ms
     quick, usual = np.nanquantile(since_send_began, [0.1, 0.5])
     # A receive that shares its kernel may seem to end before its send begins.
     since_send_began -= max(quick, min(0, usual))

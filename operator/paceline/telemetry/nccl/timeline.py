@@ -10,6 +10,7 @@ import numpy as np
 from paceline.telemetry.nccl.cadence import SAME_DUMP_US, find_cadence
 from paceline.telemetry.nccl.exchanges import Exchanges, line_up
 from paceline.telemetry.nccl.operations import (
+    Flags,
     Floats,
     Integers,
     Operations,
@@ -40,6 +41,8 @@ class Meeting:
     per_step: float
     time_ms: Floats
     """By member and step; NaN where nothing was logged."""
+    finish_ms: Floats
+    """The same, for when each ended an operation, clock differences included. It may be empty."""
     transfer_ms: Floats
     whole: Floats
     """By step, the share of its operations that every rank logged."""
@@ -145,9 +148,10 @@ def common_part(timeline: Timeline) -> Timeline:
     # The last step may be only partly there.
     stop = len(timeline.steps) - 1 - logged[:, ::-1].argmax(axis=1).max()
     kept = slice(logged.argmax(axis=1).max(), stop)
+    series = "time_ms", "finish_ms", "transfer_ms", "whole"
     meetings = (
-        replace(m, time_ms=m.time_ms[:, kept], transfer_ms=m.transfer_ms[kept], whole=m.whole[kept])
-        for m in timeline.meetings
+        replace(meeting, **{name: getattr(meeting, name)[..., kept] for name in series})
+        for meeting in timeline.meetings
     )
     return replace(
         timeline,
@@ -176,15 +180,10 @@ def _meetings(
         present, starts, counts = np.unique(columns[chosen], return_index=True, return_counts=True)
         per_step = rate * float(np.median(counts / logged[present]))
 
-        values = np.vstack(
-            [
-                exchanges.duration_ms[:, chosen],
-                exchanges.transfer_ms[chosen],
-                exchanges.whole[chosen],
-            ]
+        series = exchanges.duration_ms, exchanges.finish_ms, exchanges.transfer_ms, exchanges.whole
+        time_ms, finish_ms, transfer_ms, whole = (
+            _by_column(values[..., chosen], present, starts, width) for values in series
         )
-        means = np.full((len(values), width), np.nan, np.float32)
-        means[:, present] = _means_of_runs(values, starts)
         yield Meeting(
             group=group,
             operation="Send" if first.is_p2p else first.operation,
@@ -194,19 +193,24 @@ def _meetings(
             members=np.array([index[stream.process] for stream in streams]),
             member_ranks=np.array([stream.rank for stream in streams]),
             per_step=per_step,
-            time_ms=means[:-2] * per_step,
-            transfer_ms=means[-2] * per_step,
-            whole=means[-1],
+            time_ms=time_ms * per_step,
+            finish_ms=finish_ms,
+            transfer_ms=transfer_ms * per_step,
+            whole=whole,
         )
 
 
-def _means_of_runs(values: Floats, starts: Integers) -> Floats:
-    if len(starts) == values.shape[1]:
-        return values
-    known = ~np.isnan(values)
-    sums = np.add.reduceat(np.where(known, values, 0), starts, axis=1)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(sums / np.add.reduceat(known, starts, axis=1, dtype=np.float32))
+def _by_column(values: Floats | Flags, present: Integers, starts: Integers, width: int) -> Floats:
+    """The mean of each run of values, put in its column."""
+    means = np.full((*values.shape[:-1], width), np.nan, np.float32)
+    if len(starts) == values.shape[-1]:
+        means[..., present] = values
+    elif values.size:
+        known = ~np.isnan(values)
+        sums = np.add.reduceat(np.where(known, values, 0), starts, axis=-1, dtype=np.float32)
+        with np.errstate(invalid="ignore"):
+            means[..., present] = sums / np.add.reduceat(known, starts, axis=-1, dtype=np.float32)
+    return means
 
 
 def _size_classes(size_bytes: Integers) -> Integers:
