@@ -1,6 +1,7 @@
 """`paceline analyze` on five million simulated records, beside json.loads and pandas."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -104,7 +105,8 @@ def run_paceline(folder: Path, *flags: str) -> tuple[float, float]:
         process = subprocess.Popen([*command, *flags], stdout=output, stderr=subprocess.DEVNULL)
         while process.poll() is None:
             peak = max(peak, _peak_kib(process.pid))
-            time.sleep(0.02)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
         seconds = time.perf_counter() - began
         output.seek(0)
         said = [(finding["kind"], finding["hosts"]) for finding in json.load(output)["findings"]]

@@ -74,6 +74,7 @@ def query(lab, chart):
         yield query
 
 
+@pytest.mark.slow
 def test_every_query_runs_and_a_fault_shows_in_all_panels_and_an_alert(chart, query, job, fault):
     dashboard = json.loads(chart["ConfigMap"]["data"]["paceline.json"])
     panels = [t["expr"].replace("$job", ".*") for p in dashboard["panels"] for t in p["targets"]]

@@ -71,6 +71,7 @@ def test_a_healthy_job_raises_nothing_and_its_status_is_left_alone(job, kubectl)
     assert operator_metric(kubectl, "paceline_job_health", **healthy) == 1
 
 
+@pytest.mark.slow
 def test_a_policy_can_hold_a_repair_for_approval_and_take_it_away(kubectl, fault):
     def set_mode(mode):
         # As text, since YAML reads a bare Off as false.

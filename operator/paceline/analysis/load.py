@@ -32,7 +32,7 @@ def load(paths: Sequence[Path], progress: Callable[[int, int], None]) -> Loaded:
     with ExitStack() as stack:
         contents: Iterator[FileContent] = map(_read, sizes)
         if total > _WORTH_MORE_PROCESSES_BYTES and len(sizes) > 1:
-            pool = stack.enter_context(ProcessPoolExecutor(len(os.sched_getaffinity(0))))
+            pool = stack.enter_context(ProcessPoolExecutor(min(len(sizes), os.cpu_count() or 1)))
             stack.callback(pool.shutdown, cancel_futures=True)
             contents = pool.map(_read, sizes)
         for file, content in zip(sizes, contents, strict=True):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -63,9 +63,9 @@ class Report:
     records: int
     hosts: int
     views: Views
-    findings: list[OfflineFinding] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
+    findings: list[OfflineFinding]
+    attempts: list[Attempt]
+    notices: list[str]
 
     @property
     def all_clear(self) -> str:
@@ -87,37 +87,41 @@ class Report:
 def analyze(operations: Operations, policy: StragglerPolicySpec) -> Report:
     with ThreadPoolExecutor(1) as background:  # numpy lets go of the interpreter
         views = background.submit(make_views, operations)
-        report = Report(count(operations), len({s.host for s in operations}), Views([], 0, 0))
-        _diagnose(report, operations, policy)
-        report.views = views.result()
-    return report
+        findings, attempts, notices = _diagnose(operations, policy)
+    hosts = len({stream.host for stream in operations})
+    return Report(count(operations), hosts, views.result(), findings, attempts, notices)
 
 
-def _diagnose(report: Report, operations: Operations, policy: StragglerPolicySpec) -> None:
+def _diagnose(
+    operations: Operations, policy: StragglerPolicySpec
+) -> tuple[list[OfflineFinding], list[Attempt], list[str]]:
+    findings: list[OfflineFinding] = []
+    judged: list[Attempt] = []
+    notices: list[str] = []
     unjudged = 0
     attempts = sorted(
         split_attempts(operations), key=lambda a: min(r.logged_us[0] for r in a.values())
     )
     for attempt in attempts:
-        number = len(report.attempts) + 1
+        number = len(judged) + 1
         if next(iter(attempt)).source is not Source.LOG:
-            report.findings += (_finding(f, number, None) for f in snapshot_faults(attempt))
-            report.notices.append(
+            findings += (_finding(f, number, None) for f in snapshot_faults(attempt))
+            notices.append(
                 "Prometheus text holds one moment: it can show a late rank, but no slow link"
             )
         elif (timeline := build_timeline(attempt)) and len(timeline.steps) >= LEAST_STEPS:
             verdict = find_faults(timeline, policy)
-            report.attempts.append(Attempt(number, timeline, verdict.healthy_step_ms))
-            report.findings += (_finding(fault, number, timeline) for fault in verdict.faults)
-            report.notices += _gaps(attempt, timeline)
+            judged.append(Attempt(number, timeline, verdict.healthy_step_ms))
+            findings += (_finding(fault, number, timeline) for fault in verdict.faults)
+            notices += _gaps(attempt, timeline)
         else:
             unjudged += count(attempt)
     if unjudged:
-        report.notices.append(
+        notices.append(
             f"{unjudged:,} records are in the views but were not judged: they do not span "
             f"{LEAST_STEPS} steps of an operation among several ranks"
         )
-    report.notices = list(dict.fromkeys(report.notices))
+    return findings, judged, list(dict.fromkeys(notices))
 
 
 def _gaps(attempt: Operations, timeline: Timeline) -> Iterator[str]:

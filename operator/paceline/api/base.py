@@ -23,6 +23,7 @@ class Model(BaseModel):
         alias_generator=to_camel,
         validate_by_name=True,
         frozen=True,
+        defer_build=True,  # each command pays only for the models that it uses
         use_attribute_docstrings=True,
     )
 

@@ -11,9 +11,10 @@ from paceline.api.diagnosis import FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective.faults import Fault, Span
 from paceline.detect.collective.late import late_faults, measure_lateness
-from paceline.detect.collective.network import network_faults, slow_transfer_ms
+from paceline.detect.collective.network import network_faults
 from paceline.detect.collective.reference import Reference, excess_ms, learn_reference
 from paceline.detect.collective.series import episodes, noise, ranked, typical, without_holes
+from paceline.detect.collective.transfers import slow_transfer_ms
 from paceline.telemetry.nccl.operations import Floats
 from paceline.telemetry.nccl.timeline import Timeline
 

@@ -1,83 +1,30 @@
-"""Says where slow transfers are slow, and in what way."""
+"""Says where slow transfers are slow."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from paceline.api.diagnosis import FindingKind, Loss
 from paceline.detect.collective.faults import Fault, Span
-from paceline.detect.collective.late import describe
 from paceline.detect.collective.reference import Reference
 from paceline.detect.collective.ring import Edge, slow_edge
-from paceline.detect.collective.series import typical, zeroed
-from paceline.telemetry.nccl.operations import Floats
-from paceline.telemetry.nccl.timeline import Meeting, Timeline
+from paceline.detect.collective.transfers import Group, evidence_of, loss_in, slow_groups
+from paceline.telemetry.nccl.timeline import Timeline
 
-_WORTH_NAMING = 0.2
-"""Of the worst group's extra time."""
-_CLEARLY_SLOWER = 0.1
 _LEAST_BREAK = 0.05
-_SIZES_APART = 4
+_LOSSES: dict[Loss | None, str] = {
+    Loss.BANDWIDTH: "large operations lose the most, so bandwidth is lost",
+    Loss.LATENCY: "small operations lose as much as large ones, so latency is added",
+}
 
-
-@dataclass(frozen=True)
-class _Slowed:
-    meeting: Meeting
-    healthy_ms: float
-    extra_ms: float
-    members_extra_ms: Floats
-    at_onset_ms: Floats
-    """The same, in the fault's first step alone."""
-    finishes_later_ms: Floats
-    """Than outside the fault, so that clock differences drop out."""
-    whole: bool
-
-
-@dataclass(frozen=True)
-class _Group:
-    """A communicator, or the transfers from one rank to another."""
-
-    slowed: list[_Slowed]
-    hosts: frozenset[str]
-
-    @property
-    def extra_ms(self) -> float:
-        return sum(slowed.extra_ms for slowed in self.slowed)
-
-    @property
-    def worst(self) -> _Slowed:
-        return max(self.slowed, key=lambda slowed: slowed.extra_ms)
-
-    @property
-    def is_p2p(self) -> bool:
-        return self.slowed[0].meeting.is_p2p
-
-    @property
-    def may_be_waiting(self) -> bool:
-        """A wait for a rank with no log shows in one operation. A slow link shows in them all."""
-        risen = [s for s in self.slowed if s.extra_ms > self.worst.extra_ms / 8]
-        return not self.worst.whole and len(risen) < 2
-
-
-_Placed = tuple[Fault, list[_Group]]
-
-
-def slow_transfer_ms(timeline: Timeline, reference: Reference) -> Floats:
-    """By step, the most that any process's transfers took beyond their healthy time."""
-    extra = np.zeros((len(timeline.processes), len(timeline.steps)), np.float32)
-    for meeting, healthy_ms in zip(timeline.meetings, reference.transfer_ms, strict=True):
-        extra[meeting.members] += zeroed(meeting.transfer_ms - healthy_ms)
-    return np.asarray(extra.max(axis=0))
+_Placed = tuple[Fault, list[Group]]
 
 
 def network_faults(
     timeline: Timeline, reference: Reference, span: Span, cost_ms: float
 ) -> Iterator[Fault]:
-    groups = _slow_groups(timeline, reference, span)
+    groups = slow_groups(timeline, reference, span)
     if groups and all(group.may_be_waiting for group in groups):
-        evidence = f"{_evidence(groups)}, but a rank that may be late has no record of it"
+        evidence = f"{evidence_of(groups)}, but a rank that may be late has no record of it"
         yield Fault(kind=FindingKind.COMPUTE, span=span, cost_ms=cost_ms, evidence=evidence)
         return
     groups = [group for group in groups if not group.may_be_waiting]
@@ -85,8 +32,8 @@ def network_faults(
     placed = _joined_at_a_host(_places(timeline, groups))
     for fault, witnesses in placed:
         share = max(g.extra_ms for g in witnesses) / max(g.extra_ms for g in groups)
-        loss = _loss(witnesses)
-        clauses = _evidence(witnesses), fault.evidence, _LOSSES.get(loss)
+        loss = loss_in(witnesses)
+        clauses = evidence_of(witnesses), fault.evidence, _LOSSES.get(loss)
         yield replace(
             fault,
             span=span,
@@ -97,47 +44,7 @@ def network_faults(
         )
 
 
-def _slow_groups(timeline: Timeline, reference: Reference, span: Span) -> list[_Group]:
-    by_group = defaultdict(list)
-    for number, meeting in enumerate(timeline.meetings):
-        healthy_ms = reference.transfer_ms[number]
-        extra_ms = float(typical(meeting.transfer_ms[span.columns])) - healthy_ms
-        if not np.isnan(extra_ms):
-            members = meeting.time_ms[:, span.columns] - reference.time_ms[number][:, None]
-            whole = bool(typical(meeting.whole[span.columns]) > 0.5)
-            direction = meeting.members[0] if meeting.is_p2p else None
-            later_ms = _finishes_later_ms(meeting, span)
-            slowed = _Slowed(
-                meeting, healthy_ms, extra_ms, typical(members), members[:, 0], later_ms, whole
-            )
-            by_group[meeting.group, direction].append(slowed)
-
-    groups = [
-        _Group(slowed, frozenset(timeline.processes[m].host for m in slowed[0].meeting.members))
-        for slowed in by_group.values()
-        if sum(s.extra_ms for s in slowed) > _CLEARLY_SLOWER * sum(s.healthy_ms for s in slowed)
-    ]
-    worst_ms = max((group.extra_ms for group in groups), default=0)
-    worst_p2p_ms = max((group.extra_ms for group in groups if group.is_p2p), default=0)
-
-    def worth_naming(group: _Group) -> bool:
-        if not group.is_p2p:
-            return group.extra_ms >= _WORTH_NAMING * worst_ms
-        # A transfer names its link for sure, so it counts where a ring shows far more. But it holds
-        # up the transfers that share its kernel, so it must be near the worst of them.
-        beyond_noise = min(_WORTH_NAMING * worst_ms, max(worst_ms / 20, group.worst.healthy_ms))
-        return group.extra_ms >= max(beyond_noise, worst_p2p_ms / 3)
-
-    return list(filter(worth_naming, groups))
-
-
-def _finishes_later_ms(meeting: Meeting, span: Span) -> Floats:
-    outside = meeting.finish_ms.copy()
-    outside[:, span.columns] = np.nan
-    return (typical(meeting.finish_ms[:, span.columns]) - typical(outside)) * meeting.per_step
-
-
-def _places(timeline: Timeline, groups: list[_Group]) -> list[_Placed]:
+def _places(timeline: Timeline, groups: list[Group]) -> list[_Placed]:
     """Small groups narrow a fault down best. A larger one that holds it has nothing to add."""
     placed: list[_Placed] = []
     unplaced = []
@@ -160,7 +67,7 @@ def _places(timeline: Timeline, groups: list[_Group]) -> list[_Placed]:
     return [*placed, (unknown, unplaced)] if unplaced else placed
 
 
-def _place(timeline: Timeline, group: _Group) -> Fault:
+def _place(timeline: Timeline, group: Group) -> Fault:
     meeting = group.worst.meeting
     ends, likely, evidence = [], False, ""
     if meeting.is_p2p:
@@ -179,7 +86,7 @@ def _place(timeline: Timeline, group: _Group) -> Fault:
     )
 
 
-def _break_in_ring(timeline: Timeline, group: _Group) -> Edge | None:
+def _break_in_ring(timeline: Timeline, group: Group) -> Edge | None:
     """Without timestamps, ranks that leave each operation as unevenly as they entered it show a
     break only in the fault's first step."""
     finishing = [(slowed.meeting, slowed.finishes_later_ms) for slowed in group.slowed]
@@ -206,30 +113,3 @@ def _joined_at_a_host(placed: list[_Placed]) -> list[_Placed]:
         evidence=f"{len(links)} slow links all end at this host",
     )
     return [(fault, [group for _, groups in placed for group in groups])]
-
-
-_LOSSES: dict[Loss | None, str] = {
-    Loss.BANDWIDTH: "large operations lose the most, so bandwidth is lost",
-    Loss.LATENCY: "small operations lose as much as large ones, so latency is added",
-}
-
-
-def _loss(groups: list[_Group]) -> Loss | None:
-    """Added latency costs every operation alike, and lost bandwidth costs by the byte."""
-    for group in sorted(groups, key=lambda group: -group.extra_ms):
-        alike = [s for s in group.slowed if s.meeting.operation == group.worst.meeting.operation]
-        small, *_, large = sorted(alike * 2, key=lambda slowed: slowed.meeting.size_bytes)
-        if large.meeting.size_bytes >= _SIZES_APART * max(1, small.meeting.size_bytes):
-            each_small, each_large = (s.extra_ms / s.meeting.per_step for s in (small, large))
-            return Loss.LATENCY if each_small > each_large / 2 else Loss.BANDWIDTH
-    return None
-
-
-def _evidence(groups: list[_Group]) -> str:
-    worst = max(groups, key=lambda group: (group.is_p2p, group.extra_ms)).worst
-    healthy, extra = (ms / worst.meeting.per_step for ms in (worst.healthy_ms, worst.extra_ms))
-    who = "" if worst.meeting.is_p2p else " even on its quickest rank"
-    return (
-        f"{describe(worst.meeting)} takes {healthy + extra:.1f} ms{who}, "
-        f"against {healthy:.1f} ms when healthy"
-    )

@@ -4,13 +4,12 @@ It is learned from the job's best steps. A fault may be in those too, so ranks a
 are then compared with their like, and with what was stored before.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.detect.collective.ring import slow_edge
+from paceline.detect.collective import standing
 from paceline.detect.collective.series import (
     noise,
     ranked,
@@ -23,11 +22,6 @@ from paceline.telemetry.nccl.operations import Flags, Floats
 from paceline.telemetry.nccl.timeline import Timeline
 
 _COMPARABLE_STEPS = 8
-# Times the usual. Transfers share kernels in ways that differ from stage to stage.
-_ODD_COLLECTIVE, _ODD_TRANSFER = 1.5, 5.0
-_COST_OF_A_BREAK = 1.5
-"""A slow link costs from one to two times the break that it makes in a ring."""
-_ODD_AGAINST_STORED = 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,28 +43,28 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
     best = _best_steps(level, share * _step_ms(timeline, level, level <= typical(level)))
     times = [typical(meeting.time_ms[:, best]) for meeting in timeline.meetings]
     all_wait = ranked(unusual, 0.5, axis=0)
-    in_operations_ms = float(typical(_totals(timeline, times)))
+    in_operations_ms = float(typical(standing.total_ms(timeline, times)))
     step_ms = _step_ms(timeline, all_wait - typical(all_wait[best]), best)
     step_ms = max(step_ms, in_operations_ms / 2) if step_ms else 2 * in_operations_ms
     observed = [float(typical(meeting.transfer_ms[best])) for meeting in timeline.meetings]
     comparable = int(best.sum()) >= _COMPARABLE_STEPS
 
     lateness: Floats = np.zeros(len(timeline.processes))
-    transfers = _healthy_transfers(timeline, observed, stored, compare=comparable)
+    transfers = standing.healthy_transfers(timeline, observed, stored, compare=comparable)
     if comparable:
         sigma = noise(unusual - ranked(unusual, 0.5, axis=0))
         doubt_ms = 2 * reference_error(sigma, int(best.sum()))
-        lateness = _standing_lateness(timeline, times)
+        lateness = standing.lateness(timeline, times)
         lateness[lateness < max(share * step_ms, doubt_ms)] = 0
-        least_ms = max(share * step_ms, _COST_OF_A_BREAK * doubt_ms)
-        by_ring = _less_standing_ring_faults(timeline, times, observed, least_ms)
+        least_ms = max(share * step_ms, standing.COST_OF_A_BREAK * doubt_ms)
+        by_ring = standing.less_ring_faults(timeline, times, observed, least_ms)
         transfers = list(map(min, transfers, by_ring))
-    transfers = _where_it_matters(timeline, observed, transfers, share * step_ms / 2)
+    transfers = standing.where_it_matters(timeline, observed, transfers, share * step_ms / 2)
     slow_ms = np.zeros(len(timeline.processes))
     for number, meeting in enumerate(timeline.meetings):
         if transfers[number] < observed[number]:
             slow_ms[meeting.members] += observed[number] - transfers[number]
-    ordinary = _flatten_slow_rings(times, observed, transfers)
+    ordinary = standing.flatten_slow_rings(times, observed, transfers)
 
     lost_ms = float(lateness.max() + slow_ms.max())
     return Reference(
@@ -80,8 +74,8 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
         transfer_ms=transfers,
         standing_wait_ms=lost_ms
         - lateness
-        + _totals(timeline, ordinary)
-        - _totals(timeline, times),
+        + standing.total_ms(timeline, ordinary)
+        - standing.total_ms(timeline, times),
     )
 
 
@@ -118,100 +112,3 @@ def _best_steps(level: Floats, tolerated_ms: float) -> Flags:
     tolerance = tolerated_ms / 2 + 2 * noise(level)
     best = smoothed <= max(rolling(level, window, 0.5).min(), smoothed.min()) + tolerance
     return np.asarray(best)
-
-
-def _totals(timeline: Timeline, times: list[Floats]) -> Floats:
-    totals = np.zeros(len(timeline.processes))
-    for meeting, time_ms in zip(timeline.meetings, times, strict=True):
-        present = np.count_nonzero(~np.isnan(meeting.whole)) / len(meeting.whole)
-        totals[meeting.members] += zeroed(time_ms) * present
-    return totals
-
-
-def _standing_lateness(timeline: Timeline, times: list[Floats]) -> Floats:
-    """A rank counts as late only against every group of its like on other hosts.
-
-    A heavy pipeline stage is as busy as its replicas, and so is not late.
-    """
-    totals, kinds = _totals(timeline, times), defaultdict(set)
-    groups = {}
-    for meeting in timeline.meetings:
-        if not meeting.is_p2p and np.nanmean(zeroed(meeting.whole)) > 0.25:
-            groups[meeting.group] = meeting.members
-            for member in meeting.members.tolist():
-                kinds[member].add((meeting.operation, meeting.ranks))
-
-    lateness = np.full(len(totals), np.nan)
-    for members in groups.values():
-        alike = defaultdict(list)
-        for member in members.tolist():
-            alike[frozenset(kinds[member])].append(member)
-        for peers in alike.values():
-            if len({timeline.processes[peer].host for peer in peers}) > 1:
-                lateness[peers] = np.fmin(
-                    lateness[peers], ranked(totals[peers], 0.5) - totals[peers]
-                )
-    return np.maximum(zeroed(lateness), 0)
-
-
-def _healthy_transfers(
-    timeline: Timeline, observed: list[float], stored: Mapping[str, float], *, compare: bool
-) -> list[float]:
-    by_kind = defaultdict(list)
-    for number, meeting in enumerate(timeline.meetings):
-        if zeroed(meeting.whole).mean() > 0.25:
-            by_kind[meeting.kind].append(number)
-
-    healthy = list(observed)
-    for kind, numbers in by_kind.items():
-        each = np.array([observed[n] / timeline.meetings[n].per_step for n in numbers])
-        usual = float(typical(each))
-        odd = _ODD_TRANSFER if timeline.meetings[numbers[0]].is_p2p else _ODD_COLLECTIVE
-        for number, ms in zip(numbers, each, strict=True):
-            if ms > _ODD_AGAINST_STORED * stored.get(kind, np.inf):
-                healthy[number] = stored[kind] * timeline.meetings[number].per_step
-            elif compare and ms > odd * usual:
-                healthy[number] = usual * timeline.meetings[number].per_step
-    return healthy
-
-
-def _less_standing_ring_faults(
-    timeline: Timeline, times: list[Floats], observed: list[float], least_ms: float
-) -> list[float]:
-    """A ring with none of its kind to compare with still shows a slow link, as a break in it."""
-    rings = defaultdict(list)
-    for number, meeting in enumerate(timeline.meetings):
-        if not meeting.is_p2p and meeting.nodes > 2:
-            rings[meeting.group].append(number)
-
-    healthy = list(observed)
-    for numbers in rings.values():
-        edge = slow_edge(timeline, [(timeline.meetings[n], times[n]) for n in numbers])
-        if edge and edge.witnesses > 1 and (cost_ms := _COST_OF_A_BREAK * edge.jump_ms) >= least_ms:
-            total = sum(observed[n] for n in numbers if not np.isnan(observed[n]))
-            for number in numbers:
-                healthy[number] *= max(0.1, 1 - cost_ms / max(total, cost_ms))
-    return healthy
-
-
-def _where_it_matters(
-    timeline: Timeline, observed: list[float], healthy: list[float], least_ms: float
-) -> list[float]:
-    """Communicators differ a little anyway."""
-    differences: defaultdict[object, float] = defaultdict(float)
-    for meeting, seen, ms in zip(timeline.meetings, observed, healthy, strict=True):
-        differences[meeting.group] += seen - ms if ms < seen else 0
-    return [
-        ms if differences[meeting.group] >= least_ms else seen
-        for meeting, seen, ms in zip(timeline.meetings, observed, healthy, strict=True)
-    ]
-
-
-def _flatten_slow_rings(
-    times: list[Floats], observed: list[float], transfers: list[float]
-) -> list[Floats]:
-    """Where the best steps were slow, how their ranks differed is the fault's doing too."""
-    return [
-        np.full_like(time_ms, healthy) if healthy < seen else time_ms
-        for time_ms, seen, healthy in zip(times, observed, transfers, strict=True)
-    ]
