@@ -10,9 +10,9 @@ from paceline.wire.reports import Symptom
 PODS = Gauge("paceline_agent_pods", "Training pods on this node.")
 REPORTS = Counter("paceline_agent_reports", "Reports, `delivered` or `failed`.", ["result"])
 LINES = Counter("paceline_agent_lines", "Lines of telemetry, `used` or `skipped`.", ["result"])
-for _counter, _results in (REPORTS, ("delivered", "failed")), (LINES, ("used", "skipped")):
-    for _result in _results:
-        _counter.labels(_result)
+# From zero, so that the first of either shows as a rise.
+REPORTS.labels("failed")
+LINES.labels("skipped")
 
 _TRAFFIC = Gauge("paceline_port_bytes_per_second", "Recent traffic.", ["port", "direction"])
 _RATE = Gauge("paceline_port_rate_gbps", "The link's rate.", ["port"])

@@ -123,9 +123,18 @@ def test_a_lasting_fault_never_becomes_normal_even_across_a_restart(job):
     assert job.story.count("SlowLink") == 1
 
 
+def test_a_link_that_is_slow_from_the_first_step_is_named_and_repaired():
+    job = SimulatedJob()
+    job.delay(1, 60)
+
+    assert places(job.run(25)) == [("Network", (1, 2))]
+    assert job.status.health == "Mitigated"
+    assert "Healthy" not in job.healths
+
+
 def test_a_baseline_learned_under_a_fault_is_corrected_when_it_ends():
     job = SimulatedJob()
-    job.delay(2, 60)
+    job.slow_down({2}, 1.5)
     job.run(12).recover()
 
     assert job.run(8).status.baseline.step_ms == pytest.approx(job.step_ms)

@@ -10,6 +10,7 @@ from pathlib import Path
 from paceline.telemetry.counters import Port, bytes_per_second, symptoms
 from paceline.wire.reports import Symptom
 from paceline_agent import metrics
+from paceline_agent.nics.ethtool import driver_statistics
 from paceline_agent.nics.interfaces import interfaces
 from paceline_agent.nics.sysfs import SYSFS, rdma_ports
 
@@ -20,11 +21,15 @@ _MAX_SYMPTOMS = 32
 
 
 def all_ports(sysfs: Path = SYSFS) -> list[Port]:
-    """An RDMA port takes in the statistics of its interface, where its pauses are counted."""
+    """An RDMA port takes in its driver's statistics, where its pauses are counted.
+
+    It leaves the kernel's own behind, since RDMA traffic passes the kernel by.
+    """
     plain, ports = {port.device: port for port in interfaces()}, []
     for port, names in rdma_ports(sysfs):
-        for interface in filter(None, (plain.pop(name, None) for name in names)):
-            port = replace(port, counters={**interface.counters, **port.counters})
+        for name in names:
+            if plain.pop(name, None):
+                port = replace(port, counters={**driver_statistics(name), **port.counters})
         ports.append(port)
     return [*ports, *plain.values()]
 

@@ -29,7 +29,7 @@ def diagnose_pipeline(
     if baseline and not fits(baseline, window.steps[-1]):
         baseline, known = None, ()
     if not known:
-        baseline = learn(window.steps, baseline)
+        baseline = learn(window, baseline)
     recent = window.steps[-policy.persistence.steps :]
     if baseline is None or len(recent) < policy.persistence.steps:
         return Diagnosis(baseline, known)
