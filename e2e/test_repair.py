@@ -1,6 +1,8 @@
 """The whole loop, with real faults under the example job."""
 
 import json
+import re
+from itertools import pairwise
 
 import pytest
 
@@ -58,15 +60,22 @@ def test_a_slow_stage_is_reported_as_compute_and_no_link_is_blamed(job, fault):
 
 
 def test_a_healthy_job_raises_nothing_and_its_status_is_left_alone(job, kubectl):
-    version = job.body["metadata"]["resourceVersion"]
+    def writes():
+        return operator_metric(kubectl, "paceline_status_writes_total", kind="TrainingJob")
 
-    job.wait_for_steps(30)
+    before, shown = writes(), [job.status]
+    for _ in range(15):
+        job.wait_for_steps(2)
+        shown.append(job.status)
 
-    assert job.body["metadata"]["resourceVersion"] == version
-    assert (job.story, job.remediations) == (["Started", "BaselineLearned"], [])
+    # A busy machine may really move the step time by 5%. Nothing else may cause a write.
+    timings = [(status.step_time, status.baseline) for status in (*shown, job.status)]
+    assert writes() - before <= sum(a != b for a, b in pairwise(timings))
+    assert {status.health for status in shown} == {"Healthy"}
+    assert (set(job.story), job.remediations) == ({"Started", "BaselineLearned"}, [])
     heading, row = map(str.split, kubectl("get", "trainingjobs").splitlines())
     assert heading[1:7] == ["PHASE", "READY", "HEALTH", "STEP", "SLOWDOWN", "REMEDY"]
-    assert row[1:6] == ["Running", "4/4", "Healthy", job.status.step_time, job.status.slowdown]
+    assert re.fullmatch(r"Running 4/4 Healthy \d+ms \d+%", " ".join(row[1:6]))
     healthy = {"namespace": kubectl.namespace, "health": "Healthy"}
     assert operator_metric(kubectl, "paceline_job_health", **healthy) == 1
 
