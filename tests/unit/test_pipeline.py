@@ -1,4 +1,5 @@
 import itertools
+from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -6,22 +7,42 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from builders import problem
-from paceline.pipeline import PlanError, Problem, makespan, peak_activations, plan, validate
+from paceline.analysis.plans.case import to_problem
+from paceline.pipeline import (
+    PlanError,
+    Problem,
+    adaptra,
+    lower_bound,
+    makespan,
+    numbered,
+    one_f_one_b_ms,
+    pairings,
+    peak_activations,
+    plan,
+    slack,
+    slack_needed,
+    validate,
+    zero_bubble,
+)
+from plan import CASE_FILES, read_cases
 
 
 @st.composite
 def problems(draw):
-    stages = draw(st.integers(2, 6))
+    stages = draw(st.integers(1, 6))
 
     def several(values, count=stages):
         return draw(st.tuples(*[values] * count))
 
+    # Whole numbers make the ties and the zeros that trip a search.
+    times = draw(st.sampled_from([st.floats(0, 50), st.integers(0, 3)]))
     return Problem(
         microbatches=draw(st.integers(1, 12)),
-        forward_ms=several(st.floats(0, 50)),
-        backward_ms=several(st.floats(0, 50)),
-        weight_ms=several(st.floats(0, 50)),
-        link_delay_ms=several(st.floats(0, 200), stages - 1),
+        forward_ms=several(times),
+        backward_ms=several(times),
+        weight_ms=several(times),
+        link_delay_ms=several(times.map(lambda ms: 4 * ms), stages - 1),
+        link_gap_ms=several(st.just(0) | times.map(lambda ms: 4 * ms), stages - 1),
         max_activations=several(st.integers(1, 12)),
     )
 
@@ -63,12 +84,92 @@ def test_orders_that_are_sound_alone_can_deadlock_together():
 
 
 @given(problems())
-def test_every_plan_is_complete_within_its_caps_and_free_of_deadlock(any_problem):
-    order = plan(any_problem)
+def test_every_plan_is_valid_and_lies_between_the_bound_and_adaptras(any_problem):
+    order = plan(any_problem, effort=0.02)
 
     validate(any_problem, order)
+    step_ms = makespan(any_problem, order)
     busiest = max(map(any_problem.microbatch_ms, range(any_problem.stages)))
-    assert makespan(any_problem, order) >= any_problem.microbatches * busiest - 1e-6
+    assert any_problem.microbatches * busiest - 1e-6 <= lower_bound(any_problem) <= step_ms + 1e-6
+    assert step_ms <= makespan(any_problem, adaptra(any_problem)) + 1e-6
+
+
+@given(problems())
+def test_paired_transfers_never_deadlock_even_if_each_one_blocks(any_problem):
+    order = plan(any_problem, effort=0)
+    links = pairings(Problem.even(any_problem.microbatches, any_problem.max_activations), order)
+
+    def transfers(stage):
+        """As the executor posts them: each receive straight after the send before it."""
+        ends = {"F": links[stage : stage + 1], "B": links[stage - 1 : stage] * bool(stage)}
+        due = {"F": [link.upstream for link in ends["F"]], "B": [b.downstream for b in ends["B"]]}
+        posted = {"F": 0, "B": 0}
+
+        def receives(sending, sends_done):
+            for counts in due[sending]:
+                until = [*counts, any_problem.microbatches][sends_done]
+                link, kind = (stage, "B") if sending == "F" else (stage - 1, "F")
+                yield from ((link, kind, m) for m in range(posted[sending], until))
+                posted[sending] = until
+
+        yield from receives("B", 0)
+        yield from receives("F", 0)
+        for kind, microbatch in numbered(order[stage]):
+            if kind != "W":
+                opposite = "B" if kind == "F" else "F"
+                assert not due[opposite] or posted[opposite] > microbatch, "its input is not posted"
+                yield from ((stage - (kind == "B"), kind, microbatch) for _ in due[kind])
+                yield from receives(kind, microbatch + 1)
+
+    queues = [deque(transfers(stage)) for stage in range(any_problem.stages)]
+    while met := [(a, b) for a, b in itertools.pairwise(queues) if a and b and a[0] == b[0]]:
+        for queue in met[0]:
+            queue.popleft()
+    assert not any(queues)
+
+
+def test_adaptras_worked_example():
+    def with_delay(ms):
+        return problem(cap=12, delays=[ms, 0, 0], operation_ms=10)
+
+    fixed = zero_bubble(with_delay(0))
+
+    assert [stage.index("B") for stage in fixed] == [7, 5, 3, 1]
+    assert [makespan(with_delay(ms), fixed) for ms in (0, 10, 20)] == [390, 400, 440]
+    assert makespan(with_delay(20), plan(with_delay(20))) == 410
+    assert [slack_needed(with_delay(ms))[0] <= slack(fixed)[0] for ms in (10, 20)] == [True, False]
+
+
+def test_a_serial_link_makes_transfers_queue():
+    order = ("FFFBWBWBW", "FBWFBWFBW")
+    latency = problem(2, 3, delays=[100], operation_ms=1)
+
+    assert makespan(latency, order) == 211
+    assert makespan(replace(latency, link_gap_ms=(100,)), order) == 405
+
+
+@pytest.mark.parametrize("file", CASE_FILES)
+def test_the_model_agrees_with_the_reference_figures(file):
+    for case in read_cases(file):
+        known, each = case["reference_ms"], to_problem(case)
+        ours = {
+            "1f1b": one_f_one_b_ms(each),
+            "adaptra": makespan(each, adaptra(each)),
+            "zero_bubble": makespan(each, zero_bubble(each)),
+        }
+
+        assert ours == ours | {name: known[name] for name in ours if name in known}, case["name"]
+        assert lower_bound(each) <= known["best_known"]
+
+
+@pytest.mark.parametrize("name", ["random20", "random32", "random44"])
+def test_search_finds_optima_that_no_greedy_rule_does(name, monkeypatch):
+    (case,) = (case for case in read_cases(CASE_FILES[1]) if case["name"] == name)
+    tight, optimum = to_problem(case), case["reference_ms"]["best_known"]
+    assert makespan(tight, plan(tight)) == optimum
+
+    monkeypatch.setattr("paceline.pipeline.planner._SEARCH_BUDGET", 0)
+    assert makespan(tight, plan(tight)) > optimum
 
 
 def test_the_healthy_plan_leaves_the_last_stage_no_bubble():
@@ -85,9 +186,9 @@ def test_with_room_a_slow_link_costs_little_more_than_one_round_trip(link):
 
 
 @pytest.mark.parametrize("cap", [1, 2, 3])
-@pytest.mark.parametrize("delay", [0, 15, 60])
-def test_small_plans_match_an_exhaustive_search(cap, delay):
-    small = replace(problem(2, 3, cap, [delay]), forward_ms=(15.0, 20.0))
+@pytest.mark.parametrize(("delay", "gap"), [(0, 0), (15, 0), (60, 0), (45, 45)])
+def test_small_plans_match_an_exhaustive_search(cap, delay, gap):
+    small = replace(problem(2, 3, cap, [delay]), forward_ms=(15.0, 20.0), link_gap_ms=(gap,))
 
     def orders(done=""):
         f, b, w = map(done.count, "FBW")
@@ -103,4 +204,5 @@ def test_small_plans_match_an_exhaustive_search(cap, delay):
         except PlanError:
             return float("inf")
 
-    assert cost(plan(small)) == min(map(cost, itertools.product(orders(), repeat=2)))
+    best = min(map(cost, itertools.product(orders(), repeat=2)))
+    assert lower_bound(small) <= cost(plan(small)) == best

@@ -1,46 +1,110 @@
 """How long a plan takes, and whether it is safe to run."""
 
 import itertools
-import math
-from collections import Counter, deque
+from collections import Counter
+from dataclasses import dataclass
 
+from paceline.pipeline.graph import Graph, graph_of
 from paceline.pipeline.model import Operation, Order, Problem
-from paceline.pipeline.timeline import F, Timeline, W
 
 
 class PlanError(ValueError):
     """A plan that cannot be run. The message says why."""
 
 
-def makespan(problem: Problem, order: Order) -> float:
-    """Milliseconds from a complete plan's first operation to its last."""
-    timeline = Timeline(problem)
-    remaining = [deque(map(Operation, operations)) for operations in order]
-    progressed = True
-    while progressed:
-        progressed = False
-        for stage, queue in enumerate(remaining):
-            while queue and timeline.ready_at(stage, queue[0]) < math.inf:
-                timeline.run(stage, queue.popleft())
-                progressed = True
+@dataclass(frozen=True)
+class Slot:
+    operation: Operation
+    microbatch: int
+    start_ms: float
+    end_ms: float
 
-    stuck = [
-        f"stage {stage} at {queue[0]}{timeline.done(stage, queue[0])}"
-        for stage, queue in enumerate(remaining)
-        if queue
+
+@dataclass(frozen=True)
+class Run:
+    """A plan in which every task starts as early as it can."""
+
+    graph: Graph
+    sequences: list[list[int]]
+    start: list[float]
+    causal: list[int]
+    """All tasks, each after every one that it waits for."""
+
+    @property
+    def makespan(self) -> float:
+        return max(end for _, end in self._extents())
+
+    @property
+    def longest_span(self) -> float:
+        """Where nothing makes the stages meet between steps, the next can follow this soon."""
+        return max(end - start for start, end in self._extents())
+
+    def _extents(self) -> list[tuple[float, float]]:
+        return [
+            (self.start[tasks[0]], self.start[tasks[-1]] + self.graph.duration[tasks[-1]])
+            for tasks in self.sequences[: self.graph.problem.stages]
+        ]
+
+
+def run(problem: Problem, order: Order) -> Run:
+    """Evaluate a complete plan that keeps to its caps. Raises PlanError if it deadlocks."""
+    graph = graph_of(problem)
+    sequences = graph.sequences(order)
+    source, gate, lag, duration = graph.source, graph.gate, graph.lag, graph.duration
+    before, after = graph.neighbours(sequences)
+    start, done = [0.0] * (graph.none + 1), [False] * graph.none + [True]
+
+    causal, candidates = [], [tasks[0] for tasks in sequences]
+    while candidates:
+        task = candidates.pop()
+        while not done[task] and done[before[task]] and done[source[task]] and done[gate[task]]:
+            free = start[before[task]] + duration[before[task]]
+            start[task], done[task] = max(free, start[source[task]] + lag[task]), True
+            causal.append(task)
+            candidates.append(graph.sink[task])
+            task = after[task]
+
+    if len(causal) < graph.none:
+        waiting = (next((t for t in tasks if not done[t]), None) for tasks in sequences)
+        stuck = ", ".join(
+            f"stage {stage} at {graph.letters([task])}{task % problem.microbatches}"
+            for stage, task in zip(range(problem.stages), waiting, strict=False)
+            if task is not None
+        )
+        raise PlanError(f"deadlock: it would stop with {stuck}")
+    return Run(graph, sequences, start, causal)
+
+
+def makespan(problem: Problem, order: Order) -> float:
+    """Milliseconds from a valid plan's first operation to its last."""
+    return run(problem, order).makespan
+
+
+def timetable(problem: Problem, order: Order) -> list[list[Slot]]:
+    """When each stage runs each operation of a valid plan."""
+    timed = run(problem, order)
+    start, duration = timed.start, timed.graph.duration
+    return [
+        [
+            Slot(Operation(letter), t % problem.microbatches, start[t], start[t] + duration[t])
+            for letter, t in zip(letters, tasks, strict=True)
+        ]
+        for letters, tasks in zip(order, timed.sequences, strict=False)
     ]
-    if stuck:
-        raise PlanError(f"deadlock: it would stop with {', '.join(stuck)}")
-    return max(timeline.free_at)
 
 
 def peak_activations(operations: str) -> int:
     """The most microbatches that one stage's order holds at once."""
-    return max(itertools.accumulate((op == F) - (op == W) for op in operations), default=0)
+    changes = ((op == Operation.FORWARD) - (op == Operation.WEIGHT) for op in operations)
+    return max(itertools.accumulate(changes), default=0)
 
 
 def validate(problem: Problem, order: Order) -> None:
-    """Raise PlanError unless the plan is complete, within each cap and free of deadlock."""
+    """Raise PlanError unless the plan is complete, within each cap and free of deadlock.
+
+    The last holds under every transport. Sends over gloo and through delegates never wait for the
+    receiving stage, and those that may are paired with their receives by `rendezvous`.
+    """
     if len(order) != problem.stages:
         raise PlanError(f"incomplete: it has {len(order)} stages, and the job {problem.stages}")
     complete = Counter(dict.fromkeys(map(str, Operation), problem.microbatches))
@@ -52,4 +116,4 @@ def validate(problem: Problem, order: Order) -> None:
             )
         if (peak := peak_activations(operations)) > cap:
             raise PlanError(f"over the cap: stage {stage} would hold {peak} activations of {cap}")
-    makespan(problem, order)
+    run(problem, order)

@@ -29,9 +29,19 @@ class Problem:
     backward_ms: tuple[float, ...]
     weight_ms: tuple[float, ...]
     link_delay_ms: tuple[float, ...]
-    """Link i joins stages i and i + 1, and adds this latency in each direction."""
+    """Link i joins stages i and i + 1. A transfer takes this long, in either direction."""
+    link_gap_ms: tuple[float, ...] = ()
+    """The least time between two arrivals in one direction: what bandwidth costs.
+
+    It is 0, the default, under pure latency. It equals the delay on a serial link, which carries
+    one transfer at a time.
+    """
     max_activations: tuple[int, ...]
     """A microbatch's activations are held from the start of its F to the end of its W."""
+
+    def __post_init__(self) -> None:
+        if not self.link_gap_ms:
+            object.__setattr__(self, "link_gap_ms", (0.0,) * len(self.link_delay_ms))
 
     @classmethod
     def even(cls, microbatches: int, max_activations: Sequence[int]) -> Self:
@@ -49,6 +59,10 @@ class Problem:
     @property
     def stages(self) -> int:
         return len(self.max_activations)
+
+    @property
+    def operations(self) -> int:
+        return len(Operation) * self.stages * self.microbatches
 
     def microbatch_ms(self, stage: int) -> float:
         return self.forward_ms[stage] + self.backward_ms[stage] + self.weight_ms[stage]

@@ -1,0 +1,1 @@
+"""`paceline plan`: a pipeline described in a file, its best plan, and how good that is."""

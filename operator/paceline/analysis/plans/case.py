@@ -1,0 +1,118 @@
+"""Reads the description of a pipeline."""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from paceline.analysis.errors import AnalysisError
+from paceline.pipeline import Problem
+from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES
+
+_MAX_BYTES = 64 * 1024
+_MAX_MS = 3_600_000
+_IGNORED = {"reference_ms"}  # so that a benchmark's case can be pasted whole
+
+T = TypeVar("T")
+_OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Times = Annotated[list[Annotated[float, Field(allow_inf_nan=False, ge=0, le=_MAX_MS)]], _OneOrMany]
+_Counts = Annotated[list[Annotated[int, Field(ge=1)]], _OneOrMany]
+
+
+class Case(BaseModel):
+    name: str = ""
+    stages: int = Field(ge=1, le=MAX_STAGES)
+    microbatches: int = Field(ge=1, le=MAX_MICROBATCHES)
+    forward_ms: _Times
+    backward_ms: _Times
+    weight_ms: _Times
+    link_delay_ms: _Times = [0.0]
+    max_activations: _Counts = [MAX_MICROBATCHES]
+    link_model: Literal["latency", "serial"] = "latency"
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar as text, or YAML would read 010 as 8 and 1e3 as a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise AnalysisError(f"{twice}: given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_case(path: Path) -> tuple[str, Problem]:
+    """The case's name, and its problem."""
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    try:
+        fields = _parse(data)
+        problem = to_problem(fields)
+    except AnalysisError as error:
+        raise AnalysisError(f"{path}: {error}") from None
+    return fields.get("name") or path.stem, problem
+
+
+def to_problem(fields: dict[str, Any]) -> Problem:
+    known = list(Case.model_fields)
+    if unknown := sorted(fields.keys() - known - _IGNORED):
+        close = difflib.get_close_matches(unknown[0], known, n=1)
+        hint = f"Is it {close[0]}?" if close else f"The fields are {', '.join(known)}."
+        raise AnalysisError(f"{unknown[0]}: no such field. {hint}")
+    try:
+        case = Case.model_validate(fields)
+    except ValidationError as error:
+        raise AnalysisError(_complaint(error.errors()[0], fields)) from None
+
+    def each(field: str, values: list[T], count: int = case.stages, of: str = "stage") -> list[T]:
+        if not isinstance(fields.get(field), list):
+            return values * count
+        if len(values) != count:
+            raise AnalysisError(
+                f"{field}: give one number, or a list of {count}, one for each {of}; "
+                f"this list has {len(values)}"
+            )
+        return values
+
+    delays = tuple(each("link_delay_ms", case.link_delay_ms, case.stages - 1, "link"))
+    caps = each("max_activations", case.max_activations)
+    return Problem(
+        microbatches=case.microbatches,
+        forward_ms=tuple(each("forward_ms", case.forward_ms)),
+        backward_ms=tuple(each("backward_ms", case.backward_ms)),
+        weight_ms=tuple(each("weight_ms", case.weight_ms)),
+        link_delay_ms=delays,
+        link_gap_ms=delays if case.link_model == "serial" else (),
+        max_activations=tuple(min(cap, case.microbatches) for cap in caps),
+    )
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    if len(data) > _MAX_BYTES:
+        raise AnalysisError(f"over {_MAX_BYTES // 1024} KiB, which is too long for one case")
+    try:
+        # JSON is YAML, but for the tabs that it allows.
+        fields = yaml.load(data.decode(json.detect_encoding(data)).expandtabs(), _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise AnalysisError(f"not YAML or JSON{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise AnalysisError(f"not YAML or JSON: {str(error).splitlines()[0]}") from None
+    if not isinstance(fields, dict):
+        found = "a list" if isinstance(fields, list) else "no fields"
+        raise AnalysisError(f"it holds {found}. Give one case, with stages, microbatches and times")
+    return fields
+
+
+def _complaint(error: ErrorDetails, fields: dict[str, Any]) -> str:
+    field, *index = error["loc"]
+    if error["type"] == "missing":
+        return f"{field}: missing"
+    place = f"{field}{index}" if index and isinstance(fields[str(field)], list) else field
+    given = f", not {error['input'][:40]!r}" if isinstance(error["input"], str) else ""
+    demand = error["msg"].replace("Input should", "must").partition(", unable")[0]
+    return f"{place}: {demand}{given}"
