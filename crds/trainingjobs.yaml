@@ -239,7 +239,7 @@ spec:
                       - Latency
                       - Bandwidth
                       type: string
-                      description: What a `Network` fault has cost, if operations of several sizes tell.
+                      description: What a `Network` fault has cost, where that can be told.
                     firstStep:
                       type: integer
                       description: The first slow step, outside `AdaptiveSchedule`.
@@ -309,7 +309,7 @@ spec:
                     loss:
                       enum: *id002
                       type: string
-                      description: What a `Network` fault has cost, if operations of several sizes tell.
+                      description: What a `Network` fault has cost, where that can be told.
                     firstStep:
                       type: integer
                       description: The first slow step, outside `AdaptiveSchedule`.
@@ -379,6 +379,12 @@ spec:
                     type: array
                   linkDelayMs:
                     description: Each link's one-way transfer time.
+                    items:
+                      type: number
+                    type: array
+                  linkGapMs:
+                    description: The least time between two arrivals, on each link whose bandwidth sets
+                      it; else 0.
                     items:
                       type: number
                     type: array

@@ -4,22 +4,27 @@ import copy
 import multiprocessing
 import os
 import traceback
+from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage
+from torch.nn.parallel import DistributedDataParallel
 
 from paceline.telemetry.codec import decode_record
 from paceline.telemetry.steps import join
 from paceline.wire import channels
 from paceline.wire.directive import Directive
 from paceline_torch import AdaptiveSchedule
+from paceline_torch._agreement import LAG_STEPS
 
 WIDTH = 8
 MICROBATCHES = 6
+STEPS_TO_AGREE = LAG_STEPS + 1
 _DEADLOCK_S = 90
 
 
@@ -28,6 +33,9 @@ class Gang:
 
     def __init__(self, folder):
         self.folder = folder
+        self.enter = lambda rank: os.environ.update(GLOO_SOCKET_IFNAME="lo")
+        """Each rank calls it before it joins the others."""
+        self.backend, self.timeout_s, self.meet_at_the_end = "gloo", 600, True
         self.environment = {
             channels.JOB_UID_ENV: "job-uid",
             channels.ATTEMPT_ENV: "1",
@@ -63,20 +71,36 @@ class Gang:
         return [list(map(decode_record, file.read_bytes().splitlines())) for file in files]
 
     def steps(self):
-        """Joining fails unless all ranks agree on the directive in force at each step."""
-        return [join(records) for records in zip(*self.records(), strict=True)]
+        """Joining fails unless all ranks agree on the directive in force at each step.
+
+        A GPU may not have caught up with the last step when its rank ends.
+        """
+        return [join(records) for records in zip(*self.records(), strict=self.backend == "gloo")]
 
     def _as_rank(self, work, rank, ranks, sender):
         try:
-            os.environ.update(self.environment, GLOO_SOCKET_IFNAME="lo")
+            os.environ.update(self.environment)
+            self.enter(rank)
             torch.set_num_threads(1)
             store = dist.FileStore(str(self.folder / "store"), ranks)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+            timeout = timedelta(seconds=self.timeout_s)
+            dist.init_process_group(
+                self.backend, store=store, rank=rank, world_size=ranks, timeout=timeout
+            )
             result = work(rank)
-            dist.barrier()
+            if self.meet_at_the_end:
+                dist.barrier()
             sender.send((result, None))
         except BaseException:
             sender.send((None, f"rank {rank}: {traceback.format_exc()}"))
+
+
+def one_at_a_time(stages=3):
+    return ("FBW" * MICROBATCHES,) * stages
+
+
+def all_forwards_first(stages=3):
+    return ("F" * MICROBATCHES + "B" * MICROBATCHES + "W" * MICROBATCHES,) * stages
 
 
 def directive(generation, order, **changes):
@@ -95,23 +119,55 @@ def plain_layers(_stage):
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
 
 
-class CheckedTraining:
-    """One rank of a pipeline. It trains the whole model alone too, and compares every step."""
+class Chain(nn.Sequential):
+    """Passes on several outputs as several inputs, as a pipeline does."""
 
-    def __init__(self, layers=plain_layers, group=None, stage_class=PipelineStage, **options):
-        index, stages = dist.get_rank(group), dist.get_world_size(group)
+    def forward(self, values):
+        for layers in self:
+            values = layers(*values) if isinstance(values, tuple) else layers(values)
+        return values
+
+
+class CheckedTraining:
+    """One rank of a pipeline. It trains the whole model alone too, and compares every step.
+
+    With `replicas`, the ranks form that many pipelines, and `ddp` holds DDP's options.
+    """
+
+    def __init__(
+        self,
+        layers=plain_layers,
+        stage_class=PipelineStage,
+        replicas=1,
+        ddp=None,
+        device="cpu",
+        **options,
+    ):
+        stages, group = dist.get_world_size() // replicas, None
+        (self._replica, index), self._replicas = divmod(dist.get_rank(), stages), replicas
         torch.manual_seed(0)
-        self.whole = nn.Sequential(*map(layers, range(stages))).double()
+        self.whole = Chain(*map(layers, range(stages))).double().to(device)
         self.reference, self.part = self.whole[index], copy.deepcopy(self.whole[index])
-        self.stage = stage_class(self.part, index, stages, torch.device("cpu"), group=group)
+        self.module = self.part
+        if replicas > 1:
+            mesh = init_device_mesh(device, (replicas, stages))
+            self.peers, group = mesh.get_all_groups()
+            if ddp is not None:
+                self.module = DistributedDataParallel(self.part, process_group=self.peers, **ddp)
+        self.stage = stage_class(self.module, index, stages, torch.device(device), group=group)
         self.schedule = AdaptiveSchedule(self.stage, MICROBATCHES, nn.MSELoss(), **options)
         parameters = [*self.whole.parameters(), *self.part.parameters()]
-        self._optimizer = torch.optim.SGD(parameters, lr=0.1)
+        self._optimizer = torch.optim.SGD(parameters, lr=0.02)
 
-    def run(self, steps, rows=2):
+    def run(self, steps, rows=2, batches=1):
         for _ in range(steps):
             self._optimizer.zero_grad()
-            self._checked(self.schedule.step, rows).backward()
+            for _ in range(batches):
+                loss = self._checked(self.schedule.step, rows)
+                (loss if self.schedule.scale_grads else loss * MICROBATCHES).backward()
+            if self._replicas > 1 and self.module is self.part:
+                for weight in self.part.parameters():
+                    dist.all_reduce(weight.grad.div_(self._replicas), group=self.peers)
             torch.testing.assert_close(
                 {name: p.grad for name, p in self.part.named_parameters()},
                 {name: p.grad for name, p in self.reference.named_parameters()},
@@ -126,14 +182,19 @@ class CheckedTraining:
 
     def _checked(self, step, rows):
         """Returns the single process's loss."""
-        inputs, targets = torch.randn(2, rows * MICROBATCHES, WIDTH, dtype=torch.float64)
+        shape = 2, self._replicas * rows * MICROBATCHES, WIDTH
+        inputs, targets = torch.randn(shape, dtype=torch.float64).to(self.stage.device)
         expected = self.whole(inputs)
-        by_microbatch = ((expected - targets) ** 2).view(MICROBATCHES, -1).mean(1)
+        by_microbatch = ((expected - targets) ** 2).view(self._replicas * MICROBATCHES, -1).mean(1)
+
+        def own(tensor):
+            return tensor.chunk(self._replicas)[self._replica]
+
         if self.stage.is_last:
             losses = []
-            outputs = step(target=targets, losses=losses)
-            actual = outputs, torch.stack(losses)
-            torch.testing.assert_close(actual, (expected, by_microbatch), rtol=0, atol=1e-12)
+            outputs = step(target=own(targets), losses=losses)
+            actual, wanted = (outputs, torch.stack(losses)), (own(expected), own(by_microbatch))
+            torch.testing.assert_close(actual, wanted, rtol=0, atol=1e-12)
         else:
-            step(*[inputs] * self.stage.is_first)
+            step(*[own(inputs)] * self.stage.is_first)
         return by_microbatch.mean()

@@ -5,15 +5,13 @@ from dataclasses import replace
 from datetime import timedelta
 
 from builders import NOW, problem, step_record, training_job
-from paceline.actuators.directive import next_directive
 from paceline.api import Remediation, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.pipeline import makespan, peak_activations, plan
-from paceline.policy.assessment import assess
-from paceline.policy.story import job_notices, remediation_notice
 from paceline.telemetry.history import History, Host
 from paceline.wire.directive import Directive
-from paceline.wire.records import DirectiveState, Refusal, StageRecord
+from paceline.wire.records import DirectiveState, LinkEnd, Refusal, StageRecord
+from paceline_lab.loop import Loop
 
 
 def policy(mode="Auto", **fields):
@@ -21,22 +19,23 @@ def policy(mode="Auto", **fields):
     return StragglerPolicySpec.model_validate({"remedies": remedies, **fields})
 
 
-class SimulatedJob:
-    def __init__(self, cap=8, jitter=0.0, seed=0):
+class SimulatedJob(Loop):
+    """Faults strike its last replica."""
+
+    def __init__(self, cap=8, jitter=0.0, seed=0, replicas=1):
+        super().__init__(training_job(status={"phase": "Running"}))
         self.healthy = self.timings = problem(cap=cap, delays=[0.3] * 3)
         self.own_order = self.order = plan(problem(cap=cap))
-        self.policy = policy()
+        self.delegated = ()
+        self.delegated_delay_factor = 1.0
         self.unexplained_ms = 0.0
         self.directed_penalty_ms = 0.0
         self.ranks = "obey"  # or "refuse" or "ignore"
         self.cannot_replan = ""
 
-        self.job = training_job(status={"phase": "Running"})
-        self.remediations, self.notices, self.healths = [], [], []
-        self.published, self.directive = "", DirectiveState()
+        self.healths, self.orders, self.directive = [], [], DirectiveState()
         self.now, self.step, self.step_ms = NOW, 0, 0.0
-        self._history = History()
-        self._jitter, self._random = jitter, random.Random(seed)
+        self._jitter, self._random, self._replicas = jitter, random.Random(seed), replicas
 
     @property
     def status(self):
@@ -53,10 +52,8 @@ class SimulatedJob:
     def condition(self, kind):
         return next(c for c in self.status.conditions if c.type == kind)
 
-    def delay(self, link, ms):
-        delays = list(self.timings.link_delay_ms)
-        delays[link] = ms
-        self.timings = replace(self.timings, link_delay_ms=tuple(delays))
+    def delay(self, link, ms, gap_ms=0.0):
+        self.timings = self.timings.with_link(link, ms, gap_ms)
 
     def slow_down(self, stages, factor):
         def scaled(times):
@@ -70,7 +67,7 @@ class SimulatedJob:
 
     def restart_operator(self):
         """Only what is in Kubernetes objects survives."""
-        self._history = History()
+        self.history = History()
         self.job = TrainingJob.model_validate(self.job.to_manifest())
         self.remediations = [Remediation.model_validate(r.to_manifest()) for r in self.remediations]
         self.turn()
@@ -94,41 +91,44 @@ class SimulatedJob:
         self.turn()
 
     def turn(self):
-        window, before = self._history.window(self.now), self.remediations
-        outcome = assess(self.job, window, self.policy, before, self.now)
-        self.notices += job_notices(self.status, outcome.status)
-        self.notices += [remediation_notice(r) for r in outcome.remediations if r not in before]
-        self.job = self.job.replace(status=outcome.status)
+        moved = super().turn(self.now)
         self.healths.append(self.status.health)
-        self.remediations = [*outcome.remediations, *filter(None, [outcome.proposed])]
-        latest = window.steps[-1] if window else None
-        if directive := next_directive(self.job, self.remediations, self.published, latest):
-            self.published = directive.encode()
-        return self.remediations != before
+        return moved
 
     def _train_one_step(self):
         self._take_directive()
-        timings = replace(
-            self.timings,
-            forward_ms=self._jittered(self.timings.forward_ms),
-            backward_ms=self._jittered(self.timings.backward_ms),
-            link_delay_ms=self._jittered(self.timings.link_delay_ms),
-        )
-        self.step_ms = makespan(timings, self.order) + self.unexplained_ms
+        stages = self.healthy.stages
+        sources = [*[self.healthy] * (self._replicas - 1), self.timings]
+        replicas = [self._as_run(timings, n * stages) for n, timings in enumerate(sources)]
+        self.step_ms = max(makespan(each, self.order) for each in replicas) + self.unexplained_ms
         self.step_ms += self.directed_penalty_ms if self.order != self.own_order else 0
         self.now += timedelta(milliseconds=self.step_ms)
-        for rank in range(timings.stages):
+        for rank in range(stages * len(replicas)):
+            stage = self._stage_record(replicas[rank // stages], rank)
             record = step_record(
                 self.step,
                 rank,
-                world_size=timings.stages,
+                world_size=stages * len(replicas),
                 step_ms=self.step_ms,
-                stage=None if self.cannot_replan else self._stage_record(timings, rank),
+                stage=None if self.cannot_replan else stage,
                 cannot_replan=self.cannot_replan,
                 directive=self.directive,
             )
-            self._history.add(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+            self.history.add(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+        self.orders.append(self.order)
         self.step += 1
+
+    def _as_run(self, timings, first_rank):
+        delays = (
+            ms * (self.delegated_delay_factor if rank in self.delegated else 1)
+            for rank, ms in enumerate(timings.link_delay_ms, first_rank)
+        )
+        return replace(
+            timings,
+            forward_ms=self._jittered(timings.forward_ms),
+            backward_ms=self._jittered(timings.backward_ms),
+            link_delay_ms=self._jittered(delays),
+        )
 
     def _take_directive(self):
         asked = self.published and Directive.decode(self.published)
@@ -136,6 +136,7 @@ class SimulatedJob:
             return
         if self.ranks == "obey":
             self.order = asked.pipeline_order or self.own_order
+            self.delegated = asked.delegated_links
             self.directive = DirectiveState(generation=asked.generation, since_step=self.step)
         elif self.ranks == "refuse" and asked.pipeline_order:
             refusal = Refusal(reason="over the cap", remediation=asked.remediation)
@@ -144,8 +145,11 @@ class SimulatedJob:
     def _jittered(self, times):
         return tuple(ms * (1 + self._random.uniform(0, self._jitter)) for ms in times)
 
-    def _stage_record(self, timings, stage):
+    def _stage_record(self, timings, rank):
+        replica, stage = divmod(rank, timings.stages)
+        delays, gaps = (0, *timings.link_delay_ms, 0), (0, *timings.link_gap_ms, 0)
         return StageRecord(
+            replica=replica,
             index=stage,
             stages=timings.stages,
             microbatches=timings.microbatches,
@@ -160,4 +164,9 @@ class SimulatedJob:
             round_trip_ms=tuple(100 + 2 * ms for ms in timings.link_delay_ms[stage : stage + 1]),
             turnaround_ms=(100,),
             receive_ms=(10_000,),
+            upstream=LinkEnd(first_ms=100, send_gap_ms=20, arrival_gap_ms=max(20, gaps[stage])),
+            downstream=LinkEnd(
+                first_ms=100 + 2 * delays[stage + 1], send_gap_ms=20, arrival_gap_ms=20
+            ),
+            delegation="On" if rank in self.delegated else "Off",
         )

@@ -1,10 +1,14 @@
 """What AdaptiveSchedule needs of torch's private API. tests/training/test_adapter.py pins it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
@@ -19,9 +23,18 @@ def misfit(stage: Any) -> str | None:
         return f"torch {torch.__version__} is not supported, only {SUPPORTED_TORCH}"
     if not isinstance(stage, PipelineStage):
         return "only stages built with PipelineStage(...) are supported, not traced ones"
-    if isinstance(stage.submod, DistributedDataParallel) or hasattr(stage.submod, "unshard"):
-        return "stages wrapped in DDP or FSDP are not supported"
+    if any(isinstance(weight, DTensor) for weight in stage.submod.parameters()):
+        return "stages sharded by FSDP or tensor parallelism are not supported"
+    if getattr(stage.submod, "static_graph", False):
+        return "DDP with static_graph=True is not supported"
     return None
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """How long the user allows for a transfer."""
+    backend: Any = group._get_backend(device)
+    timeout: timedelta = backend.options._timeout
+    return timeout
 
 
 class HookedSchedule(Schedule1F1B):
@@ -48,6 +61,12 @@ class HookedSchedule(Schedule1F1B):
         else:
             super()._step_microbatches(*args, **kwargs)
 
+    def _initialize_stage(self, *args: Any, **kwargs: Any) -> None:
+        """Inferring shapes runs a forward pass, which would set DDP off a microbatch too early."""
+        module = self._stage.submod
+        with module.no_sync() if isinstance(module, DistributedDataParallel) else nullcontext():
+            super()._initialize_stage(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def _own_loop(
         self,
         arg_mbs: list[Any] | None = None,
@@ -59,13 +78,15 @@ class HookedSchedule(Schedule1F1B):
     ) -> None:
         args, kwargs = self._check_inputs(arg_mbs, kwarg_mbs, target_mbs, losses)
         new_shapes = not self._stage_backward_initialized
-        self._initialize_stage(  # type: ignore[no-untyped-call]
+        self._initialize_stage(
             args[0], kwargs[0], target_mbs[0] if target_mbs else None, loss_kwargs
         )
         self._run_operations(
             StageOperations(self, args, kwargs, target_mbs, loss_kwargs, return_outputs), new_shapes
         )
         self._update_losses(self._stage, losses)  # type: ignore[no-untyped-call]
+        if isinstance(self._stage.submod, DistributedDataParallel):
+            _average_over_replicas(self._stage.submod)
         self._stage.perform_reduce_grad(self._n_microbatches if self.scale_grads else 1)
 
 
@@ -149,6 +170,22 @@ class StageOperations:
         for weight in fresh:
             if weight.grad is not None and not self._stage.is_first:
                 weight.grad = weight.grad.clone()
+
+
+def _average_over_replicas(module: DistributedDataParallel) -> None:
+    """DDP never sees a split backward pass, so it is shown one more that adds nothing.
+
+    Its own reducer then does the work, with the user's buckets and communication hook.
+    """
+    if not module.require_backward_grad_sync:
+        return
+    used = {w: w.grad for w in module.parameters() if w.requires_grad and w.grad is not None}
+    zeros = [
+        torch.zeros_like(gradient) if gradient.is_sparse else w.new_zeros(()).expand_as(w)
+        for w, gradient in used.items()
+    ]
+    module.reducer.prepare_for_backward([weight.view_as(weight) for weight in used])
+    torch.autograd.backward(list(used), zeros)
 
 
 def _unviewed(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 Every step starts a round on a CPU group, in the background. Rank 0 shares the directive if it is
 new, every rank judges it, and rank 0 shares the first objection. Each rank takes the outcome at
-the start of the same later step. No rank may give up on a round: mixed plans deadlock.
+the start of the same later step. No rank may go on without it: mixed plans deadlock.
 """
 
 import os
@@ -11,20 +11,22 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from paceline.pipeline import PlanError, Problem, validate
+from paceline.pipeline import PlanError, validate
 from paceline.wire.channels import ATTEMPT_ENV, JOB_UID_ENV
 from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
 from paceline.wire.records import MAX_TEXT_LENGTH, Refusal
 from paceline_torch._background import Background
+from paceline_torch._layout import Layout
 
 LAG_STEPS = 2
 """A round has this long to finish, which keeps it off the critical path even on a slow link."""
 
-Outcome = Directive | Refusal | None
+Prepared = TypeVar("Prepared")
 
 
 class DirectiveFile:
@@ -49,7 +51,7 @@ class DirectiveFile:
 class Judge:
     """One rank's checks. All ranks make them, since each has its own environment and version."""
 
-    shape: Problem
+    layout: Layout
     generation: int = 0
 
     def check(self, directive: Directive) -> None:
@@ -62,19 +64,42 @@ class Judge:
                 f"stale: generation {directive.generation} is not after {self.generation}"
             )
         if directive.pipeline_order is not None:
-            validate(self.shape, directive.pipeline_order)
+            validate(self.layout.shape, directive.pipeline_order)
+        if unknown := set(directive.delegated_links) - self.layout.senders:
+            raise DirectiveError(f"malformed: rank {min(unknown)} has no link to a later stage")
 
 
-class Agreement:
-    def __init__(self, group: dist.ProcessGroup, news: Callable[[], bytes], judge: Judge) -> None:
-        self._rounds = _Rounds(group, news, judge)
-        self._pending: deque[Future[Outcome]] = deque()
+class Agreement(Generic[Prepared]):
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        news: Callable[[], bytes],
+        judge: Judge,
+        prepare: Callable[[Directive], Prepared],
+    ) -> None:
+        """`prepare` ends the round of an accepted directive, and may use the group too."""
+        rounds = _Rounds(group, news, judge)
+
+        def run_round() -> Prepared | Refusal | None:
+            outcome = rounds.run()
+            return prepare(outcome) if isinstance(outcome, Directive) else outcome
+
+        self._run_round = run_round
+        self._pending: deque[Future[Prepared | Refusal | None]] = deque()
         self._worker = Background("paceline-agreement")
 
-    def next_step(self) -> Outcome:
+    def next_step(self, timeout_s: float) -> Prepared | Refusal | None:
         """Start this step's round, and return the outcome that is due now."""
-        self._pending.append(self._worker.submit(self._rounds.run))
-        return self._pending.popleft().result() if len(self._pending) > LAG_STEPS else None
+        self._pending.append(self._worker.submit(self._run_round))
+        if len(self._pending) <= LAG_STEPS:
+            return None
+        try:
+            return self._pending.popleft().result(timeout_s)
+        except TimeoutError:
+            raise RuntimeError(
+                f"the ranks have not reached each other over gloo for {timeout_s:g} s, and so "
+                "cannot agree on a plan. Is a rank stuck, or GLOO_SOCKET_IFNAME's interface down?"
+            ) from None
 
 
 @dataclass
@@ -88,7 +113,7 @@ class _Rounds:
     news: Callable[[], bytes]
     judge: Judge
 
-    def run(self) -> Outcome:
+    def run(self) -> Directive | Refusal | None:
         text = self._share(self.news() if self.group.rank() == 0 else b"")
         if not text:
             return None
@@ -121,6 +146,14 @@ class _Rounds:
         votes = [_padded(b"", MAX_TEXT_LENGTH) for _ in range(voters)]
         self.group.gather(votes, _padded(own, MAX_TEXT_LENGTH), 0).wait()
         return next((bytes(vote.tolist()).rstrip(b"\0") for vote in votes if vote.any()), b"")
+
+
+def swap(group: dist.ProcessGroup, peer: int, data: bytes, size: int) -> bytes:
+    """Trade texts of up to `size` bytes with one other rank, which must do the same."""
+    theirs = _padded(b"", size)
+    for work in group.recv([theirs], peer, 0), group.send([_padded(data, size)], peer, 0):
+        work.wait()
+    return bytes(theirs.tolist()).rstrip(b"\0")
 
 
 def _padded(data: bytes, size: int) -> torch.Tensor:

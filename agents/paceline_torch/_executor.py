@@ -1,82 +1,106 @@
-"""Runs one stage's operations in a given order, and times them."""
+"""Runs one stage's operations in a given order, and marks the time of each."""
 
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from time import perf_counter
+from typing import NamedTuple
+
+import torch
 
 from paceline.pipeline import Operation, numbered
 from paceline_torch._adapter import StageOperations
-from paceline_torch._transport import Transport
+from paceline_torch._marks import Mark
+from paceline_torch._transports.base import Arrival, Tensors, Transport
+
+
+class Side(NamedTuple):
+    transport: Transport
+    receives_due: Sequence[int]
+    """If it is paired: before each send, how many receives must be posted, and no more."""
+
+
+@dataclass
+class Traffic:
+    """Over one link, by microbatch."""
+
+    sent: list[Mark] = field(default_factory=list)
+    arrived: list[Mark] = field(default_factory=list)
 
 
 @dataclass
 class Trace:
-    """One step on this host's clock, in seconds. Lists go by microbatch."""
-
-    ready_at: float = 0.0
-    busy: dict[Operation, float] = field(default_factory=lambda: dict.fromkeys(Operation, 0.0))
-    waited: float = 0.0
+    ready: Mark
+    operations: list[tuple[Operation, Mark, Mark]] = field(default_factory=list)
+    """Each from having its input to its end."""
     peak_activations: int = 0
-    activation_arrived: list[float] = field(default_factory=list)
-    activation_sent: list[float] = field(default_factory=list)
-    gradient_arrived: list[float] = field(default_factory=list)
-    gradient_sent: list[float] = field(default_factory=list)
+    upstream: Traffic | None = None
+    downstream: Traffic | None = None
 
 
-class Executor:
-    def __init__(self, upstream: Transport | None, downstream: Transport | None) -> None:
-        self._upstream, self._downstream = upstream, downstream
+def execute(
+    stage: StageOperations,
+    order: str,
+    upstream_side: Side | None,
+    downstream_side: Side | None,
+    device: torch.device,
+) -> Trace:
+    trace, microbatches = Trace(Mark(device)), order.count(Operation.FORWARD)
+    upstream = downstream = None
+    if upstream_side:
+        upstream = _Port(upstream_side, stage.activation_buffers, microbatches, trace.ready)
+        trace.upstream = upstream.traffic
+        # The next step's first activation is ready while this stage is still finishing.
+        upstream.transport.anticipate(stage.activation_buffers(0))
+    if downstream_side:
+        downstream = _Port(downstream_side, stage.gradient_buffers, microbatches, trace.ready)
+        trace.downstream = downstream.traffic
 
-    def run(self, stage: StageOperations, order: str) -> Trace:
-        upstream, downstream = self._upstream, self._downstream
-        microbatches = range(order.count(Operation.FORWARD))
-        trace = Trace(ready_at=perf_counter())
-        activations = [
-            upstream.expect(stage.activation_buffers(m)) for m in microbatches if upstream
-        ]
-        gradients = [
-            downstream.expect(stage.gradient_buffers(m)) for m in microbatches if downstream
-        ]
+    duties: dict[Operation, tuple[_Port | None, Callable[[int], Tensors | None], _Port | None]] = {
+        Operation.FORWARD: (upstream, stage.forward, downstream),
+        Operation.BACKWARD: (downstream, stage.backward, upstream),
+        Operation.WEIGHT: (None, stage.weight, None),
+    }
+    for operation, microbatch in numbered(order):
+        source, compute, destination = duties[operation]
+        if source:
+            source.receive()
+            if source is downstream:
+                source.transport.settle()  # no wait: the gradient proves that the activation came
+        began = Mark(device)
+        results = compute(microbatch)
+        ended = Mark(device)
+        if destination:
+            destination.send(results or (), ended)
+        del results  # or it would be one activation more
+        trace.operations.append((operation, began, ended))
+        trace.peak_activations = max(trace.peak_activations, stage.activations_held)
 
-        if upstream:
-            # The next step's first activation is ready while this stage is still finishing.
-            upstream.anticipate(stage.activation_buffers(0))
+    if upstream:
+        for _ in range(microbatches):
+            upstream.transport.settle()
+    return trace
 
-        def await_arrival(transfer: Future[float]) -> float:
-            started = perf_counter()
-            arrived = transfer.result()
-            trace.waited += perf_counter() - started
-            return arrived
 
-        def forward(microbatch: int) -> None:
-            if upstream:
-                trace.activation_arrived.append(await_arrival(activations[microbatch]))
-            outputs = stage.forward(microbatch)
-            if downstream:
-                trace.activation_sent.append(perf_counter())
-                downstream.send(outputs)
+class _Port:
+    """One link for one step. It posts each receive as early as the transport allows."""
 
-        def backward(microbatch: int) -> None:
-            if downstream:
-                trace.gradient_arrived.append(await_arrival(gradients[microbatch]))
-                downstream.settle()  # no wait: the gradient proves that the activation arrived
-            input_gradients = stage.backward(microbatch)
-            if upstream:
-                trace.gradient_sent.append(perf_counter())
-                upstream.send(input_gradients)
+    def __init__(
+        self, side: Side, buffers: Callable[[int], Tensors], microbatches: int, ready: Mark
+    ) -> None:
+        self.transport, self.traffic = side.transport, Traffic()
+        self._due = iter(side.receives_due if side.transport.paired else ())
+        self._buffers, self._microbatches, self._ready = buffers, microbatches, ready
+        self._expected: list[Arrival] = []
+        self._post_receives()
 
-        run = {
-            Operation.FORWARD: forward,
-            Operation.BACKWARD: backward,
-            Operation.WEIGHT: stage.weight,
-        }
-        for operation, microbatch in numbered(order):
-            started, waited_before = perf_counter(), trace.waited
-            run[operation](microbatch)
-            trace.busy[operation] += perf_counter() - started - (trace.waited - waited_before)
-            trace.peak_activations = max(trace.peak_activations, stage.activations_held)
+    def receive(self) -> None:
+        arrival = self._expected[len(self.traffic.arrived)]
+        self.traffic.arrived.append(arrival())
 
-        if upstream:
-            for _ in microbatches:
-                upstream.settle()
-        return trace
+    def send(self, tensors: Tensors, ready_at: Mark) -> None:
+        self.traffic.sent.append(ready_at)
+        self.transport.send(tensors, ready_at)
+        self._post_receives()
+
+    def _post_receives(self) -> None:
+        for microbatch in range(len(self._expected), next(self._due, self._microbatches)):
+            self._expected.append(self.transport.expect(self._buffers(microbatch), self._ready))

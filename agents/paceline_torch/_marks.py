@@ -1,6 +1,8 @@
-"""Moments in a device's stream of work. Taking or reading one never waits for the device."""
+"""Moments in a device's streams of work. Taking or reading one never waits for the device."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import torch
@@ -8,7 +10,7 @@ import torch
 
 class Mark:
     def __init__(self, device: torch.device) -> None:
-        self._host_s = time.perf_counter()
+        self._host_s, self._device = time.perf_counter(), device
         self._event = None
         if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             self._event = torch.cuda.Event(enable_timing=True)
@@ -23,3 +25,42 @@ class Mark:
         if self._event and earlier._event:
             return max(0.0, float(earlier._event.elapsed_time(self._event)))
         return max(0.0, self._host_s - earlier._host_s) * 1000
+
+    def precede(self) -> None:
+        """Hold back the current stream's later work until this mark is reached."""
+        if self._event:
+            torch.cuda.current_stream(self._device).wait_event(self._event)
+
+
+class Lane:
+    """A stream beside the one that computes. On the CPU, work simply runs as it is given."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def after(self, mark: Mark) -> Iterator[None]:
+        """Work given in here goes to this lane, and starts once the mark is reached."""
+        with self.entered():
+            mark.precede()
+            yield
+
+    def mark(self) -> Mark:
+        with self.entered():
+            return Mark(self._device)
+
+    def drain(self) -> None:
+        """Make the calling thread wait for this lane's work."""
+        if self._stream:
+            self._stream.synchronize()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+        else:
+            # A new thread starts on device 0, and would leave a context there.
+            torch.cuda.set_device(self._stream.device)
+            with torch.cuda.stream(self._stream):
+                yield

@@ -1,91 +1,134 @@
-"""One rank's part in a pipeline whose plan can change between steps."""
+"""One rank's part in a pipeline whose plan and transports can change between steps."""
 
 import itertools
 import logging
 import os
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage
 
-from paceline.pipeline import Problem, plan
+from paceline.pipeline import Order, pairings, plan
 from paceline.wire.channels import DIRECTIVE_FILE_ENV
 from paceline.wire.directive import Directive
-from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES, DirectiveState, Refusal, StageRecord
+from paceline.wire.records import DirectiveState, Refusal
 from paceline_torch import _adapter
 from paceline_torch._agreement import Agreement, DirectiveFile, Judge
-from paceline_torch._executor import Executor
-from paceline_torch._telemetry import stage_record
-from paceline_torch._transport import GlooTransport
+from paceline_torch._executor import Side, execute
+from paceline_torch._layout import BACKENDS, Layout
+from paceline_torch._link import Carrier, Link
+from paceline_torch._telemetry import StageTrace
+from paceline_torch._transports.base import Transport
+from paceline_torch._transports.gloo import GlooTransport
+from paceline_torch._transports.nccl import NcclTransport, new_link_groups
 
 log = logging.getLogger("paceline")
 
-# The user's own group notices a lost peer. This one must outlast any pause that theirs allows.
+_PAIRED_BACKENDS = {"nccl"}
+# Equal operations and instant links are an easy problem, and every rank solves it at start-up.
+_OWN_PLAN_EFFORT = 0.25
+# A round must outlast any pause between steps. Waiting for its outcome has the user's time-out.
 _AGREEMENT_TIMEOUT = timedelta(days=1)
 # Far from any tag that the user's code is likely to use. All ranks draw from it in step.
 _tags = itertools.count(0x7ACE_0000)
 
 
-class CannotReplan(Exception):
-    """Raised on all ranks of a pipeline, or on none."""
+class _Course(NamedTuple):
+    """All that a directive decides."""
+
+    generation: int
+    order: Order
+    receives_due: dict[Link, list[int]]
+    carriers: dict[Link, Carrier]
 
 
 class ReplannablePipeline:
-    def __init__(self, stage: PipelineStage, microbatches: int, max_activations: int) -> None:
+    def __init__(self, layout: Layout) -> None:
         """A collective call."""
-        group = stage.group or dist.group.WORLD
-        assert group is not None, "a stage cannot be built without a process group"
-        if reason := _shared_misfit(stage, group, microbatches):
-            raise CannotReplan(reason)
+        self._layout, self.directive = layout, DirectiveState()
+        self._own_order = plan(layout.shape, _OWN_PLAN_EFFORT)
+        peers = (layout.stage - 1, layout.stage + 1)
+        links = [Link(layout, peer) for peer in peers if 0 <= peer < layout.shape.stages]
+        # Even links first, or each would wait for the one before it, all along the pipeline.
+        self._links = sorted(links, key=lambda link: link.number % 2)
+        self._course = _course(layout, self._links, self._own_order)
 
-        # The rest can differ from rank to rank, and ranks that decided apart would deadlock.
-        control = dist.new_group(backend="gloo", timeout=_AGREEMENT_TIMEOUT)
-        directive_file = os.environ.get(DIRECTIVE_FILE_ENV)
-        facts = stage.stage_index, max_activations, _adapter.misfit(stage), bool(directive_file)
-        everyone = [facts] * control.size()
-        dist.all_gather_object(everyone, facts, group=control)
-        *_, directed = everyone[0]
-        _, caps, misfits, _ = zip(*sorted(everyone), strict=True)
-        if reason := next(filter(None, misfits), None):
-            raise CannotReplan(reason)
+        backend = BACKENDS[layout.device.type]
+        self._groups = (
+            new_link_groups(backend, layout.timeout) if backend in _PAIRED_BACKENDS else []
+        )
 
-        self._group, self._index = group, stage.stage_index
-        self._shape = Problem.even(microbatches, caps)
-        self._order = self._own_order = plan(self._shape)
-        news = DirectiveFile(Path(directive_file)).news if directive_file else bytes
-        self._agreement = Agreement(control, news, Judge(self._shape)) if directed else None
-        self.directive = DirectiveState()
+        self._agreement = None
+        if layout.directed:
+            control = dist.new_group(backend="gloo", timeout=_AGREEMENT_TIMEOUT)
+            file = os.environ.get(DIRECTIVE_FILE_ENV)
+            news = DirectiveFile(Path(file)).news if file else bytes
+            prepare = partial(_prepare, layout, self._links, self._own_order, control)
+            self._agreement = Agreement(control, news, Judge(layout), prepare)
 
     def connect(self) -> None:
-        """Open the links to both neighbours afresh. All ranks must do so before the same step."""
+        """Open the direct transports afresh. All ranks must do so before the same step."""
         tag = next(_tags)
-        upstream, downstream = (
-            GlooTransport(self._group, peer, tag) if 0 <= peer < self._shape.stages else None
-            for peer in (self._index - 1, self._index + 1)
-        )
-        self._executor = Executor(upstream, downstream)
+        for link in self._links:
+            link.direct = self._direct_transport(link, tag)
 
-    def run(self, step: int, operations: _adapter.StageOperations) -> StageRecord:
-        match self._agreement and self._agreement.next_step():
-            case Directive(generation=generation, pipeline_order=order):
-                self._order = order or self._own_order
-                self.directive = DirectiveState(generation=generation, since_step=step)
-                log.info("Step %d: switching to %s plan.", step, "a new" if order else "our own")
+    def run(self, step: int, operations: _adapter.StageOperations) -> StageTrace:
+        match self._agreement and self._agreement.next_step(self._layout.timeout.total_seconds()):
+            case _Course() as course:
+                self._switch(course, step)
             case Refusal() as refusal:
                 self.directive = replace(self.directive, refusal=refusal)
                 log.warning("Refused a directive (%s). Training goes on.", refusal.reason)
-        trace = self._executor.run(operations, self._order[self._index])
-        return stage_record(trace, self._index, self._shape, self._order, self._own_order)
+
+        layout, course = self._layout, self._course
+        sides = {
+            link.peer_stage - layout.stage: Side(link.transport, course.receives_due[link])
+            for link in self._links
+        }
+        order = course.order[layout.stage]
+        trace = execute(operations, order, sides.get(-1), sides.get(1), layout.device)
+        onward = (link.delegation for link in self._links if link.number == layout.stage)
+        return StageTrace(layout, trace, order, self._own_order[layout.stage], next(onward, "Off"))
+
+    def _switch(self, course: _Course, step: int) -> None:
+        self._course = course
+        self.directive = DirectiveState(generation=course.generation, since_step=step)
+        for link, carrier in course.carriers.items():
+            link.switch(carrier)
+        whose = "our own" if course.order == self._own_order else "a new"
+        log.info("Step %d: switching to %s plan.", step, whose)
+
+    def _direct_transport(self, link: Link, tag: int) -> Transport:
+        layout = self._layout
+        if not self._groups:
+            return GlooTransport(layout.group, link.peer_stage, tag)
+        activations, gradients = self._groups[link.number % 2]
+        onward = link.number == layout.stage
+        inbound, outbound = (gradients, activations) if onward else (activations, gradients)
+        return NcclTransport(inbound, outbound, layout.ranks[link.peer_stage], layout.device)
 
 
-def _shared_misfit(stage: PipelineStage, group: dist.ProcessGroup, microbatches: int) -> str | None:
-    """The obstacles that every rank of a pipeline sees alike, with no need to ask the others."""
-    if str(stage.device).partition(":")[0] != "cpu" or "gloo" not in dist.get_backend_config(group):
-        return "only CPU tensors over gloo are supported"
-    if stage.num_stages != dist.get_world_size():
-        return "a pipeline combined with other parallelism is not supported"
-    if not 2 <= stage.num_stages <= MAX_STAGES or microbatches > MAX_MICROBATCHES:
-        return f"the limits are 2 to {MAX_STAGES} stages and {MAX_MICROBATCHES} microbatches"
-    return None
+def _course(layout: Layout, links: list[Link], order: Order) -> _Course:
+    paired = pairings(layout.shape, order)
+    due = {
+        link: paired[link.number].upstream
+        if link.number == layout.stage
+        else paired[link.number].downstream
+        for link in links
+    }
+    return _Course(0, order, due, {})
+
+
+def _prepare(
+    layout: Layout,
+    links: list[Link],
+    own_order: Order,
+    control: dist.ProcessGroup,
+    directive: Directive,
+) -> _Course:
+    course = _course(layout, links, directive.pipeline_order or own_order)
+    carriers = {link: link.prepare(directive, control) for link in links}
+    return course._replace(generation=directive.generation, carriers=carriers)

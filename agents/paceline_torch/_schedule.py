@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage
 
-from paceline.wire.records import DirectiveState, StageRecord
+from paceline.wire.records import DirectiveState
 from paceline_torch._adapter import HookedSchedule, StageOperations
-from paceline_torch._pipeline import CannotReplan, ReplannablePipeline
-from paceline_torch._telemetry import Reporter
+from paceline_torch._layout import CannotReplan, survey
+from paceline_torch._marks import Mark
+from paceline_torch._pipeline import ReplannablePipeline
+from paceline_torch._telemetry import Reporter, StageTrace, StepTrace
 
 log = logging.getLogger("paceline")
 
@@ -51,25 +52,25 @@ class AdaptiveSchedule(HookedSchedule):
         cannot_replan = ""
         try:
             cap = min(max_activations, n_microbatches)
-            self._pipeline = ReplannablePipeline(stage, n_microbatches, cap)
+            self._pipeline = ReplannablePipeline(survey(stage, n_microbatches, cap))
         except CannotReplan as reason:
             cannot_replan = str(reason)
             log.warning("Training with stock 1F1B, which cannot be re-planned: %s.", reason)
 
         self._reporter = Reporter(dist.get_rank(), dist.get_world_size(), cannot_replan)
+        self._device = torch.device(stage.device)
         self._steps_done = 0
-        self._last_step_ended: float | None = None
-        self._stage_record: StageRecord | None = None
+        self._last_step_ended: Mark | None = None
+        self._trace: StageTrace | None = None
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Run one batch, exactly as `Schedule1F1B.step` does."""
-        started = self._last_step_ended or perf_counter()
+        began = self._last_step_ended or Mark(self._device)
         outputs = super().step(*args, **kwargs)
-        self._last_step_ended = perf_counter()
+        self._last_step_ended = ended = Mark(self._device)
         if self._training:
             directive = self._pipeline.directive if self._pipeline else DirectiveState()
-            seconds = self._last_step_ended - started
-            self._reporter.report(self._steps_done, seconds, self._stage_record, directive)
+            self._reporter.report(StepTrace(self._steps_done, began, ended, self._trace, directive))
             self._steps_done += 1
         return outputs
 
@@ -81,4 +82,4 @@ class AdaptiveSchedule(HookedSchedule):
         assert self._pipeline
         if new_shapes:
             self._pipeline.connect()
-        self._stage_record = self._pipeline.run(self._steps_done, operations)
+        self._trace = self._pipeline.run(self._steps_done, operations)

@@ -1,66 +1,120 @@
 """The records that AdaptiveSchedule writes for the node's agent."""
 
-import itertools
+from collections import deque
 from collections.abc import Iterable
+from functools import partial
+from itertools import pairwise, repeat
+from typing import NamedTuple
 
-from paceline.pipeline import Operation, Order, Problem
+from paceline.pipeline import Operation
 from paceline.wire.channels import STEPS_SUFFIX
-from paceline.wire.records import MAX_LINK_SAMPLES, DirectiveState, StageRecord, StepRecord
-from paceline_torch._executor import Trace
+from paceline.wire.records import (
+    MAX_LINK_SAMPLES,
+    Delegation,
+    DirectiveState,
+    LinkEnd,
+    StageRecord,
+    StepRecord,
+)
+from paceline_torch._executor import Trace, Traffic
+from paceline_torch._layout import Layout
+from paceline_torch._marks import Mark
 from paceline_torch._outlet import Outlet, run_names
 
+_MAX_STEPS_AHEAD = 16
+
 _next_run = run_names()
+
+
+class StageTrace(NamedTuple):
+    layout: Layout
+    trace: Trace
+    order: str
+    own_order: str
+    delegation: Delegation
+
+
+class StepTrace(NamedTuple):
+    number: int
+    began: Mark
+    ended: Mark
+    stage: StageTrace | None
+    directive: DirectiveState
 
 
 class Reporter:
     def __init__(self, rank: int, world_size: int, cannot_replan: str) -> None:
         self._outlet, self._run = Outlet(rank, STEPS_SUFFIX), _next_run()
         self._rank, self._world_size, self._cannot_replan = rank, world_size, cannot_replan
+        self._unread = deque[StepTrace](maxlen=_MAX_STEPS_AHEAD)
 
-    def report(
-        self, step: int, seconds: float, stage: StageRecord | None, directive: DirectiveState
-    ) -> None:
-        self._outlet.write(
-            lambda: StepRecord(
-                run=self._run,
-                rank=self._rank,
-                world_size=self._world_size,
-                step=step,
-                step_ms=_ms(seconds),
-                stage=stage,
-                cannot_replan=self._cannot_replan,
-                directive=directive,
-            ).encode()
-        )
+    def report(self, step: StepTrace) -> None:
+        """A step is written once the device has caught up with it."""
+        self._unread.append(step)
+        while self._unread and self._unread[0].ended.reached:
+            self._outlet.write(partial(self._line, self._unread.popleft()))
+
+    def _line(self, step: StepTrace) -> bytes:
+        return StepRecord(
+            run=self._run,
+            rank=self._rank,
+            world_size=self._world_size,
+            step=step.number,
+            step_ms=_ms(step.began, step.ended),
+            stage=step.stage and _stage_record(step.stage),
+            cannot_replan=self._cannot_replan,
+            directive=step.directive,
+        ).encode()
 
 
-def stage_record(
-    trace: Trace, index: int, shape: Problem, order: Order, own_order: Order
-) -> StageRecord:
-    count = shape.microbatches
+def _stage_record(stage: StageTrace) -> StageRecord:
+    layout, trace = stage.layout, stage.trace
+    count = layout.shape.microbatches
     stride = -(-count // MAX_LINK_SAMPLES)
+    busy = dict.fromkeys(Operation, 0.0)
+    for operation, began, ended in trace.operations:
+        busy[operation] += ended.ms_since(began)
+    *_, last_ended = trace.operations[-1]
 
-    def sampled(starts: Iterable[float], ends: list[float]) -> tuple[float, ...]:
+    def sampled(starts: Iterable[Mark], ends: list[Mark]) -> tuple[float, ...]:
         # The first activation may have arrived before its step began, unseen.
-        return tuple(_ms(end - start) for start, end in zip(starts, ends, strict=False))[1::stride]
+        return tuple(_ms(*span) for span in list(zip(starts, ends, strict=False))[1::stride])
 
+    up, down = trace.upstream or Traffic(), trace.downstream or Traffic()
     return StageRecord(
-        index=index,
-        stages=shape.stages,
+        replica=layout.replica,
+        index=layout.stage,
+        stages=layout.shape.stages,
         microbatches=count,
-        max_activations=shape.max_activations[index],
+        max_activations=layout.shape.max_activations[layout.stage],
         peak_activations=trace.peak_activations,
-        order=order[index],
-        own_order=own_order[index],
-        forward_ms=_ms(trace.busy[Operation.FORWARD] / count),
-        backward_ms=_ms(trace.busy[Operation.BACKWARD] / count),
-        weight_ms=_ms(trace.busy[Operation.WEIGHT] / count),
-        wait_ms=_ms(trace.waited),
-        round_trip_ms=sampled(trace.activation_sent, trace.gradient_arrived),
-        turnaround_ms=sampled(trace.activation_arrived, trace.gradient_sent),
-        receive_ms=sampled(itertools.repeat(trace.ready_at), trace.activation_arrived),
+        order=stage.order,
+        own_order=stage.own_order,
+        forward_ms=round(busy[Operation.FORWARD] / count, 3),
+        backward_ms=round(busy[Operation.BACKWARD] / count, 3),
+        weight_ms=round(busy[Operation.WEIGHT] / count, 3),
+        wait_ms=round(max(0.0, last_ended.ms_since(trace.ready) - sum(busy.values())), 3),
+        round_trip_ms=sampled(down.sent, down.arrived),
+        turnaround_ms=sampled(up.arrived, up.sent),
+        receive_ms=sampled(repeat(trace.ready), up.arrived),
+        upstream=_link_end(up, up.arrived, up.sent),
+        downstream=_link_end(down, down.sent, down.arrived),
+        delegation=stage.delegation,
     )
 
 
-def _ms(seconds: float) -> float:
-    return round(max(0.0, seconds) * 1000, 3)
+def _link_end(traffic: Traffic, activations: list[Mark], gradients: list[Mark]) -> LinkEnd | None:
+    def closest(marks: list[Mark]) -> float:
+        return min((_ms(*pair) for pair in pairwise(marks[1:])), default=0.0)
+
+    if not activations:
+        return None
+    return LinkEnd(
+        first_ms=_ms(activations[0], gradients[0]),
+        send_gap_ms=closest(traffic.sent),
+        arrival_gap_ms=closest(traffic.arrived),
+    )
+
+
+def _ms(start: Mark, end: Mark) -> float:
+    return round(end.ms_since(start), 3)

@@ -6,13 +6,18 @@ import pytest
 from builders import problem
 from paceline.pipeline import peak_activations, plan
 from paceline.wire import channels
-from paceline_torch._agreement import LAG_STEPS
-from ranks import MICROBATCHES, CheckedTraining, directive, publish
+from ranks import (
+    MICROBATCHES,
+    STEPS_TO_AGREE,
+    CheckedTraining,
+    all_forwards_first,
+    directive,
+    one_at_a_time,
+    publish,
+)
 
-ONE_AT_A_TIME = ("FBW" * MICROBATCHES,) * 3
-ALL_FORWARDS_FIRST = ("F" * MICROBATCHES + "B" * MICROBATCHES + "W" * MICROBATCHES,) * 3
+ONE_AT_A_TIME, ALL_FORWARDS_FIRST = one_at_a_time(), all_forwards_first()
 FOR_A_SLOW_LINK = plan(problem(3, MICROBATCHES, cap=MICROBATCHES, delays=[0, 60]))
-STEPS_TO_AGREE = LAG_STEPS + 1
 
 
 def test_losses_and_gradients_match_one_process_across_plan_switches(gang):
@@ -60,6 +65,10 @@ def test_all_ranks_switch_at_one_step_however_far_apart_they_run(gang):
         pytest.param(directive(4, None), "stale: generation 4 is not after 5", id="generation"),
         pytest.param(directive(9, ("FBW",) * 3), "incomplete", id="incomplete"),
         pytest.param(directive(9, ALL_FORWARDS_FIRST), "over the cap", id="cap"),
+        pytest.param(
+            directive(9, None, delegated_links=[2]), "malformed: rank 2 has no", id="link"
+        ),
+        pytest.param(directive(9, None, delegated_links=[[0]]), "malformed: delegated", id="links"),
         pytest.param(
             directive(9, (*ONE_AT_A_TIME[:2], "FFBWBW" * 3)), "deadlock", id="deadlocking"
         ),

@@ -32,5 +32,5 @@ def test_a_peer_that_comes_late_to_each_step_is_not_a_slow_link(gang):
     gang.run(work)
 
     steps = gang.steps()[1:]
-    assert min(step.pipeline.wait_ms[1] for step in steps) > 2 * PAUSE_MS
+    assert min(step.pipeline.replicas[0].wait_ms[1] for step in steps) > 2 * PAUSE_MS
     assert max(typical_timings(steps).link_delay_ms) < PAUSE_MS / 4

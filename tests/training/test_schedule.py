@@ -14,7 +14,17 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 import paceline_torch
 from paceline.wire import channels
 from paceline_lab.paths import EXAMPLE
-from ranks import MICROBATCHES, CheckedTraining, directive, plain_layers
+from ranks import (
+    MICROBATCHES,
+    STEPS_TO_AGREE,
+    WIDTH,
+    CheckedTraining,
+    all_forwards_first,
+    directive,
+    one_at_a_time,
+    plain_layers,
+    publish,
+)
 
 
 def test_the_public_surface_is_small_and_the_schedule_takes_1f1bs_arguments():
@@ -123,14 +133,48 @@ def test_if_one_rank_has_another_torch_all_train_with_stock_1f1b_and_say_why(gan
     assert gang.steps()[-1].pipeline is None
 
 
-def test_pipelines_beside_other_parallelism_train_with_stock_1f1b_and_say_why(gang):
+@pytest.mark.parametrize("delegated", [(), (0, 1)], ids=["direct", "delegated"])
+def test_gradients_accumulate_over_steps_between_which_the_plan_changes(gang, delegated):
     def work(_):
-        own, _ = dist.new_subgroups(2)
-        CheckedTraining(group=own).run(2)
+        training = CheckedTraining(max_activations=MICROBATCHES, scale_grads=False)
+        for generation, order in enumerate([all_forwards_first(), one_at_a_time(), None], 1):
+            publish(directive(generation, order, delegated_links=delegated))
+            training.run(1, batches=4)
 
-    gang.run(work, ranks=4)
+    gang.run(work)
 
-    assert "other parallelism" in gang.steps()[-1].cannot_replan
+    assert all(step.directive.since_step % 4 for step in gang.steps() if step.directive.generation)
+    assert gang.steps()[-1].directive.generation == 3
+
+
+class Fork(nn.Module):
+    """Sends on two tensors that need gradients, a mask, one that goes unused, and a half."""
+
+    def __init__(self, stage):
+        super().__init__()
+        self.a, self.b, self.stage = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), stage
+
+    def forward(self, x, skip=None, mask=None, ignored=None, scale=None):
+        if self.stage:
+            x = (self.a(x).tanh() * mask + self.b(skip)) * scale[0]
+        else:
+            x, skip, mask = self.a(x), self.b(x), x > 0
+        scale = torch.full((len(x), 1), 0.5, dtype=torch.float16)
+        return x if self.stage == 2 else (x, skip.sin(), mask, x.cos(), scale)
+
+
+@pytest.mark.parametrize("delegated", [(), (0, 1)], ids=["direct", "delegated"])
+def test_stages_may_have_several_inputs_and_outputs(gang, delegated):
+    def work(_):
+        publish(directive(1, all_forwards_first(), delegated_links=delegated))
+        training = CheckedTraining(Fork, max_activations=MICROBATCHES)
+        training.run(STEPS_TO_AGREE + 1)
+        training.evaluate()
+        training.run(1, rows=3)
+
+    gang.run(work)
+
+    assert gang.steps()[-1].follows(all_forwards_first(), delegated)
 
 
 def test_the_last_stage_may_drop_its_outputs(gang):

@@ -51,6 +51,13 @@ def test_a_slow_stage_is_blamed_and_its_waiters_are_not(job, stage):
     assert places(job.run(5)) == [("Compute", (stage,))]
 
 
+def test_a_slow_stage_is_named_in_its_own_replica_only():
+    job = SimulatedJob(jitter=0.02, replicas=2).run(12)
+    job.slow_down({1}, 1.5)
+
+    assert [(f.stages, f.pods) for f in job.run(5).status.findings] == [((1,), ("pod-5",))]
+
+
 def test_a_slow_stage_and_a_slow_link_are_told_apart(job):
     job.slow_down({0}, 1.5)
     job.delay(2, 60)

@@ -1,7 +1,7 @@
 import pytest
 
 from paceline.api.job import JobPhase
-from paceline.pipeline import peak_activations
+from paceline.pipeline import makespan, peak_activations
 from paceline.wire.directive import Directive
 from simulation import SimulatedJob, policy
 
@@ -68,12 +68,96 @@ def test_a_fault_that_ends_during_verification_flatters_no_repair(job):
     assert job.order == job.own_order
 
 
-@pytest.mark.parametrize("new_fault", [(2, 150), (0, 60)], ids=["it worsens", "a second link"])
-def test_a_fault_that_changes_gets_a_new_plan(job, new_fault):
-    repaired(job).delay(*new_fault)
+@pytest.mark.parametrize(
+    ("delays", "reason", "delegated"),
+    [
+        pytest.param([0.3, 0.3, 150], "CauseChanged", (2,), id="it worsens"),
+        pytest.param([60, 0.3, 40], "CauseChanged", (0, 2), id="a second link"),
+        pytest.param([60, 0.3, 0.3], "CauseGone", (0,), id="it moves"),
+    ],
+)
+def test_a_fault_that_changes_gets_a_new_plan_with_no_step_unaided(delays, reason, delegated):
+    job = SimulatedJob().run(12)
+    job.delay(2, 30)
+    repaired(job).orders.clear()
+    for link, ms in enumerate(delays):
+        job.delay(link, ms)
 
     job.run_until(lambda: job.phases == ["Withdrawn", "Active"])
-    assert reasons(job) == ["CauseChanged", "Verified"]
+    assert (reasons(job), job.delegated) == ([reason, "Verified"], delegated)
+    assert job.own_order not in job.orders
+    successor = job.remediations[1]
+    assert successor.spec.proposal.predicted_step_ms == successor.status.result.step_ms
+    assert successor.status.result.without_remedy_ms == round(makespan(job.timings, job.own_order))
+
+
+def test_only_slow_links_are_delegated_and_only_while_they_are_slow(job):
+    job.delay(0, 60)
+    assert repaired(job).delegated == (0, 2)
+    assert job.condition("LinksDelegated").reason == "On"
+
+    job.delay(0, 0.3)
+    job.run_until(lambda: job.delegated == (2,)).recover()
+    job.run_until(lambda: job.delegated == ())
+    assert job.condition("LinksDelegated").reason == "Off"
+
+
+def test_a_plan_is_kept_through_changes_that_no_other_would_gain_from(job):
+    repaired(job)
+    for ms in 100, 35, 90, 45, 110:
+        job.delay(2, ms)
+        job.run(8)
+
+    assert (job.phases, job.directive.generation) == (["Active"], 1)
+
+
+def test_a_fault_that_comes_and_goes_is_not_chased_but_is_repaired_once_it_stays(job):
+    for _ in range(20):
+        job.run(5).recover()
+        job.run(5).delay(2, 60)
+
+    assert len(job.remediations) == 2
+    assert "must first hold for 6 steps" in job.run(4).status.remedies[0].reason
+    assert repaired(job).phases[2:] == ["Active"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "phases", "delegated"),
+    [(0.5, ["Active"], (2,)), (3, ["Inconclusive", "Active"], ())],
+    ids=["quicker", "slower"],
+)
+def test_delegation_is_dropped_where_it_makes_the_link_worse(job, factor, phases, delegated):
+    job.delegated_delay_factor = factor
+
+    assert (job.run(40).phases, job.delegated) == (phases, delegated)
+
+
+def test_lost_bandwidth_that_no_order_can_hide_is_left_to_another_remedy(job):
+    job.delay(2, 400, gap_ms=400)
+    job.run(10)
+
+    assert job.remediations == []
+    assert job.status.findings[0].loss == "Bandwidth"
+    assert "stage 3 (node-3) has lost bandwidth" in job.status.remedies[0].reason
+    assert job.story.count("RemedyDeclined") == 1
+
+
+def test_a_repair_is_withdrawn_when_its_link_loses_bandwidth_too(job):
+    repaired(job).delay(2, 400, gap_ms=400)
+    job.run(10)
+
+    assert (reasons(job), job.status.health) == (["CauseChanged"], "Degraded")
+    assert "has lost bandwidth" in job.status.remedies[0].reason
+
+
+@pytest.mark.parametrize("steps_before", [0, 12])
+def test_under_data_parallelism_the_slow_replica_is_named_and_all_take_one_plan(steps_before):
+    job = SimulatedJob(replicas=3).run(steps_before)
+    job.delay(1, 60)
+
+    (finding,) = repaired(job).status.findings
+    assert (finding.stages, finding.ranks, finding.loss) == ((1, 2), (9, 10), "Latency")
+    assert job.delegated == (9,)
 
 
 def test_a_refused_directive_fails_its_remediation(job):

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from builders import NOW, stage_record, step_record
 from paceline.telemetry.codec import encode_report
 from paceline.telemetry.history import History, Host
-from paceline.telemetry.steps import join, link_delay_ms
+from paceline.telemetry.links import link_timing
+from paceline.telemetry.steps import join
 from paceline.telemetry.summary import PodTelemetry, summarize
-from paceline.wire.records import DirectiveState
+from paceline.wire.records import DirectiveState, LinkEnd
 
 
 def history_of(records):
@@ -40,13 +41,44 @@ def test_only_time_on_the_wire_counts_as_link_delay(round_trip, turnaround, rece
     upstream = stage_record(0, round_trip_ms=round_trip)
     downstream = stage_record(1, turnaround_ms=turnaround, receive_ms=receive)
 
-    assert link_delay_ms(upstream, downstream) == expected
+    assert link_timing(upstream, downstream) == (expected, 0)
+
+
+def test_a_transfer_that_waited_with_a_delegate_still_shows_the_links_delay():
+    upstream = stage_record(0, round_trip_ms=[900], delegation="On")
+
+    assert link_timing(upstream, stage_record(1, turnaround_ms=[780], receive_ms=[0])) == (60, 0)
+
+
+@pytest.mark.parametrize(
+    ("activation_gap", "gradient_gap", "expected"),
+    [
+        pytest.param(21, 41, (300, 0), id="bursts arrive as they left"),
+        pytest.param(100, 100, (100, 100), id="both directions are narrow"),
+        pytest.param(20, 200, (100, 200), id="the way back is narrow"),
+    ],
+)
+def test_a_burst_that_arrives_spread_out_is_lost_bandwidth(activation_gap, gradient_gap, expected):
+    near = LinkEnd(first_ms=240, send_gap_ms=20, arrival_gap_ms=gradient_gap)
+    far = LinkEnd(first_ms=40, send_gap_ms=40, arrival_gap_ms=activation_gap)
+    upstream = stage_record(0, round_trip_ms=[640], downstream=near)
+    downstream = stage_record(1, turnaround_ms=[40], receive_ms=[900], upstream=far)
+
+    assert link_timing(upstream, downstream) == expected
+
+
+def test_replicas_that_run_different_plans_make_no_step():
+    stages = [stage_record(n % 2, replica=n // 2) for n in range(4)]
+    stages[2] = stage_record(0, replica=1, order="FFBWBW")
+
+    with pytest.raises(ValueError, match="do not run one plan"):
+        join([step_record(rank=n, world_size=4, stage=stage) for n, stage in enumerate(stages)])
 
 
 def test_stages_are_ordered_by_index_and_not_by_rank():
     step = join([step_record(rank=rank, stage=stage_record(1 - rank)) for rank in range(2)])
 
-    assert step.pipeline.ranks == (1, 0)
+    assert step.pipeline.replicas[0].ranks == (1, 0)
 
 
 @pytest.mark.parametrize(

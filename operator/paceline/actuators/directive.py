@@ -1,6 +1,7 @@
 """Works out what a job's ranks must be told, so that they run what the remediations call for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
@@ -16,30 +17,35 @@ def next_directive(
     It is decided by what the ranks are seen to run. So a lost or overwritten annotation is
     mended when it matters, and no counter has to be kept anywhere else.
     """
-    order, name = None, ""
+    if any(remediation.unjudged for remediation in remediations):
+        return None  # it may take over from the plan in force, with no step unaided between
+
+    order, links, name = None, tuple[int, ...](), ""
     for remediation in remediations:
         if remediation.phase.in_force and (plan := remediation.spec.proposal.pipeline):
-            order, name = plan.order, remediation.metadata.name
+            order, links, name = plan.order, plan.delegated_links, remediation.metadata.name
 
     in_force = latest.directive.generation if latest else 0
     current = _own_directive(job, published)
     unheard = current if current and current.generation > in_force else None
-    if unheard and (unheard.pipeline_order, unheard.remediation) == (order, name):
-        return None
-    if latest is None and current is None and order is None:
-        return None
-    if latest and latest.directed_order == order:
-        # Ranks that hear late of an ended remediation's plan would still switch to it.
-        ended = {r.metadata.name for r in remediations if r.phase.ended}
-        if not unheard or unheard.remediation not in ended or latest.directive.refusal:
-            return None
-    return Directive(
+    wanted = Directive(
         job_uid=job.metadata.uid,
         attempt=job.status.attempt,
         generation=max(in_force, current.generation if current else 0) + 1,
         pipeline_order=order,
+        delegated_links=links,
         remediation=name,
     )
+    if unheard and replace(unheard, generation=wanted.generation) == wanted:
+        return None
+    if latest is None and current is None and order is None:
+        return None
+    if latest and latest.follows(order, links):
+        # Ranks that hear late of an ended remediation's plan would still switch to it.
+        ended = {r.metadata.name for r in remediations if r.phase.ended}
+        if not unheard or unheard.remediation not in ended or latest.directive.refusal:
+            return None
+    return wanted
 
 
 def _own_directive(job: TrainingJob, text: str) -> Directive | None:

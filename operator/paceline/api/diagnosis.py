@@ -42,7 +42,7 @@ class Finding(Model):
     likely: bool | None = None
     """Set when the place rests on weak evidence, such as ring order. It then triggers no remedy."""
     loss: Loss | None = None
-    """What a `Network` fault has cost, if operations of several sizes tell."""
+    """What a `Network` fault has cost, where that can be told."""
     first_step: int | None = None
     """The first slow step, outside `AdaptiveSchedule`."""
     last_step: int | None = None
@@ -59,7 +59,8 @@ class Finding(Model):
     @property
     def identity(self) -> tuple[FindingKind, tuple[int, ...], tuple[str, ...], datetime]:
         """The same for as long as one episode of one fault lasts."""
-        return self.kind, self.stages, self.pods, self.since
+        # One pod may hold the same stage of several replicas.
+        return self.kind, self.stages and self.stages + self.ranks, self.pods, self.since
 
     @property
     def place(self) -> str:
@@ -85,5 +86,7 @@ class Baseline(Model):
     """Each stage's weight-gradient time."""
     link_delay_ms: tuple[float, ...] = ()
     """Each link's one-way transfer time."""
+    link_gap_ms: tuple[float, ...] = ()
+    """The least time between two arrivals, on each link whose bandwidth sets it; else 0."""
     operation_ms: dict[str, float] | None = None
     """Outside `AdaptiveSchedule`: the transfer time of each kind of operation."""

@@ -9,6 +9,8 @@ from paceline.api.base import Column, Model, Resource, immutable, validated_by
 from paceline.api.diagnosis import Finding
 from paceline.api.policy import RemedyName
 
+JUST_PLANNED = "Planned"
+
 
 class RemediationPhase(StrEnum):
     PROPOSED = "Proposed"
@@ -32,8 +34,12 @@ class RemediationPhase(StrEnum):
 class PipelinePlan(Model):
     order: tuple[str, ...]
     """Each stage's operations: `F` forward, `B` input gradient, `W` weight gradient."""
+    delegated_links: tuple[int, ...] = ()
+    """The global ranks whose links to the next stage use delegated transfers."""
     link_delay_ms: tuple[float, ...]
     """The measured delays that it was made for."""
+    link_gap_ms: tuple[float, ...] = ()
+    """The least time between two arrivals, on each link that lacks bandwidth; else 0."""
     old_model_ms: float
     """The pipeline model's step time for the job's own plan under those delays."""
 
@@ -44,7 +50,7 @@ class Proposal(Model):
     findings: tuple[Finding, ...]
     """The findings that it answers."""
     degraded_step_ms: int
-    """The step time measured before it."""
+    """The step time with no remedy: measured, or estimated if it takes over from another."""
     predicted_step_ms: int
     """The step time expected with it."""
     pipeline: PipelinePlan | None = None
@@ -116,3 +122,8 @@ class Remediation(Resource):
     @property
     def phase(self) -> RemediationPhase:
         return self.status.phase if self.status else RemediationPhase.PROPOSED
+
+    @property
+    def unjudged(self) -> bool:
+        """Whether the policy has yet to say if it may go ahead."""
+        return self.status is None or self.status.reason == JUST_PLANNED

@@ -77,7 +77,7 @@ class Reconciler:
         await self._store_status(body, stored.status, job, now)
         for stored_body, old, new in zip(bodies, remediations, outcome.remediations, strict=True):
             await self._store_transition(job, stored_body, old, new)
-        await self._direct(job, outcome.remediations, window)
+        await self._direct(job, outcome.all_remediations, window)
         if outcome.proposed:
             await self._propose(job, outcome.proposed)
         metrics.show_job(job, outcome.step_ms)

@@ -6,7 +6,7 @@ microbatches in order within each kind. Sending never holds up compute.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
 
@@ -63,6 +63,11 @@ class Problem:
     @property
     def operations(self) -> int:
         return len(Operation) * self.stages * self.microbatches
+
+    def with_link(self, link: int, delay_ms: float, gap_ms: float) -> Self:
+        delays, gaps = list(self.link_delay_ms), list(self.link_gap_ms)
+        delays[link], gaps[link] = delay_ms, gap_ms
+        return replace(self, link_delay_ms=tuple(delays), link_gap_ms=tuple(gaps))
 
     def microbatch_ms(self, stage: int) -> float:
         return self.forward_ms[stage] + self.backward_ms[stage] + self.weight_ms[stage]

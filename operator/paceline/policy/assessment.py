@@ -13,9 +13,9 @@ from paceline.detect.job import diagnose_job
 from paceline.policy import lifecycle
 from paceline.policy.choice import consider, new_remediation
 from paceline.policy.health import NOT_RUNNING, Verdict, judge
+from paceline.policy.rank_conditions import with_rank_conditions
 from paceline.telemetry.gang import GangWindow
 from paceline.telemetry.history import Window
-from paceline.wire.records import DirectiveState
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Assessment:
     """The given ones, in the same order, each after at most one transition."""
     proposed: Remediation | None = None
     step_ms: float | None = None
+
+    @property
+    def all_remediations(self) -> tuple[Remediation, ...]:
+        return (*self.remediations, self.proposed) if self.proposed else self.remediations
 
 
 def assess(
@@ -48,7 +52,7 @@ def assess(
         baseline=diagnosis.baseline, findings=diagnosis.findings, past_findings=diagnosis.past
     )
     if window:
-        status = _with_directive_state(status, window.steps[-1].directive, now)
+        status = with_rank_conditions(status, window.steps[-1], now)
     situation = lifecycle.Situation(
         steps=window.steps if window and diagnosis.judged else (),
         findings=status.findings,
@@ -99,25 +103,3 @@ def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) ->
         now=now,
     )
     return status.replace(health=verdict.health, conditions=conditions)
-
-
-def _with_directive_state(
-    status: TrainingJobStatus, state: DirectiveState, now: datetime
-) -> TrainingJobStatus:
-    if state.refusal:
-        reason = "DirectiveRefused"
-        message = f"All ranks refused a directive ({state.refusal.reason}). Training goes on."
-    elif state.generation:
-        reason = "InForce"
-        message = f"Directive {state.generation} is in force since step {state.since_step}."
-    else:
-        return status
-    conditions = with_condition(
-        status.conditions,
-        "DirectiveAccepted",
-        state.refusal is None,
-        reason=reason,
-        message=message,
-        now=now,
-    )
-    return status.replace(conditions=conditions)

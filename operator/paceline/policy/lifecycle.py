@@ -14,7 +14,7 @@ from itertools import takewhile
 
 from paceline.api.diagnosis import Finding
 from paceline.api.policy import Mode
-from paceline.api.remediation import Remediation, RemediationStatus
+from paceline.api.remediation import JUST_PLANNED, Remediation, RemediationStatus
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.remedies import REMEDIES
 from paceline.remedies.base import LEAST_GAIN
@@ -58,8 +58,10 @@ def advance(remediation: Remediation, situation: Situation) -> Remediation:
         return move(remediation, Phase.WITHDRAWN, "CauseGone", message, now)
     # One step more than a finding takes to close, so that a recovery is not called a change.
     recent = steps[-situation.persistence - 1 :]
-    if len(recent) > situation.persistence and not any(
-        remedy.same_cause(proposal, step) for step in recent
+    if len(recent) > situation.persistence and (
+        remedy.outdated(proposal, situation.findings, recent)
+        if phase is Phase.ACTIVE
+        else not any(remedy.same_cause(proposal, step) for step in recent)
     ):
         message = "Withdrawn, since the fault is no longer the one that it was made for."
         return move(remediation, Phase.WITHDRAWN, "CauseChanged", message, now)
@@ -98,7 +100,7 @@ def _proposed(remediation: Remediation, now: datetime) -> Remediation:
         f"The plan is to {proposal.summary}. A step should go from {proposal.degraded_step_ms} ms "
         f"to {proposal.predicted_step_ms} ms."
     )
-    return move(remediation, Phase.PROPOSED, "Planned", message, now)
+    return move(remediation, Phase.PROPOSED, JUST_PLANNED, message, now)
 
 
 def _authorize(remediation: Remediation, situation: Situation) -> Remediation:

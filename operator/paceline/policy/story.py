@@ -20,6 +20,8 @@ _TOLD = {
     ("PolicyFound", "PolicyMissing"): True,
     ("InspectorOn", "OtherProfiler"): True,
     ("DirectiveAccepted", "DirectiveRefused"): True,
+    ("LinksDelegated", "FailedOver"): True,
+    ("LinksDelegated", "Unreachable"): True,
 }
 
 

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.remediation import PipelinePlan, Proposal, Result
-from paceline.pipeline import makespan, peak_activations, plan
+from paceline.pipeline import Order, Problem, lower_bound, makespan, peak_activations, plan
 from paceline.remedies.base import LEAST_GAIN, Declined
-from paceline.telemetry.history import typical_step_ms, typical_timings
-from paceline.telemetry.steps import Step
+from paceline.telemetry.history import typical_replicas, typical_step_ms, typical_timings
+from paceline.telemetry.steps import PipelineStep, Step, combined
 
 # A plan for too long a delay loses less than a plan for too short a one.
 _DELAY_MARGIN = 1.05
-# A link has changed when it moves by this share of the worst delay that was planned for.
-_SAME_DELAY = 0.35
+# Shares of the worst delay. A link has changed when it moves by the first, and counts as healthy
+# below the second.
+_SAME_DELAY, _NO_DELAY = 0.35, 0.1
+# Delegation may itself shorten a transfer, though hardly to less than this share.
+_DELEGATED_DELAY = 0.25
 
 
 class ReplanPipeline:
@@ -22,24 +25,23 @@ class ReplanPipeline:
             return None
         return (step and step.cannot_replan) or "the job does not use AdaptiveSchedule"
 
-    def propose(self, findings: Sequence[Finding], steps: Sequence[Step]) -> Proposal | Declined:
-        links = tuple(finding for finding in findings if finding.kind is FindingKind.NETWORK)
-        pipeline = steps[-1].pipeline
-        if not links or pipeline is None:
+    def propose(
+        self, findings: Sequence[Finding], steps: Sequence[Step], undecided: Sequence[Proposal]
+    ) -> Proposal | Declined:
+        if not (links := _slow_links(findings, steps)):
             return Declined("it hides slow links, and no link is slow")
 
-        timings = typical_timings(steps)
-        padded = tuple(delay * _DELAY_MARGIN for delay in timings.link_delay_ms)
-        order = plan(replace(timings, link_delay_ms=padded))
-        # The model supplies only the difference. A real step also holds work that it does not see.
+        # The model supplies only differences. A real step also holds work that it does not see.
+        pipeline, timings = _pipeline(steps[-1]), typical_timings(steps)
+        unseen_ms = typical_step_ms(steps) - makespan(timings, pipeline.order)
         old_model_ms = makespan(timings, pipeline.own_order)
-        gain_ms = old_model_ms - makespan(timings, order)
-        degraded_ms = typical_step_ms(steps)
-        if gain_ms < LEAST_GAIN * degraded_ms:
-            return Declined(
-                f"no order within max_activations would gain {LEAST_GAIN:.0%} of a step; "
-                "hiding a delay takes room for more activations"
-            )
+        degraded_ms = old_model_ms + unseen_ms
+        order = _better_order(steps, old_model_ms - LEAST_GAIN * degraded_ms)
+        if order is None:
+            return Declined(_why_no_order_helps(links, timings))
+
+        # If the link changed under the last try and is now as it was, delegation changed it.
+        delegate = not any(_plan(proposal).delegated_links for proposal in undecided)
         return Proposal(
             summary=(
                 f"reorder the pipeline to hide {' and '.join(link.place for link in links)}, "
@@ -47,34 +49,112 @@ class ReplanPipeline:
             ),
             findings=links,
             degraded_step_ms=round(degraded_ms),
-            predicted_step_ms=round(degraded_ms - gain_ms),
+            predicted_step_ms=round(makespan(timings, order) + unseen_ms),
             pipeline=PipelinePlan(
                 order=order,
+                delegated_links=tuple(sorted(link.ranks[0] for link in links if delegate)),
                 link_delay_ms=timings.link_delay_ms,
+                link_gap_ms=timings.link_gap_ms,
                 old_model_ms=round(old_model_ms, 3),
             ),
         )
 
     def observed(self, proposal: Proposal, step: Step) -> bool:
-        return step.directed_order == _plan(proposal).order
+        return step.follows(_plan(proposal).order, _plan(proposal).delegated_links)
 
     def same_cause(self, proposal: Proposal, step: Step) -> bool:
         planned = _plan(proposal).link_delay_ms
-        measured = step.pipeline.measured.link_delay_ms if step.pipeline else ()
-        return len(measured) == len(planned) and all(
-            abs(now - then) <= _SAME_DELAY * max(planned)
-            for now, then in zip(measured, planned, strict=True)
-        )
+        if not step.pipeline or len(planned) != step.pipeline.measured.stages - 1:
+            return False
+        states = zip(*(replica.delegation for replica in step.pipeline.replicas), strict=True)
+        expected = [
+            now if "On" in state and _DELEGATED_DELAY * then < now < then else then
+            for now, then, state in zip(_delays(step), planned, states, strict=True)
+        ]
+        return _alike(_delays(step), expected)
+
+    def outdated(
+        self, proposal: Proposal, findings: Sequence[Finding], steps: Sequence[Step]
+    ) -> bool:
+        if not all(self.observed(proposal, step) for step in steps):
+            return not any(self.same_cause(proposal, step) for step in steps)
+        planned, timings = _plan(proposal), typical_timings(steps)
+        links = _slow_links(findings, steps)
+        if not all(_alike(_delays(step), timings.link_delay_ms) for step in steps):
+            return False  # it is still on the move
+        if {link.identity for link in links} != {link.identity for link in proposal.findings}:
+            return True
+        if any(_alike(_delays(step), planned.link_delay_ms) for step in steps):
+            return False
+        model_ms, worth_ms = makespan(timings, planned.order), LEAST_GAIN * typical_step_ms(steps)
+        still_helps = makespan(timings, _pipeline(steps[-1]).own_order) - model_ms >= worth_ms
+        return not still_helps or _better_order(steps, model_ms - worth_ms) is not None
 
     def measure(self, proposal: Proposal, steps: Sequence[Step]) -> Result:
-        pipeline = steps[-1].pipeline
-        assert pipeline, "the plan was observed in these steps"
-        old_model_now_ms = makespan(typical_timings(steps), pipeline.own_order)
+        old_model_now_ms = makespan(typical_timings(steps), _pipeline(steps[-1]).own_order)
         drift_ms = old_model_now_ms - _plan(proposal).old_model_ms
         return Result(
             step_ms=round(typical_step_ms(steps)),
             without_remedy_ms=round(proposal.degraded_step_ms + drift_ms),
         )
+
+
+def _slow_links(findings: Sequence[Finding], steps: Sequence[Step]) -> tuple[Finding, ...]:
+    """A finding outlasts its fault by a few steps, so the links are looked at afresh."""
+    delays = {
+        rank: delay
+        for replica, timings in zip(
+            _pipeline(steps[-1]).replicas, typical_replicas(steps), strict=True
+        )
+        for rank, delay in zip(replica.ranks, timings.link_delay_ms, strict=False)
+    }
+    return tuple(
+        finding
+        for finding in findings
+        if finding.kind is FindingKind.NETWORK
+        and finding.stages
+        and delays.get(finding.ranks[0], 0) > _NO_DELAY * max(delays.values())
+    )
+
+
+def _better_order(steps: Sequence[Step], at_most_ms: float) -> Order | None:
+    """A plan for the longest recent delays, if it is that quick under the typical ones."""
+    timings = typical_timings(steps)
+    if lower_bound(timings) > at_most_ms:
+        return None
+    longest = combined([_pipeline(step).measured for step in steps], max).link_delay_ms
+    order = plan(replace(timings, link_delay_ms=tuple(ms * _DELAY_MARGIN for ms in longest)))
+    return order if makespan(timings, order) <= at_most_ms else None
+
+
+def _why_no_order_helps(links: Sequence[Finding], timings: Problem) -> str:
+    """With no measured figure in it, or the job's status would be rewritten at every step."""
+    busiest_ms = max(map(timings.microbatch_ms, range(timings.stages)))
+    if narrow := [link for link in links if timings.link_gap_ms[link.stages[0]] > busiest_ms]:
+        return (
+            f"{narrow[0].place} has lost bandwidth: it needs longer for a microbatch than any "
+            "stage does, which no order can hide; it takes a better path"
+        )
+    if min(timings.max_activations) >= timings.microbatches:
+        return f"no order would gain {LEAST_GAIN:.0%} of a step"
+    return (
+        f"no order within max_activations would gain {LEAST_GAIN:.0%} of a step; "
+        "hiding a delay takes room for more activations"
+    )
+
+
+def _alike(measured: Sequence[float], expected: Sequence[float]) -> bool:
+    tolerance = _SAME_DELAY * max(expected)
+    return all(abs(now - then) <= tolerance for now, then in zip(measured, expected, strict=True))
+
+
+def _delays(step: Step) -> tuple[float, ...]:
+    return _pipeline(step).measured.link_delay_ms
+
+
+def _pipeline(step: Step) -> PipelineStep:
+    assert step.pipeline, "the remedy is unavailable to any other job"
+    return step.pipeline
 
 
 def _plan(proposal: Proposal) -> PipelinePlan:

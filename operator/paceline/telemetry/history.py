@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from statistics import median
 
 from paceline.pipeline import Problem
-from paceline.telemetry.steps import Step, join
+from paceline.telemetry.steps import Step, combined, join
 from paceline.wire.records import StepRecord
 
 KEPT_STEPS = 64
@@ -83,21 +83,17 @@ def typical_step_ms(steps: Sequence[Step]) -> float:
     return median(step.duration_ms for step in steps)
 
 
-def typical_timings(steps: Sequence[Step]) -> Problem:
+def typical_replicas(steps: Sequence[Step]) -> list[Problem]:
     """The median of each operation's and each link's time, over steps that have a pipeline."""
-    problems = [step.pipeline.measured for step in steps if step.pipeline]
+    by_replica = zip(*(step.pipeline.replicas for step in steps if step.pipeline), strict=True)
+    return [combined([replica.measured for replica in each], median) for each in by_replica]
 
-    def medians(rows: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
-        return tuple(round(median(column), 3) for column in zip(*rows, strict=True))
 
-    return replace(
-        problems[-1],
-        forward_ms=medians([problem.forward_ms for problem in problems]),
-        backward_ms=medians([problem.backward_ms for problem in problems]),
-        weight_ms=medians([problem.weight_ms for problem in problems]),
-        link_delay_ms=medians([problem.link_delay_ms for problem in problems]),
-    )
+def typical_timings(steps: Sequence[Step]) -> Problem:
+    """Of the slowest replica, for each operation and link."""
+    return combined(typical_replicas(steps), max)
 
 
 def _pipeline_shape(step: Step) -> object:
-    return step.pipeline and step.pipeline.own_order
+    pipeline = step.pipeline
+    return pipeline and (pipeline.own_order, [replica.ranks for replica in pipeline.replicas])

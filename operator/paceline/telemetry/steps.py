@@ -1,25 +1,53 @@
 """One training step as all ranks saw it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from statistics import median
 
 from paceline.pipeline import Order, Problem, validate
-from paceline.wire.records import DirectiveState, StageRecord, StepRecord
+from paceline.telemetry.links import link_timing
+from paceline.wire.records import Delegation, DirectiveState, StageRecord, StepRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """One pipeline. Under data parallelism a job has several."""
+
+    ranks: tuple[int, ...]
+    """Each stage's global rank."""
+    measured: Problem
+    wait_ms: tuple[float, ...]
+    delegation: tuple[Delegation, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineStep:
-    measured: Problem
+    replicas: tuple[Replica, ...]
     order: Order
     """The plan that ran."""
     own_order: Order
     """The plan that the job runs when left alone."""
-    ranks: tuple[int, ...]
-    """Each stage's global rank."""
-    wait_ms: tuple[float, ...]
+
+    @cached_property
+    def measured(self) -> Problem:
+        """Each operation and link at its slowest. The one plan must suit every replica."""
+        return combined([replica.measured for replica in self.replicas], max)
+
+    @property
+    def delegation(self) -> dict[int, Delegation]:
+        """Each link's, by the rank of its earlier stage."""
+        links = (zip(each.ranks, each.delegation, strict=False) for each in self.replicas)
+        return {rank: state for replica in links for rank, state in replica}
+
+    def delegates(self, ranks: Sequence[int]) -> bool:
+        """Whether the ranks have done what they can to delegate these links, and no others."""
+        return all(
+            state == "FailedOver" or (state != "Off") == (rank in ranks)
+            for rank, state in self.delegation.items()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,63 +65,83 @@ class Step:
         pipeline = self.pipeline
         return pipeline.order if pipeline and pipeline.order != pipeline.own_order else None
 
+    def follows(self, order: Order | None, delegated_links: Sequence[int]) -> bool:
+        return self.directed_order == order and (
+            self.pipeline is None or self.pipeline.delegates(delegated_links)
+        )
+
 
 def join(records: Sequence[StepRecord]) -> Step:
     """Join every rank's record of one step. Raises ValueError if they contradict each other."""
     first = records[0]
     if any(record.directive != first.directive for record in records):
         raise ValueError("the ranks disagree on the directive in force")
-    stages = [(record.rank, record.stage) for record in records if record.stage]
+    stages = {record.rank: record.stage for record in records if record.stage}
     return Step(
         number=first.step,
         duration_ms=median(record.step_ms for record in records),
         directive=first.directive,
-        pipeline=_join_stages(stages) if len(stages) == len(records) else None,
+        pipeline=_join_replicas(stages) if len(stages) == len(records) else None,
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
     )
 
 
-def link_delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:
-    """A link's one-way transfer time, from durations that each need only one host's clock.
+def combined(problems: Sequence[Problem], pick: Callable[[Iterable[float]], float]) -> Problem:
+    """One problem from several of one shape, with each time picked from theirs."""
 
-    An activation's round trip, less the time that the next stage kept it, is two crossings.
-    That overstates the link when the receiver was not yet ready; but then the receiver's own
-    wait is short, and is the better bound. The lower quartile leaves out scheduling hiccups.
-    """
-    samples = sorted(
-        min((round_trip - turnaround) / 2, receive)
-        for round_trip, turnaround, receive in zip(
-            upstream.round_trip_ms, downstream.turnaround_ms, downstream.receive_ms, strict=True
-        )
+    def picked(field: str) -> tuple[float, ...]:
+        columns = zip(*(getattr(problem, field) for problem in problems), strict=True)
+        return tuple(round(pick(column), 3) for column in columns)
+
+    return replace(
+        problems[0],
+        forward_ms=picked("forward_ms"),
+        backward_ms=picked("backward_ms"),
+        weight_ms=picked("weight_ms"),
+        link_delay_ms=picked("link_delay_ms"),
+        link_gap_ms=picked("link_gap_ms"),
     )
-    if not samples:
-        raise ValueError(f"the link after stage {upstream.index} has no samples")
-    return max(0.0, samples[len(samples) // 4])
 
 
-def _join_stages(by_rank: list[tuple[int, StageRecord]]) -> PipelineStep:
-    ranks, stages = zip(*sorted(by_rank, key=lambda pair: pair[1].index), strict=True)
+def _join_replicas(by_rank: dict[int, StageRecord]) -> PipelineStep:
+    members = defaultdict(list)
+    for rank, stage in sorted(by_rank.items(), key=lambda pair: (pair[1].replica, pair[1].index)):
+        members[stage.replica].append(rank)
+    pipelines = {tuple(ranks): [by_rank[rank] for rank in ranks] for ranks in members.values()}
+    replicas = tuple(_join_stages(ranks, stages) for ranks, stages in pipelines.items())
+
+    plans = {
+        tuple((s.microbatches, s.max_activations, s.order, s.own_order) for s in stages)
+        for stages in pipelines.values()
+    }
+    if len(plans) > 1:
+        raise ValueError("the replicas do not run one plan")
+    (microbatches, *_), caps, order, own_order = zip(*plans.pop(), strict=True)
+    for each in own_order, order:
+        _validate_once(microbatches, caps, each)
+    return PipelineStep(replicas=replicas, order=order, own_order=own_order)
+
+
+def _join_stages(ranks: tuple[int, ...], stages: list[StageRecord]) -> Replica:
     microbatches = stages[0].microbatches
     for index, stage in enumerate(stages):
         if (stage.index, stage.stages, stage.microbatches) != (index, len(stages), microbatches):
             raise ValueError("the ranks do not form one pipeline")
 
-    caps = tuple(stage.max_activations for stage in stages)
-    own_order = tuple(stage.own_order for stage in stages)
-    _validate_once(microbatches, caps, own_order)
-    return PipelineStep(
+    links = [link_timing(*ends) for ends in pairwise(stages)]
+    return Replica(
+        ranks=ranks,
         measured=Problem(
             microbatches=microbatches,
             forward_ms=tuple(stage.forward_ms for stage in stages),
             backward_ms=tuple(stage.backward_ms for stage in stages),
             weight_ms=tuple(stage.weight_ms for stage in stages),
-            link_delay_ms=tuple(link_delay_ms(*link) for link in pairwise(stages)),
-            max_activations=caps,
+            link_delay_ms=tuple(link.delay_ms for link in links),
+            link_gap_ms=tuple(link.gap_ms for link in links),
+            max_activations=tuple(stage.max_activations for stage in stages),
         ),
-        order=tuple(stage.order for stage in stages),
-        own_order=own_order,
-        ranks=ranks,
         wait_ms=tuple(stage.wait_ms for stage in stages),
+        delegation=tuple(stage.delegation for stage in stages[:-1]),
     )
 
 

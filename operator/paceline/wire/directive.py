@@ -24,6 +24,8 @@ class Directive:
     """Rises with every change. Only the latest directive is sure to arrive, so it may skip."""
     pipeline_order: tuple[str, ...] | None = None
     """Each stage's operations. None returns the job to its own plan."""
+    delegated_links: tuple[int, ...] = ()
+    """The global ranks whose links to the next stage go through host memory and CPU threads."""
     remediation: str = ""
     """Who asks. A refusal repeats it."""
 
@@ -48,11 +50,17 @@ class Directive:
             order = tuple(_field(fields, "pipeline_order", list))
             if not all(isinstance(stage, str) for stage in order):
                 raise DirectiveError("malformed: pipeline_order must hold one string a stage")
+        links = tuple(
+            _field(fields, "delegated_links", list) if "delegated_links" in fields else ()
+        )
+        if not all(type(rank) is int and 0 <= rank < MAX_COUNT for rank in links):
+            raise DirectiveError("malformed: delegated_links must hold ranks")
         return cls(
             job_uid=_field(fields, "job_uid", str),
             attempt=_field(fields, "attempt", int),
             generation=_field(fields, "generation", int),
             pipeline_order=order,
+            delegated_links=links,
             remediation=_field(fields, "remediation", str) if "remediation" in fields else "",
         )
 

@@ -17,6 +17,9 @@ MAX_COUNT = 2**53
 
 _MAX_MS = 7 * 24 * 3600 * 1000
 
+Delegation = Literal["Off", "On", "Unreachable", "FailedOver"]
+"""A link that is `Unreachable` stays direct, and one that has `FailedOver` stays delegated."""
+
 
 def _check_range(name: str, low: float, high: float, *values: float) -> None:
     for value in values:
@@ -25,9 +28,26 @@ def _check_range(name: str, low: float, high: float, *values: float) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LinkEnd:
+    """What tells a link's bandwidth from its latency, as one of its ends saw it."""
+
+    first_ms: float
+    """From the first microbatch's activation to its gradient. Nothing is queued ahead of it."""
+    send_gap_ms: float
+    """The least time between two later sends."""
+    arrival_gap_ms: float
+    """The least time between two later arrivals."""
+
+    def __post_init__(self) -> None:
+        _check_range("durations", 0, _MAX_MS, self.first_ms, self.send_gap_ms, self.arrival_gap_ms)
+
+
+@dataclass(frozen=True, kw_only=True)
 class StageRecord:
     """What one pipeline stage did in one step."""
 
+    replica: int = 0
+    """Which of the job's pipelines, under data parallelism."""
     index: int
     stages: int
     microbatches: int
@@ -53,7 +73,13 @@ class StageRecord:
     receive_ms: tuple[float, ...] = ()
     """From being ready for an activation to its arrival."""
 
+    upstream: LinkEnd | None = None
+    downstream: LinkEnd | None = None
+    delegation: Delegation = "Off"
+    """Of the link to the next stage."""
+
     def __post_init__(self) -> None:
+        _check_range("replica", 0, MAX_COUNT, self.replica)
         _check_range("stages", 2, MAX_STAGES, self.stages)
         _check_range("index", 0, self.stages - 1, self.index)
         _check_range("microbatches", 1, MAX_MICROBATCHES, self.microbatches)

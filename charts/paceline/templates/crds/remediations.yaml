@@ -129,8 +129,7 @@ spec:
                           - Latency
                           - Bandwidth
                           type: string
-                          description: What a `Network` fault has cost, if operations of several sizes
-                            tell.
+                          description: What a `Network` fault has cost, where that can be told.
                         firstStep:
                           type: integer
                           description: The first slow step, outside `AdaptiveSchedule`.
@@ -160,7 +159,8 @@ spec:
                       type: object
                     type: array
                   degradedStepMs:
-                    description: The step time measured before it.
+                    description: 'The step time with no remedy: measured, or estimated if it takes over
+                      from another.'
                     type: integer
                   predictedStepMs:
                     description: The step time expected with it.
@@ -173,8 +173,21 @@ spec:
                         items:
                           type: string
                         type: array
+                      delegatedLinks:
+                        default: []
+                        description: The global ranks whose links to the next stage use delegated transfers.
+                        items:
+                          type: integer
+                        type: array
                       linkDelayMs:
                         description: The measured delays that it was made for.
+                        items:
+                          type: number
+                        type: array
+                      linkGapMs:
+                        default: []
+                        description: The least time between two arrivals, on each link that lacks bandwidth;
+                          else 0.
                         items:
                           type: number
                         type: array

@@ -1,13 +1,12 @@
 """Learns what a healthy step of this job looks like."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from paceline.api.diagnosis import Baseline
 from paceline.pipeline import Problem, makespan
-from paceline.telemetry.history import Window, typical_step_ms, typical_timings
-from paceline.telemetry.steps import Step
+from paceline.telemetry.history import Window, typical_replicas, typical_step_ms, typical_timings
+from paceline.telemetry.steps import Step, combined
 
 WARM_UP_STEPS = 2
 LEARNING_STEPS = 8
@@ -34,7 +33,8 @@ def learn(window: Window, known: Baseline | None) -> Baseline | None:
     if pipeline is None:
         return Baseline(step_ms=round(step_ms, 3))
     measured = typical_timings(recent)
-    timings = _without_odd_link(measured, [window.hosts[rank].node for rank in pipeline.ranks])
+    nodes = [[window.hosts[rank].node for rank in each.ranks] for each in pipeline.replicas]
+    timings = combined(_without_odd_link(typical_replicas(recent), nodes), max)
     lost_ms = makespan(measured, pipeline.own_order) - makespan(timings, pipeline.own_order)
     return Baseline(
         step_ms=round(max(step_ms - lost_ms, step_ms / 20), 3),
@@ -42,15 +42,22 @@ def learn(window: Window, known: Baseline | None) -> Baseline | None:
         backward_ms=timings.backward_ms,
         weight_ms=timings.weight_ms,
         link_delay_ms=timings.link_delay_ms,
+        link_gap_ms=timings.link_gap_ms,
     )
 
 
-def _without_odd_link(timings: Problem, nodes: Sequence[str]) -> Problem:
+def _without_odd_link(replicas: list[Problem], nodes: Sequence[Sequence[str]]) -> list[Problem]:
     """A link may be slow from the first step. It then stands out among those between nodes."""
-    delays = list(timings.link_delay_ms)
-    crossing = [link for link, (a, b) in enumerate(pairwise(nodes)) if a != b]
-    if len(crossing) > 1:
-        *_, second, slowest = sorted(crossing, key=delays.__getitem__)
-        if delays[slowest] > _ODD_TIMES * delays[second] + _ODD_MS:
-            delays[slowest] = delays[second]
-    return replace(timings, link_delay_ms=tuple(delays))
+    crossing = sorted(
+        (timings.link_delay_ms[link], replica, link)
+        for replica, timings in enumerate(replicas)
+        for link, (a, b) in enumerate(pairwise(nodes[replica]))
+        if a != b
+    )
+    if len(crossing) < 2:
+        return replicas
+    *_, (usual_ms, _, _), (slowest_ms, replica, link) = crossing
+    if slowest_ms <= _ODD_TIMES * usual_ms + _ODD_MS:
+        return replicas
+    mended = replicas[replica].with_link(link, usual_ms, gap_ms=0.0)
+    return [*replicas[:replica], mended, *replicas[replica + 1 :]]

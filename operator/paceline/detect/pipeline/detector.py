@@ -36,7 +36,7 @@ def diagnose_pipeline(
 
     tolerated_ms = baseline.step_ms * policy.slowdown_share
     slow_from_ms = baseline.step_ms + tolerated_ms
-    open_findings = {(finding.kind, finding.stages): finding for finding in known}
+    open_findings = {(finding.kind, finding.ranks): finding for finding in known}
     findings = []
     for place, sightings in _sightings(recent, baseline).items():
         finding = open_findings.get(place)
@@ -72,20 +72,19 @@ def _sightings(
     seen = [s for step in steps if step.pipeline for s in suspects(step.pipeline, baseline)]
     by_place = defaultdict(list)
     for suspect in sorted(seen, key=lambda suspect: suspect.cost_ms):
-        by_place[suspect.kind, suspect.stages].append(suspect)
+        by_place[suspect.kind, suspect.ranks].append(suspect)
     return by_place
 
 
 def _finding(suspect: Suspect, window: Window, since: datetime) -> Finding:
-    pipeline = window.steps[-1].pipeline
-    assert pipeline, "only a pipeline has suspects"
-    ranks = tuple(pipeline.ranks[stage] for stage in suspect.stages)
+    ranks = suspect.ranks
     return Finding(
         kind=suspect.kind,
         stages=suspect.stages,
         ranks=ranks,
         pods=tuple(window.hosts[rank].pod for rank in ranks),
         nodes=tuple(window.hosts[rank].node for rank in ranks),
+        loss=suspect.loss,
         since=since,
         cost_ms=round(suspect.cost_ms),
         evidence=suspect.evidence,

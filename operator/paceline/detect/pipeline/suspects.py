@@ -5,79 +5,100 @@ costs nothing here. Costs are worked out for the job's own plan, whichever plan 
 describe the fault, and do not fall when a remedy hides it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import median_low
 
-from paceline.api.diagnosis import Baseline, FindingKind
+from paceline.api.diagnosis import Baseline, FindingKind, Loss
 from paceline.pipeline import Problem, makespan
-from paceline.telemetry.steps import PipelineStep
+from paceline.telemetry.steps import PipelineStep, Replica
 
 # Smaller changes than these are within what a busy host does to the measurement.
 _LINK_NOISE_MS = 1.0
 _COMPUTE_NOISE = 1.02
+
+_Model = Callable[[Problem], float]
 
 
 @dataclass(frozen=True)
 class Suspect:
     kind: FindingKind
     stages: tuple[int, ...]
+    ranks: tuple[int, ...]
     cost_ms: float
     evidence: str
+    loss: Loss | None = None
 
 
 def suspects(step: PipelineStep, baseline: Baseline) -> Iterator[Suspect]:
+    """At most one for each place."""
     healthy = replace(
         step.measured,
         forward_ms=baseline.forward_ms,
         backward_ms=baseline.backward_ms,
         weight_ms=baseline.weight_ms,
         link_delay_ms=baseline.link_delay_ms,
+        link_gap_ms=baseline.link_gap_ms,
     )
-    yield from _slow_links(step, healthy)
-    yield from _slow_stages(step, healthy)
+
+    @cache
+    def step_ms(timings: Problem) -> float:
+        return makespan(timings, step.own_order)
+
+    for replica in step.replicas:
+        yield from _slow_links(replica, healthy, step_ms)
+    yield from _slow_stages(step.replicas, healthy, step_ms)
 
 
-def _slow_links(step: PipelineStep, healthy: Problem) -> Iterator[Suspect]:
-    usual = healthy.link_delay_ms
-    for link, delay in enumerate(step.measured.link_delay_ms):
-        if delay > usual[link] + _LINK_NOISE_MS:
-            slowed = replace(healthy, link_delay_ms=_with(usual, link, delay))
-            evidence = f"a transfer takes {delay:.1f} ms against {usual[link]:.1f} ms when healthy"
-            cost = _cost(step, slowed, healthy)
-            yield Suspect(FindingKind.NETWORK, (link, link + 1), cost, evidence)
+def _slow_links(replica: Replica, healthy: Problem, step_ms: _Model) -> Iterator[Suspect]:
+    measured = replica.measured
+    for link, usual in enumerate(healthy.link_delay_ms):
+        delay, gap = measured.link_delay_ms[link], measured.link_gap_ms[link]
+        if delay <= usual + _LINK_NOISE_MS:
+            continue
+        evidence = f"a transfer takes {delay:.1f} ms against {usual:.1f} ms when healthy"
+        narrowed = gap - healthy.link_gap_ms[link] > (delay - usual) / 2
+        if narrowed:
+            evidence += f", and they queue: the link carries one in {gap:.1f} ms"
+        yield Suspect(
+            FindingKind.NETWORK,
+            (link, link + 1),
+            replica.ranks[link : link + 2],
+            step_ms(healthy.with_link(link, delay, gap)) - step_ms(healthy),
+            evidence,
+            Loss.BANDWIDTH if narrowed else Loss.LATENCY,
+        )
 
 
-def _slow_stages(step: PipelineStep, healthy: Problem) -> Iterator[Suspect]:
+def _slow_stages(
+    replicas: Sequence[Replica], healthy: Problem, step_ms: _Model
+) -> Iterator[Suspect]:
     """What most stages share, such as longer sequences, is nobody's fault in particular."""
     stages = range(healthy.stages)
-    now = [step.measured.microbatch_ms(stage) for stage in stages]
     usual = [healthy.microbatch_ms(stage) for stage in stages]
-    factors = [ms / usual_ms if usual_ms else 1.0 for ms, usual_ms in zip(now, usual, strict=True)]
-    common = max(1.0, median_low(factors))
+    factors = [
+        (each.measured.microbatch_ms(stage) / usual[stage] if usual[stage] else 1.0, each, stage)
+        for each in replicas
+        for stage in stages
+    ]
+    common = max(1.0, median_low(factor for factor, _, _ in factors))
     shared = _scaled(healthy, [common for _ in stages])
     if common > _COMPUTE_NOISE:
         evidence = f"most stages compute {common - 1:.0%} longer than when healthy"
-        yield Suspect(FindingKind.COMPUTE, (), _cost(step, shared, healthy), evidence)
+        yield Suspect(FindingKind.COMPUTE, (), (), step_ms(shared) - step_ms(healthy), evidence)
 
-    for stage in stages:
-        if factors[stage] > common * _COMPUTE_NOISE:
-            slowed = _scaled(healthy, _with([common for _ in stages], stage, factors[stage]))
-            others_wait = median_low(step.wait_ms[:stage] + step.wait_ms[stage + 1 :])
+    for factor, replica, stage in factors:
+        if factor > common * _COMPUTE_NOISE:
+            slowed = _scaled(healthy, [factor if each == stage else common for each in stages])
+            waits = replica.wait_ms
             evidence = (
-                f"a microbatch takes {now[stage]:.1f} ms of compute against {usual[stage]:.1f} ms "
-                f"when healthy; it waits {step.wait_ms[stage]:.0f} ms a step, "
-                f"and the other stages {others_wait:.0f} ms"
+                f"a microbatch takes {factor * usual[stage]:.1f} ms of compute against "
+                f"{usual[stage]:.1f} ms when healthy; it waits {waits[stage]:.0f} ms a step, "
+                f"and the other stages {median_low(waits[:stage] + waits[stage + 1 :]):.0f} ms"
             )
-            yield Suspect(FindingKind.COMPUTE, (stage,), _cost(step, slowed, shared), evidence)
-
-
-def _cost(step: PipelineStep, slowed: Problem, reference: Problem) -> float:
-    return makespan(slowed, step.own_order) - makespan(reference, step.own_order)
-
-
-def _with(values: Sequence[float], index: int, value: float) -> tuple[float, ...]:
-    return (*values[:index], value, *values[index + 1 :])
+            cost = step_ms(slowed) - step_ms(shared)
+            yield Suspect(FindingKind.COMPUTE, (stage,), (replica.ranks[stage],), cost, evidence)
 
 
 def _scaled(problem: Problem, factors: Sequence[float]) -> Problem:

@@ -1,0 +1,1 @@
+"""How tensors cross the link to one neighbouring stage."""

@@ -1,0 +1,125 @@
+"""Delegated transfers, after Adaptra: through host memory and CPU threads, away from compute."""
+
+import atexit
+import ctypes
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import accumulate
+
+import torch
+
+from paceline_torch._background import Background
+from paceline_torch._delegation.channel import Channel
+from paceline_torch._delegation.mailbox import LinkError, Mailbox
+from paceline_torch._delegation.routes import Switchboard
+from paceline_torch._marks import Lane, Mark
+from paceline_torch._transports.base import Arrival, Tensors
+
+_ALIGNMENT = 64
+
+
+class DelegatedTransport:
+    """It holds at most `window` transfers in each direction.
+
+    With the upstream stage's cap as the window, no plan can fill it: that stage holds a
+    microbatch from before its activation is sent until after its gradient has arrived.
+    """
+
+    paired = False
+
+    def __init__(
+        self,
+        switchboard: Switchboard,
+        name: str,
+        window: int,
+        device: torch.device,
+        timeout_s: float,
+    ) -> None:
+        pinned, clock = device.type == "cuda", Lane(device)
+
+        def allocate(size: int) -> memoryview:
+            # torch caches pinned blocks, so this is cheap from the second step on.
+            with clock.entered():
+                block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            return _bytes_of(block)
+
+        self._allocate = allocate
+        self._mailbox = Mailbox(name, window, allocate, clock.mark, timeout_s)
+        self.channel = Channel(self._mailbox, switchboard)
+        self._out_lane, self._sender = Lane(device), Background("paceline-delegate-out")
+        self._in_lane, self._receiver = Lane(device), Background("paceline-delegate-in")
+        self.close = weakref.finalize(self, _closer(self._sender, self.channel))
+        """Once the transfers out are through. It does not wait for that."""
+        self.close.atexit = False
+
+    def expect(self, buffers: Tensors, free_from: Mark) -> Arrival:
+        def deliver() -> Mark:
+            with self._mailbox.next_message() as (data, arrived):
+                with self._in_lane.after(free_from):
+                    for buffer, part in zip(buffers, _parts(data, buffers), strict=True):
+                        buffer.detach().copy_(part, non_blocking=True)
+                self._in_lane.drain()
+            return arrived
+
+        return self._receiver.submit(deliver).result
+
+    def anticipate(self, like: Tensors) -> None:
+        """An early transfer waits in host memory in any case."""
+
+    def send(self, tensors: Tensors, ready_at: Mark) -> None:
+        def stage() -> None:
+            self._mailbox.await_room()
+            with self._out_lane.after(ready_at):
+                data = self._allocate(_offsets(tensors)[-1])
+                for tensor, part in zip(tensors, _parts(data, tensors), strict=True):
+                    part.copy_(tensor.detach(), non_blocking=True)
+            self._out_lane.drain()
+            self._mailbox.post(data)
+
+        self._sender.submit(stage).add_done_callback(self._pass_on_failure)
+
+    def settle(self) -> None:
+        """The workers let go of each transfer by themselves."""
+
+    def _pass_on_failure(self, staged: Future[None]) -> None:
+        """Nobody waits for a send, so its failure must end the wait for the answer."""
+        if error := staged.exception():
+            self._mailbox.fail(f"a transfer could not be sent: {error}")
+
+
+def _closer(sender: Background, channel: Channel) -> Callable[[], None]:
+    """A step may end with its last gradients under way, so the process waits for them at exit."""
+
+    def at_exit() -> None:
+        sender.submit(channel.close).result()
+
+    def close() -> None:
+        sender.submit(channel.close).add_done_callback(lambda _: atexit.unregister(at_exit))
+
+    atexit.register(at_exit)
+    return close
+
+
+def _offsets(tensors: Tensors) -> list[int]:
+    """Where each tensor starts in a message, and last the message's size, which is never 0."""
+    *starts, end = accumulate((t.nbytes + -t.nbytes % _ALIGNMENT for t in tensors), initial=0)
+    return [*starts, max(1, end)]
+
+
+def _parts(data: memoryview, like: Tensors) -> list[torch.Tensor]:
+    *offsets, size = _offsets(like)
+    if size != len(data):
+        raise LinkError(f"a transfer of {len(data)} bytes does not fit the {size} expected")
+    whole = torch.frombuffer(data, dtype=torch.uint8)
+    return [
+        whole[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for offset, tensor in zip(offsets, like, strict=True)
+    ]
+
+
+def _bytes_of(block: torch.Tensor) -> memoryview:
+    """Without numpy, which a training image need not have."""
+    array = (ctypes.c_ubyte * block.numel()).from_address(block.data_ptr())
+    array.owner = block  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")

@@ -1,0 +1,93 @@
+"""Leads the connections of a local rank through delaying relays. It needs no root.
+
+gloo's ranks find one another by addresses that they put in a store. This rank's store hands out
+the address of a relay in place of each peer's own.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+import struct
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+from torch._C._distributed_c10d import FileStore, Store
+
+from paceline_lab.delays import DelayTable
+from paceline_lab.relay import Address, relay
+from paceline_torch._delegation import routes
+from paceline_torch._delegation.interfaces import INTERFACES_ENV
+
+_LOOPBACK = "127.0.0.1"
+# A sockaddr_in: the family, a port, and the address.
+_ADDRESS = re.compile(
+    struct.pack("H", socket.AF_INET) + b"(..)" + re.escape(socket.inet_aton(_LOOPBACK)), re.DOTALL
+)
+
+
+class DetouringStore(Store):
+    def __init__(self, store: Store, rank: int, delays: DelayTable) -> None:
+        super().__init__()
+        self._store, self._rank, self._delays = store, rank, delays
+        self._own_port = 0
+        self._started: list[object] = []  # the loop itself holds tasks only weakly
+        self._relays = asyncio.new_event_loop()
+        threading.Thread(target=self._relays.run_forever, daemon=True).start()
+
+    def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
+        if address := _ADDRESS.search(value):
+            self._own_port = int.from_bytes(address[1])
+        self._store.set(key, value)  # type: ignore[arg-type]
+
+    def get(self, key: str) -> bytes:
+        value = self._store.get(key)
+        if not (address := _ADDRESS.search(value)):
+            return value
+        peer, port = int(key.rpartition("/")[2]), int.from_bytes(address[1])
+        relay_port = self._start_relay(self._listen_in_place_of(port), peer, port)
+        return value[: address.start(1)] + relay_port.to_bytes(2) + value[address.end(1) :]
+
+    def add(self, key: str, value: int) -> int:
+        return self._store.add(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def wait(self, keys: list[str], timeout: timedelta = timedelta(minutes=5)) -> None:
+        self._store.wait(keys, timeout)
+
+    def connect_delegate(self, connection: socket.socket, address: Address) -> None:
+        """It is always the later of two stages that dials."""
+        port = self._start_relay(socket.create_server((_LOOPBACK, 0)), self._rank - 1, address[1])
+        connection.connect((_LOOPBACK, port))
+
+    def _start_relay(self, listener: socket.socket, peer: int, peer_port: int) -> int:
+        pair = self._rank, peer
+        detour = relay(listener, (_LOOPBACK, peer_port), lambda: self._delays.seconds(pair))
+        self._started.append(asyncio.run_coroutine_threadsafe(detour, self._relays))
+        return int(listener.getsockname()[1])
+
+    def _listen_in_place_of(self, peer_port: int) -> socket.socket:
+        """gloo picks the end that connects by comparing ports, so the answer must not change."""
+
+        def sides(port: int) -> tuple[bool, bool]:
+            own = self._own_port
+            return port < own, socket.htons(port) < socket.htons(own)
+
+        for port in sorted(range(1024, 2**16), key=lambda port: abs(port - peer_port)):
+            if sides(port) == sides(peer_port):
+                with contextlib.suppress(OSError):
+                    return socket.create_server((_LOOPBACK, port))
+        raise OSError("no port is free for a relay")
+
+
+def detoured_store(delays: Path, rank: int, world_size: int) -> Store:
+    """For `init_process_group`, in a pipeline whose stages are in the order of its ranks."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ[INTERFACES_ENV] = "lo"
+    meeting = FileStore(str(delays.with_name("store")), world_size)
+    store = DetouringStore(meeting, rank, DelayTable(delays))
+    routes.connect = store.connect_delegate
+    return store

@@ -1,0 +1,56 @@
+"""The job's conditions that tell what its ranks have made of their directives."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from paceline.api.base import with_condition
+from paceline.api.job import TrainingJobStatus
+from paceline.telemetry.steps import Step
+from paceline.wire.records import Delegation, DirectiveState
+
+_DELEGATED = "LinksDelegated"
+# The most pressing first.
+_DELEGATION_MESSAGES: dict[Delegation, str] = {
+    "FailedOver": "A delegated link has lost an interface, and so stays delegated",
+    "Unreachable": "A link stays direct, since no interface could connect its delegates",
+    "On": "Slow links use delegated transfers",
+}
+_RANKS_NAMED = 8
+
+
+class _State(NamedTuple):
+    holds: bool
+    reason: str
+    message: str
+
+
+def with_rank_conditions(status: TrainingJobStatus, step: Step, now: datetime) -> TrainingJobStatus:
+    conditions = status.conditions
+    ever_delegated = any(condition.type == _DELEGATED for condition in conditions)
+    states = {
+        "DirectiveAccepted": _acceptance(step.directive),
+        _DELEGATED: _delegation(step, ever_delegated),
+    }
+    for kind, state in states.items():
+        if state:
+            conditions = with_condition(
+                conditions, kind, state.holds, reason=state.reason, message=state.message, now=now
+            )
+    return status.replace(conditions=conditions)
+
+
+def _acceptance(state: DirectiveState) -> _State | None:
+    if state.refusal:
+        message = f"All ranks refused a directive ({state.refusal.reason}). Training goes on."
+        return _State(False, "DirectiveRefused", message)
+    message = f"Directive {state.generation} is in force since step {state.since_step}."
+    return _State(True, "InForce", message) if state.generation else None
+
+
+def _delegation(step: Step, ever: bool) -> _State | None:
+    links = step.pipeline.delegation if step.pipeline else {}
+    for state, message in _DELEGATION_MESSAGES.items():
+        if ranks := [str(rank) for rank in sorted(links) if links[rank] == state]:
+            where = f"from rank {', '.join(ranks[:_RANKS_NAMED])} to the next stage"
+            return _State(state != "Unreachable", state, f"{message}: {where}.")
+    return _State(False, "Off", "All links are direct.") if ever else None

@@ -1,0 +1,146 @@
+"""Two ranks in network namespaces of their own, joined by three cables that the tests pull."""
+
+import ctypes
+import os
+
+import pytest
+
+from harness import skip_without_privilege
+from paceline_lab.host import run, wait_until
+from paceline_torch._delegation import mailbox, routes
+from paceline_torch._delegation.interfaces import INTERFACES_ENV
+from paceline_torch._delegation.mailbox import LinkError
+from ranks import (
+    MICROBATCHES,
+    STEPS_TO_AGREE,
+    CheckedTraining,
+    all_forwards_first,
+    directive,
+    publish,
+)
+
+CABLES = "eth0", "rail0", "rail1"
+ROWS = 4096  # so that a transfer takes many packets
+_CLONE_NEWNET = 0x40000000
+
+
+def ip(*commands):
+    run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
+
+
+@pytest.fixture
+def wired(gang, monkeypatch):
+    skip_without_privilege()
+    monkeypatch.setattr(routes, "SILENCE_S", 1)
+    monkeypatch.setattr(routes, "_HANDSHAKE_S", 0.5)
+    gang.environment |= {"GLOO_SOCKET_IFNAME": "eth0", INTERFACES_ENV: "rail"}
+    gang.address = lambda cable, rank: f"10.9.{cable}.{rank + 1}/24"
+
+    def enter(rank):
+        assert ctypes.CDLL(None).unshare(_CLONE_NEWNET) == 0
+        pid, wired = gang.folder / "pid", gang.folder / "wired"
+        if rank:
+            pid.write_text(str(os.getpid()))
+            wait_until("the cables are laid", wired.exists, period_s=0.01)
+        else:
+            peer = wait_until("the peer is there", lambda: pid.exists() and pid.read_text())
+            ip(*(f"link add {name} type veth peer name {name} netns {peer}" for name in CABLES))
+            wired.touch()
+        for cable, name in enumerate(CABLES):
+            address = gang.address(cable, rank)
+            ip(
+                f"address add {address} dev {name}{' nodad' * (':' in address)}",
+                f"link set {name} up",
+            )
+
+    gang.enter = enter
+    return gang
+
+
+def delegating():
+    publish(directive(1, all_forwards_first(2), delegated_links=[0]))
+    training = CheckedTraining(max_activations=MICROBATCHES)
+    training.run(STEPS_TO_AGREE + 1, ROWS)
+    return training
+
+
+def in_mid_step(training, *commands):
+    """After the second forward of the next step, with transfers under way in both directions."""
+    forwards = iter([None, commands])
+
+    def hook(*_):
+        if due := next(forwards, None):
+            ip(*due)
+
+    training.part.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize(
+    ("victim", "fault", "address"),
+    [
+        pytest.param(0, "link set rail0 down", "10.9.{}.{}/24", id="the sender's goes down"),
+        pytest.param(1, "link set rail0 down", "fd09:{}::{}/64", id="the receiver's, on IPv6"),
+        pytest.param(0, "address flush dev rail0", "10.9.{}.{}/24", id="it falls silent"),
+    ],
+)
+def test_a_step_completes_on_another_interface_when(wired, victim, fault, address):
+    wired.address = lambda cable, rank: (address if cable else "10.9.{}.{}/24").format(
+        cable, rank + 1
+    )
+
+    def work(rank):
+        training = delegating()
+        in_mid_step(training, *[fault] * (rank == victim))
+        training.run(2, ROWS)
+        publish(directive(2, None))
+        training.run(STEPS_TO_AGREE + 1, ROWS)
+
+    wired.run(work, ranks=2)
+
+    steps = wired.steps()
+    assert [step.pipeline.delegation[0] for step in steps[STEPS_TO_AGREE:]] == ["On"] + [
+        "FailedOver"
+    ] * (STEPS_TO_AGREE + 3)
+    assert steps[-1].follows(None, ()), "it stays delegated, and the operator is content with that"
+
+
+def test_with_no_interface_left_both_ends_fail_with_the_reason(wired, monkeypatch):
+    monkeypatch.setattr(mailbox, "OUTAGE_S", 1)
+
+    def work(rank):
+        training = delegating()
+        in_mid_step(training, *[f"link set {name} down" for name in CABLES[1:] if rank == 0])
+        with pytest.raises(LinkError) as failure:
+            training.run(1, ROWS)
+        return str(failure.value)
+
+    assert wired.run(work, ranks=2) == [
+        f"the delegated link to rank {peer} has failed: no interface has reached the peer for 1 s"
+        for peer in (1, 0)
+    ]
+
+
+def test_a_dead_direct_link_fails_the_step_at_the_groups_time_out(wired):
+    wired.timeout_s, wired.meet_at_the_end = 4, False
+
+    def work(rank):
+        training = CheckedTraining()
+        training.run(1)
+        in_mid_step(training, *["link set eth0 down"] * (rank == 0))
+        with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+            training.run(1)
+
+    wired.run(work, ranks=2)
+
+
+def test_losing_gloos_interface_is_an_error_and_no_hang_even_under_delegation(wired):
+    wired.timeout_s, wired.meet_at_the_end = 4, False
+
+    def work(rank):
+        training = delegating()
+        in_mid_step(training, *["link set eth0 down"] * (rank == 0))
+        with pytest.raises(RuntimeError) as failure:
+            training.run(STEPS_TO_AGREE + 2, ROWS)
+        return str(failure.value)
+
+    assert "GLOO_SOCKET_IFNAME's interface down?" in wired.run(work, ranks=2)[1]
