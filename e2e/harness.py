@@ -63,9 +63,9 @@ class Job:
     name: str = "pipeline"
 
     @classmethod
-    def apply(cls, kubectl, manifest):
+    def apply(cls, kubectl, manifest, *more_code):
         """The example's code is there for any manifest to run."""
-        files = (f"--from-file={file}" for file in EXAMPLE.glob("*.py"))
+        files = (f"--from-file={file}" for file in (*EXAMPLE.glob("*.py"), *more_code))
         kubectl("create", "configmap", "pipeline-code", *files)
         kubectl.apply(manifest)
         return cls(kubectl)
@@ -107,7 +107,7 @@ class Job:
         try:
             return wait_until(what, condition, period_s=1)
         except LabError as error:
-            pytest.fail(f"{error}\n{self.kubectl('describe', 'trainingjobs,pods')}")
+            pytest.fail(f"{error}\n{self.kubectl('describe', 'pods,trainingjobs')}")
 
     def wait_for_status(self, **wanted):
         def reached():

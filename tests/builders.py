@@ -1,10 +1,11 @@
 """Sound objects for tests to vary."""
 
 from datetime import UTC, datetime
+from itertools import accumulate
 
 from paceline.api import TrainingJob
 from paceline.pipeline import Problem
-from paceline.wire.records import StageRecord, StepRecord
+from paceline.wire.records import LinkEnd, StageRecord, StepRecord
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -50,6 +51,21 @@ def stage_record(index=0, **changes):
         "receive_ms": (9,),
     }
     return StageRecord(**fields | changes)
+
+
+def link_ends(delay_ms, gaps_ms=(0, 0), sent_ms=(0, 20, 40, 60), clock_offset_ms=5000):
+    """The upstream end and the downstream one, with a gap for activations and for gradients."""
+
+    def across(times, gap):
+        return list(accumulate((ms + delay_ms for ms in times), lambda a, b: max(a + gap, b)))
+
+    arrived = across(sent_ms, gaps_ms[0])
+    answered = [ms + 40 for ms in arrived]
+    near = LinkEnd(sent_ms=tuple(sent_ms), arrived_ms=tuple(across(answered, gaps_ms[1])))
+    return near, LinkEnd(
+        sent_ms=tuple(ms + clock_offset_ms for ms in answered),
+        arrived_ms=tuple(ms + clock_offset_ms for ms in arrived),
+    )
 
 
 def step_record(step=0, rank=0, **changes):

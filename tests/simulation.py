@@ -4,13 +4,13 @@ import random
 from dataclasses import replace
 from datetime import timedelta
 
-from builders import NOW, problem, step_record, training_job
+from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.pipeline import makespan, peak_activations, plan
 from paceline.telemetry.history import History, Host
 from paceline.wire.directive import Directive
-from paceline.wire.records import DirectiveState, LinkEnd, Refusal, StageRecord
+from paceline.wire.records import DirectiveState, Refusal, StageRecord
 from paceline_lab.loop import Loop
 
 
@@ -147,7 +147,8 @@ class SimulatedJob(Loop):
 
     def _stage_record(self, timings, rank):
         replica, stage = divmod(rank, timings.stages)
-        delays, gaps = (0, *timings.link_delay_ms, 0), (0, *timings.link_gap_ms, 0)
+        links = zip(timings.link_delay_ms, timings.link_gap_ms, strict=True)
+        ends = [(None, None), *(link_ends(ms, (gap, gap)) for ms, gap in links), (None, None)]
         return StageRecord(
             replica=replica,
             index=stage,
@@ -164,9 +165,7 @@ class SimulatedJob(Loop):
             round_trip_ms=tuple(100 + 2 * ms for ms in timings.link_delay_ms[stage : stage + 1]),
             turnaround_ms=(100,),
             receive_ms=(10_000,),
-            upstream=LinkEnd(first_ms=100, send_gap_ms=20, arrival_gap_ms=max(20, gaps[stage])),
-            downstream=LinkEnd(
-                first_ms=100 + 2 * delays[stage + 1], send_gap_ms=20, arrival_gap_ms=20
-            ),
+            upstream=ends[stage][1],
+            downstream=ends[stage + 1][0],
             delegation="On" if rank in self.delegated else "Off",
         )

@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -53,11 +53,13 @@ class Judge:
 
     layout: Layout
     generation: int = 0
+    job_uid: str | None = field(default_factory=lambda: os.environ.get(JOB_UID_ENV))
+    attempt: str | None = field(default_factory=lambda: os.environ.get(ATTEMPT_ENV))
 
     def check(self, directive: Directive) -> None:
-        if directive.job_uid != os.environ.get(JOB_UID_ENV):
+        if directive.job_uid != self.job_uid:
             raise DirectiveError("stale: it is meant for another job")
-        if str(directive.attempt) != os.environ.get(ATTEMPT_ENV):
+        if str(directive.attempt) != self.attempt:
             raise DirectiveError(f"stale: it is meant for attempt {directive.attempt}")
         if directive.generation <= self.generation:
             raise DirectiveError(

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 from paceline.pipeline import Operation
@@ -97,23 +97,20 @@ def _stage_record(stage: StageTrace) -> StageRecord:
         round_trip_ms=sampled(down.sent, down.arrived),
         turnaround_ms=sampled(up.arrived, up.sent),
         receive_ms=sampled(repeat(trace.ready), up.arrived),
-        upstream=_link_end(up, up.arrived, up.sent),
-        downstream=_link_end(down, down.sent, down.arrived),
+        upstream=_link_end(up, trace.ready),
+        downstream=_link_end(down, trace.ready),
         delegation=stage.delegation,
     )
 
 
-def _link_end(traffic: Traffic, activations: list[Mark], gradients: list[Mark]) -> LinkEnd | None:
-    def closest(marks: list[Mark]) -> float:
-        return min((_ms(*pair) for pair in pairwise(marks[1:])), default=0.0)
+def _link_end(traffic: Traffic, ready: Mark) -> LinkEnd | None:
+    def times(marks: list[Mark]) -> tuple[float, ...]:
+        # A delegate may have a transfer before the step begins.
+        return tuple(_ms(ready, mark) or -_ms(mark, ready) for mark in marks[:MAX_LINK_SAMPLES])
 
-    if not activations:
+    if not traffic.sent:
         return None
-    return LinkEnd(
-        first_ms=_ms(activations[0], gradients[0]),
-        send_gap_ms=closest(traffic.sent),
-        arrival_gap_ms=closest(traffic.arrived),
-    )
+    return LinkEnd(sent_ms=times(traffic.sent), arrived_ms=times(traffic.arrived))
 
 
 def _ms(start: Mark, end: Mark) -> float:

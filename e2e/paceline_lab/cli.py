@@ -130,6 +130,16 @@ def throttle(
 
 
 @fault.command()
+def link_down(
+    node: Annotated[str, typer.Argument(help="As node-2.")],
+    spine: Annotated[int, typer.Argument(min=1, max=len(SPINES), help="The spine's number.")],
+) -> None:
+    """Take down a node's interface to one spine."""
+    faults.cut(_running_site(), faults.node_named(node), Spine(spine))
+    _say(f"The interface {Spine(spine).name} of {node} is down.")
+
+
+@fault.command()
 def slow_stage(
     node: Annotated[str, typer.Argument(help="As node-2.")],
     factor: Annotated[float, typer.Argument(min=1, max=100, help="1.5 is half as long again.")],
@@ -147,6 +157,7 @@ def clear() -> None:
     site = _running_site()
     faults.clear_delays(site)
     faults.clear_throttles(site)
+    faults.clear_cuts(site)
     faults.slow_stage(site.kubectl, None, 1)
     _say("All faults are cleared.")
 

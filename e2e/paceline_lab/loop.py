@@ -58,12 +58,17 @@ class FolderLoop(Loop):
             channels.DIRECTIVE_FILE_ENV: str(self._directive),
         }
 
-    def catch_up(self) -> None:
-        now, stepped, published = datetime.now(UTC), False, self.published
+    def listen(self) -> bool:
+        """Read the ranks' telemetry, and say whether a step has been completed."""
+        now, stepped = datetime.now(UTC), False
         for record in map(decode_record, b"".join(self._telemetry.poll().values()).splitlines()):
             name = self.hosts[record.rank]
             stepped |= self.history.add(record, Host(pod=name, node=name), now)
-        while stepped and self.turn(now):
+        return stepped
+
+    def catch_up(self) -> None:
+        stepped, published = self.listen(), self.published
+        while stepped and self.turn(datetime.now(UTC)):
             pass
         if self.published != published:
             self.publish(self.published)

@@ -13,26 +13,26 @@ from typing import Any
 
 from torch.distributed.pipelining import PipelineStage
 
-OPERATION_S = 0.020
-
 
 class PacedStage(PipelineStage):
+    operation_ms = 20.0
+
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with _lasting(operations=1):
+        with _lasting(self.operation_ms):
             return super().forward_one_chunk(*args, **kwargs)
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-        with _lasting(operations=2 if kwargs.get("full_backward", True) else 1):
+        with _lasting(self.operation_ms * (2 if kwargs.get("full_backward", True) else 1)):
             super().backward_one_chunk(*args, **kwargs)
 
     def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-        with _lasting(operations=1):
+        with _lasting(self.operation_ms):
             super().backward_weight_one_chunk(*args, **kwargs)
 
 
 @contextmanager
-def _lasting(operations: int) -> Iterator[None]:
-    end = time.perf_counter() + operations * OPERATION_S * _slowdown()
+def _lasting(ms: float) -> Iterator[None]:
+    end = time.perf_counter() + ms / 1000 * _slowdown()
     yield
     time.sleep(max(0.0, end - time.perf_counter()))
 

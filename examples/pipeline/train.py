@@ -10,6 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.pipelining import Schedule1F1B
 
 from paceline_torch import AdaptiveSchedule
 from pacing import PacedStage
@@ -22,7 +23,9 @@ WIDTH = 64
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small pipeline on made-up data.")
     parser.add_argument("--steps", type=int, default=100)
-    steps = parser.parse_args().steps
+    parser.add_argument("--operation-ms", type=float, default=20, help="the pace of a stage")
+    parser.add_argument("--stock", action="store_true", help="use torch's 1F1B, to compare")
+    options = parser.parse_args()
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("paceline").setLevel(logging.INFO)
 
@@ -33,13 +36,16 @@ def main() -> None:
     optimizer = torch.optim.Adam(layers.parameters(), lr=2e-3)
     # With a real model, use torch.distributed.pipelining.PipelineStage here.
     stage = PacedStage(layers, rank, stages, torch.device("cpu"))
+    stage.operation_ms = options.operation_ms
 
-    # Before Paceline: Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.MSELoss())
-    schedule = AdaptiveSchedule(stage, MICROBATCHES, loss_fn=nn.MSELoss(), max_activations=8)
+    if options.stock:
+        schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.MSELoss())
+    else:  # The one line:
+        schedule = AdaptiveSchedule(stage, MICROBATCHES, loss_fn=nn.MSELoss(), max_activations=8)
 
     data = torch.Generator().manual_seed(0)
     last_step_ended = time.perf_counter()
-    for step in range(steps):
+    for step in range(options.steps):
         inputs = torch.randn(BATCH, WIDTH, generator=data)
         losses: list[torch.Tensor] = []
         optimizer.zero_grad()

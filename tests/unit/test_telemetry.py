@@ -1,16 +1,17 @@
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders import NOW, stage_record, step_record
+from builders import NOW, link_ends, stage_record, step_record
 from paceline.telemetry.codec import encode_report
 from paceline.telemetry.history import History, Host
 from paceline.telemetry.links import link_timing
 from paceline.telemetry.steps import join
 from paceline.telemetry.summary import PodTelemetry, summarize
-from paceline.wire.records import DirectiveState, LinkEnd
+from paceline.wire.records import DirectiveState
 
 
 def history_of(records):
@@ -50,21 +51,36 @@ def test_a_transfer_that_waited_with_a_delegate_still_shows_the_links_delay():
     assert link_timing(upstream, stage_record(1, turnaround_ms=[780], receive_ms=[0])) == (60, 0)
 
 
+def timing(near, far):
+    upstream = stage_record(0, round_trip_ms=[640], downstream=near)
+    return link_timing(
+        upstream, stage_record(1, turnaround_ms=[40], receive_ms=[900], upstream=far)
+    )
+
+
 @pytest.mark.parametrize(
-    ("activation_gap", "gradient_gap", "expected"),
+    ("gaps", "expected"),
+    [((0, 0), (300, 0)), ((100, 100), (100, 100)), ((0, 200), (100, 200))],
+    ids=["none", "in both directions", "on the way back"],
+)
+def test_transfers_that_queue_show_lost_bandwidth(gaps, expected):
+    assert timing(*link_ends(100, gaps)) == expected
+
+
+@pytest.mark.parametrize(
+    ("arrived", "gap"),
     [
-        pytest.param(21, 41, (300, 0), id="bursts arrive as they left"),
-        pytest.param(100, 100, (100, 100), id="both directions are narrow"),
-        pytest.param(20, 200, (100, 200), id="the way back is narrow"),
+        pytest.param([60, 290, 465, 680, 862], 0, id="jitter"),
+        pytest.param([900, 1020, 1020, 1020, 1020], 0, id="a late receiver"),
+        pytest.param(
+            [400, 800, 1500, 1500, 2000], 400, id="a narrow link that delivers in bunches"
+        ),
     ],
 )
-def test_a_burst_that_arrives_spread_out_is_lost_bandwidth(activation_gap, gradient_gap, expected):
-    near = LinkEnd(first_ms=240, send_gap_ms=20, arrival_gap_ms=gradient_gap)
-    far = LinkEnd(first_ms=40, send_gap_ms=40, arrival_gap_ms=activation_gap)
-    upstream = stage_record(0, round_trip_ms=[640], downstream=near)
-    downstream = stage_record(1, turnaround_ms=[40], receive_ms=[900], upstream=far)
+def test_the_gap_is_not_misread_from(arrived, gap):
+    near, far = link_ends(60, sent_ms=[0, 200, 400, 600, 800])
 
-    assert link_timing(upstream, downstream) == expected
+    assert timing(near, replace(far, arrived_ms=arrived)).gap_ms == gap
 
 
 def test_replicas_that_run_different_plans_make_no_step():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from paceline.api.base import JOB_UID_LABEL
 from paceline_lab.cluster import delay_line
+from paceline_lab.cluster.network import raise_uplinks
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import MTU, NODES, SPINES, Node, Spine
 from paceline_lab.delays import DelayTable, Pair, both_ways
@@ -63,6 +64,17 @@ def clear_throttles(site: Site) -> None:
         queues = json.loads(run(*site.inside(node.name), "tc", "-json", "qdisc", "show"))
         for link in (queue["dev"] for queue in queues if queue["kind"] == "tbf"):
             run(*site.inside(node.name), "tc", "qdisc", "delete", "dev", link, "root")
+
+
+def cut(site: Site, node: Node, spine: Spine) -> None:
+    site.ip(node.name, f"link set {spine.name} down")
+
+
+def clear_cuts(site: Site) -> None:
+    for node in NODES:
+        links = json.loads(run(*site.inside(node.name), "ip", "-json", "link", "show", "up"))
+        if {spine.name for spine in SPINES} - {link.get("ifname") for link in links}:
+            raise_uplinks(site, node)
 
 
 def slow_stage(kubectl: Kubectl, node: str | None, factor: float) -> list[str]:

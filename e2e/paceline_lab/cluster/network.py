@@ -27,7 +27,7 @@ def build_network(site: Site) -> None:
         _join_management(site, node)
         for spine in SPINES:
             _join_spine(site, node, spine)
-        _route_to_other_pods(site, node)
+        raise_uplinks(site, node)
 
 
 def _join_management(site: Site, node: Node) -> None:
@@ -54,13 +54,19 @@ def _join_spine(site: Site, node: Node, spine: Spine) -> None:
         f"address add {spine.own_ip(node)}/24 dev {node.name}",
         f"route add {node.pod_subnet} via {spine.node_ip(node)}",
     )
-    site.ip(
-        node.name,
-        f"address add {spine.node_ip(node)}/24 dev {spine.name}",
-        f"link set {spine.name} up",
-        f"route add {spine.network} via {spine.own_ip(node)}",
-        f"nexthop add id {spine.number} via {spine.own_ip(node)} dev {spine.name}",
-    )
+    site.ip(node.name, f"address add {spine.node_ip(node)}/24 dev {spine.name}")
+
+
+def raise_uplinks(site: Site, node: Node) -> None:
+    """Also after a fault: a link that goes down takes its routes and its next hop with it."""
+    for spine in SPINES:
+        site.ip(
+            node.name,
+            f"link set {spine.name} up",
+            f"route replace {spine.network} via {spine.own_ip(node)}",
+            f"nexthop replace id {spine.number} via {spine.own_ip(node)} dev {spine.name}",
+        )
+    _route_to_other_pods(site, node)
 
 
 def _route_to_other_pods(site: Site, node: Node) -> None:
@@ -71,6 +77,6 @@ def _route_to_other_pods(site: Site, node: Node) -> None:
             group = f"group {members} type resilient buckets 128 idle_timer 0"
             site.ip(
                 node.name,
-                f"nexthop add id {other.path_group} {group}",
-                f"route add {other.pod_subnet} nhid {other.path_group}",
+                f"nexthop replace id {other.path_group} {group}",
+                f"route replace {other.pod_subnet} nhid {other.path_group}",
             )

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,12 +17,12 @@ from paceline_lab.loop import FolderLoop
 
 
 class LocalTestbed:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, flags: Sequence[str]) -> None:
         self._ledger, self._loop = ledger, FolderLoop(ledger.folder, STAGES)
         self._delays = ledger.folder / "delays.json"
         self.hosts = self._loop.hosts
         for rank in range(STAGES):
-            self._start(rank)
+            self._start(rank, flags)
         self.log = StepLog(ledger.log(self.hosts[-1]))
 
     def observe(self) -> JobState:
@@ -32,9 +32,10 @@ class LocalTestbed:
         return JobState(loop.job.status, tuple(loop.remediations), tuple(loop.notices))
 
     def delay_link(self, stages: tuple[int, int], ms: float) -> None:
-        DelayTable(self._delays).write(both_ways(*stages, ms))
+        table = DelayTable(self._delays)
+        table.write(table.read() | both_ways(*stages, ms))
 
-    def _start(self, rank: int) -> None:
+    def _start(self, rank: int, flags: Sequence[str]) -> None:
         environment = (
             os.environ
             | self._loop.environment
@@ -46,15 +47,15 @@ class LocalTestbed:
             }
         )
         launcher = [*python_module("paceline_lab.demo.launcher"), self._delays]
-        command = [*launcher, paths.EXAMPLE / "train.py", "--steps=1000"]
+        command = [*launcher, paths.EXAMPLE / "train.py", "--steps=1000", *flags]
         self._ledger.start(self.hosts[rank], command, environment)
 
 
 @contextmanager
-def local_testbed(view: View) -> Iterator[LocalTestbed]:
+def local_testbed(view: View, flags: Sequence[str] = ()) -> Iterator[LocalTestbed]:
     require_modules("torch")
     view.introduce("in four local processes, with no cluster")
     ledger = Ledger.create(Path(tempfile.mkdtemp(prefix="paceline-demo-")))
     with Janitor(ledger.folder):
         view.tell("Starting the processes, joined by relays on the loopback interface.")
-        yield LocalTestbed(ledger)
+        yield LocalTestbed(ledger, flags)

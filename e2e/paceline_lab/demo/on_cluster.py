@@ -3,10 +3,12 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+
+import yaml
 
 from paceline.api import Remediation, TrainingJob
 from paceline.api.base import Manifest, Notice
@@ -65,7 +67,7 @@ class ClusterTestbed:
 
 
 @contextmanager
-def cluster_testbed(view: View) -> Iterator[ClusterTestbed]:
+def cluster_testbed(view: View, flags: Sequence[str] = ()) -> Iterator[ClusterTestbed]:
     site = Site(paths.cache_folder() / f"demo-{os.getpid()}")
     startup.prepare_host(site.folder)
     view.introduce("on a real Kubernetes cluster")
@@ -79,7 +81,10 @@ def cluster_testbed(view: View) -> Iterator[ClusterTestbed]:
         view.tell("Applying the TrainingJob.")
         kubectl = site.kubectl.within("training")
         kubectl.create_namespace("restricted")
-        kubectl("apply", "--kustomize", paths.EXAMPLE)
+        for manifest in yaml.safe_load_all(kubectl("kustomize", paths.EXAMPLE)):
+            if manifest["kind"] == "TrainingJob":
+                manifest["spec"]["template"]["spec"]["containers"][0]["command"] += flags
+            kubectl.apply(manifest)
         site.wait_until("the job's pods run", lambda: len(_running_pods(kubectl)) == STAGES)
 
         pods = _running_pods(kubectl)

@@ -1,11 +1,11 @@
 """A pipeline link's delay and bandwidth, from durations that each need only one host's clock."""
 
+from statistics import mean
 from typing import NamedTuple
 
 from paceline.wire.records import LinkEnd, StageRecord
 
-# Arrivals spread out by less than this are within what a busy host does to the measurement.
-_SPREAD_TIMES, _SPREAD_MS = 1.25, 1.0
+_NOISE_MS = 1.0
 
 
 class LinkTiming(NamedTuple):
@@ -19,7 +19,8 @@ def link_timing(upstream: StageRecord, downstream: StageRecord) -> LinkTiming:
     if not near or not far or not (gap := max(_gap_ms(near, far), _gap_ms(far, near))):
         return LinkTiming(delay, 0.0)
     # The later microbatches have queued, for a time that depends on the plan.
-    return LinkTiming(min(delay, max(near.first_ms - far.first_ms, gap) / 2), gap)
+    first_both_ways = near.arrived_ms[0] - near.sent_ms[0] - (far.sent_ms[0] - far.arrived_ms[0])
+    return LinkTiming(min(delay, max(first_both_ways, gap) / 2), gap)
 
 
 def _delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:
@@ -42,6 +43,16 @@ def _delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:
 
 
 def _gap_ms(sender: LinkEnd, receiver: LinkEnd) -> float:
-    """Latency shifts a burst of transfers as it is. A lack of bandwidth spreads it out."""
-    spread = receiver.arrival_gap_ms > _SPREAD_TIMES * sender.send_gap_ms + _SPREAD_MS
-    return receiver.arrival_gap_ms if spread else 0.0
+    """Latency delays every transfer alike. A lack of bandwidth makes them queue.
+
+    Those that have queued for long then arrive at the link's own pace. The clocks' offset is the
+    same in every crossing, and so drops out.
+    """
+    arrivals = receiver.arrived_ms
+    crossings = [arrived - sent for sent, arrived in zip(sender.sent_ms, arrivals, strict=True)]
+    gaps = [
+        gap
+        for n in range(2, len(arrivals))  # the first arrival may have been noticed late
+        if crossings[n] - min(crossings) > (gap := arrivals[n] - arrivals[n - 1]) / 2 + _NOISE_MS
+    ]
+    return max(0.0, mean(gaps)) if gaps else 0.0

@@ -29,17 +29,14 @@ def _check_range(name: str, low: float, high: float, *values: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class LinkEnd:
-    """What tells a link's bandwidth from its latency, as one of its ends saw it."""
+    """The first microbatches' transfers over one link, from the start of this end's step."""
 
-    first_ms: float
-    """From the first microbatch's activation to its gradient. Nothing is queued ahead of it."""
-    send_gap_ms: float
-    """The least time between two later sends."""
-    arrival_gap_ms: float
-    """The least time between two later arrivals."""
+    sent_ms: tuple[float, ...]
+    arrived_ms: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        _check_range("durations", 0, _MAX_MS, self.first_ms, self.send_gap_ms, self.arrival_gap_ms)
+        _check_range("link samples", 1, MAX_LINK_SAMPLES, len(self.sent_ms), len(self.arrived_ms))
+        _check_range("times", -_MAX_MS, _MAX_MS, *self.sent_ms, *self.arrived_ms)
 
 
 @dataclass(frozen=True, kw_only=True)

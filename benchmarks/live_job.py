@@ -1,0 +1,118 @@
+"""Four real ranks that hold a schedule for each arm, and take a step of any when told to."""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining import Schedule1F1B
+
+from paceline.pipeline import Problem
+from paceline_lab.detours import detoured_store
+from paceline_lab.paths import EXAMPLE
+from paceline_torch import AdaptiveSchedule
+
+sys.path.append(str(EXAMPLE))
+from pacing import PacedStage
+
+_WIDTH, _ROWS = 64, 4
+_STEP_TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class Setup:
+    environment: Mapping[str, str]
+    stock: bool = False
+
+
+class Measured(NamedTuple):
+    ms: float
+    """From the common start until the last rank has finished."""
+    activations: int
+    """The most microbatches whose activations were alive at once on any stage."""
+
+
+class LiveJob:
+    def __init__(self, pipes: list[Connection]) -> None:
+        self._pipes = pipes
+
+    def step(self, arm: str) -> Measured:
+        began = time.perf_counter()
+        for pipe in self._pipes:
+            pipe.send(arm)
+        if not all(pipe.poll(_STEP_TIMEOUT_S) for pipe in self._pipes):
+            raise TimeoutError(f"a step of {arm} has not ended")
+        ends, activations = zip(*(pipe.recv() for pipe in self._pipes), strict=True)
+        return Measured((max(ends) - began) * 1000, max(activations))
+
+
+@contextmanager
+def live_job(shape: Problem, arms: Mapping[str, Setup], delays: Path) -> Iterator[LiveJob]:
+    context, pipes, ranks = multiprocessing.get_context("fork"), [], []
+    for rank in range(shape.stages):
+        ours, theirs = context.Pipe()
+        ranks.append(context.Process(target=_serve, args=(rank, shape, arms, delays, theirs)))
+        ranks[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    try:
+        yield LiveJob(pipes)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _serve(
+    rank: int, shape: Problem, arms: Mapping[str, Setup], delays: Path, pipe: Connection
+) -> None:
+    torch.set_num_threads(1)
+    store = detoured_store(delays, rank, shape.stages)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=shape.stages)
+    trainers = {name: _Trainer(rank, shape, setup) for name, setup in arms.items()}
+    while True:
+        trainer = trainers[pipe.recv()]
+        activations = trainer.step()
+        pipe.send((time.perf_counter(), activations))
+
+
+class _Trainer:
+    def __init__(self, rank: int, shape: Problem, setup: Setup) -> None:
+        layers = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, _WIDTH))
+        self._stage = stage = PacedStage(layers, rank, shape.stages, torch.device("cpu"))
+        self._optimizer = torch.optim.SGD(layers.parameters(), lr=0.01)
+        self._batch = torch.randn(_ROWS * shape.microbatches, _WIDTH)
+        self._peak = 0
+        layers.register_forward_hook(self._count_activations)
+
+        os.environ.update(setup.environment)
+        arguments = stage, shape.microbatches, nn.MSELoss()
+        self._schedule = (
+            Schedule1F1B(*arguments)
+            if setup.stock
+            else AdaptiveSchedule(*arguments, max_activations=shape.max_activations[rank])
+        )
+        for name in setup.environment:
+            del os.environ[name]
+
+    def step(self) -> int:
+        self._peak = 0
+        self._optimizer.zero_grad()
+        inputs = [self._batch] * self._stage.is_first
+        self._schedule.step(*inputs, target=self._batch, return_outputs=False)
+        self._optimizer.step()
+        return self._peak
+
+    def _count_activations(self, *_: object) -> None:
+        """From torch's own books: this microbatch, those awaiting a B, and those awaiting a W."""
+        held = 1 + len(self._stage.fwd_cache) + len(self._stage.backward_state)
+        self._peak = max(self._peak, held)
