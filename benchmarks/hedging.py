@@ -15,7 +15,7 @@ _STARTS, _SWAPS = 3, 12_000
 def hedged_plan(healthy: Problem, delay_ms: float) -> Order:
     """It has the least mean step time over the healthy case and each link being the slow one."""
     links = range(healthy.stages - 1)
-    cases = [healthy, *(healthy.with_link(link, delay_ms, 0.0) for link in links)]
+    cases = [healthy, *(healthy.with_link(link, delay_ms) for link in links)]
 
     def cost(order: Order) -> float:
         try:

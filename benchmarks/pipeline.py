@@ -30,7 +30,7 @@ HEALTHY = Problem(
     link_delay_ms=(0.0,) * (STAGES - 1),
     max_activations=(CAP,) * STAGES,
 )
-SLOW = HEALTHY.with_link(SLOW_LINK, DELAY_MS, 0.0)
+SLOW = HEALTHY.with_link(SLOW_LINK, DELAY_MS)
 ROUNDS = 7
 _MOST_STEPS_TO_SETTLE = 40
 

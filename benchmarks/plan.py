@@ -8,7 +8,7 @@ from statistics import mean
 from typing import Any
 
 from paceline.analysis.plans.case import to_problem
-from paceline.pipeline import Problem, adaptra, lower_bound, makespan, plan, validate
+from paceline.pipeline import Gaps, Problem, adaptra, lower_bound, makespan, plan, validate
 from results import publish
 
 CASE_FILES = "pipeline-cases", "pipeline-cases-tight"
@@ -55,7 +55,7 @@ def hard_problem(stages: int, microbatches: int, seed: int) -> Problem:
         backward_ms=times(10, 14),
         weight_ms=times(5, 9),
         link_delay_ms=delays,
-        link_gap_ms=delays if seed % 2 else (),
+        link_gap_ms=tuple(map(Gaps, delays, delays)) if seed % 2 else (),
         max_activations=(dice.randint(stages, 2 * stages),) * stages,
     )
 

@@ -409,8 +409,8 @@ spec:
                 type: string
                 description: When it succeeded or failed.
               conditions:
-                description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`
-                  and `InspectorOn`.'
+                description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
+                  `LinksDelegated` and `InspectorOn`.'
                 items:
                   properties:
                     type:

@@ -7,7 +7,7 @@ from datetime import timedelta
 from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
-from paceline.pipeline import makespan, peak_activations, plan
+from paceline.pipeline import Gaps, makespan, peak_activations, plan
 from paceline.telemetry.history import History, Host
 from paceline.wire.directive import Directive
 from paceline.wire.records import DirectiveState, Refusal, StageRecord
@@ -52,8 +52,8 @@ class SimulatedJob(Loop):
     def condition(self, kind):
         return next(c for c in self.status.conditions if c.type == kind)
 
-    def delay(self, link, ms, gap_ms=0.0):
-        self.timings = self.timings.with_link(link, ms, gap_ms)
+    def delay(self, link, ms, gaps_ms=()):
+        self.timings = self.timings.with_link(link, ms, Gaps(*gaps_ms))
 
     def slow_down(self, stages, factor):
         def scaled(times):
@@ -148,7 +148,7 @@ class SimulatedJob(Loop):
     def _stage_record(self, timings, rank):
         replica, stage = divmod(rank, timings.stages)
         links = zip(timings.link_delay_ms, timings.link_gap_ms, strict=True)
-        ends = [(None, None), *(link_ends(ms, (gap, gap)) for ms, gap in links), (None, None)]
+        ends = [(None, None), *(link_ends(*link) for link in links), (None, None)]
         return StageRecord(
             replica=replica,
             index=stage,

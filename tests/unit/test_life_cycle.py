@@ -132,18 +132,21 @@ def test_delegation_is_dropped_where_it_makes_the_link_worse(job, factor, phases
     assert (job.run(40).phases, job.delegated) == (phases, delegated)
 
 
-def test_lost_bandwidth_that_no_order_can_hide_is_left_to_another_remedy(job):
-    job.delay(2, 400, gap_ms=400)
+@pytest.mark.parametrize("link", range(3))
+@pytest.mark.parametrize("gaps", [(400, 0), (0, 400)], ids=["activations", "gradients"])
+def test_lost_bandwidth_that_no_order_can_hide_is_left_to_another_remedy(link, gaps):
+    job = SimulatedJob().run(12)
+    job.delay(link, 200, gaps)
     job.run(10)
 
     assert job.remediations == []
     assert job.status.findings[0].loss == "Bandwidth"
-    assert "stage 3 (node-3) has lost bandwidth" in job.status.remedies[0].reason
+    assert f"(node-{link + 1}) has lost bandwidth" in job.status.remedies[0].reason
     assert job.story.count("RemedyDeclined") == 1
 
 
 def test_a_repair_is_withdrawn_when_its_link_loses_bandwidth_too(job):
-    repaired(job).delay(2, 400, gap_ms=400)
+    repaired(job).delay(2, 200, (400, 0))
     job.run(10)
 
     assert (reasons(job), job.status.health) == (["CauseChanged"], "Degraded")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from builders import problem
 from paceline.analysis.plans.case import to_problem
 from paceline.pipeline import (
+    Gaps,
     PlanError,
     Problem,
     adaptra,
@@ -36,13 +37,14 @@ def problems(draw):
 
     # Whole numbers make the ties and the zeros that trip a search.
     times = draw(st.sampled_from([st.floats(0, 50), st.integers(0, 3)]))
+    gaps = st.just(0) | times.map(lambda ms: 4 * ms)
     return Problem(
         microbatches=draw(st.integers(1, 12)),
         forward_ms=several(times),
         backward_ms=several(times),
         weight_ms=several(times),
         link_delay_ms=several(times.map(lambda ms: 4 * ms), stages - 1),
-        link_gap_ms=several(st.just(0) | times.map(lambda ms: 4 * ms), stages - 1),
+        link_gap_ms=several(st.builds(Gaps, gaps, gaps), stages - 1),
         max_activations=several(st.integers(1, 12)),
     )
 
@@ -145,7 +147,8 @@ def test_a_serial_link_makes_transfers_queue():
     latency = problem(2, 3, delays=[100], operation_ms=1)
 
     assert makespan(latency, order) == 211
-    assert makespan(replace(latency, link_gap_ms=(100,)), order) == 405
+    assert makespan(replace(latency, link_gap_ms=(Gaps(100, 100),)), order) == 405
+    assert makespan(replace(latency, link_gap_ms=(Gaps(0, 50),)), order) == 305
 
 
 @pytest.mark.parametrize("file", CASE_FILES)
@@ -188,7 +191,9 @@ def test_with_room_a_slow_link_costs_little_more_than_one_round_trip(link):
 @pytest.mark.parametrize("cap", [1, 2, 3])
 @pytest.mark.parametrize(("delay", "gap"), [(0, 0), (15, 0), (60, 0), (45, 45)])
 def test_small_plans_match_an_exhaustive_search(cap, delay, gap):
-    small = replace(problem(2, 3, cap, [delay]), forward_ms=(15.0, 20.0), link_gap_ms=(gap,))
+    small = replace(
+        problem(2, 3, cap, [delay]), forward_ms=(15.0, 20.0), link_gap_ms=(Gaps(gap, gap),)
+    )
 
     def orders(done=""):
         f, b, w = map(done.count, "FBW")

@@ -42,13 +42,16 @@ def test_only_time_on_the_wire_counts_as_link_delay(round_trip, turnaround, rece
     upstream = stage_record(0, round_trip_ms=round_trip)
     downstream = stage_record(1, turnaround_ms=turnaround, receive_ms=receive)
 
-    assert link_timing(upstream, downstream) == (expected, 0)
+    assert link_timing(upstream, downstream) == (expected, (0, 0))
 
 
 def test_a_transfer_that_waited_with_a_delegate_still_shows_the_links_delay():
     upstream = stage_record(0, round_trip_ms=[900], delegation="On")
 
-    assert link_timing(upstream, stage_record(1, turnaround_ms=[780], receive_ms=[0])) == (60, 0)
+    assert link_timing(upstream, stage_record(1, turnaround_ms=[780], receive_ms=[0])) == (
+        60,
+        (0, 0),
+    )
 
 
 def timing(near, far):
@@ -59,12 +62,12 @@ def timing(near, far):
 
 
 @pytest.mark.parametrize(
-    ("gaps", "expected"),
-    [((0, 0), (300, 0)), ((100, 100), (100, 100)), ((0, 200), (100, 200))],
-    ids=["none", "in both directions", "on the way back"],
+    ("gaps", "delay"),
+    [((0, 0), 300), ((100, 0), 100), ((0, 200), 100)],
+    ids=["none", "on the way out", "on the way back"],
 )
-def test_transfers_that_queue_show_lost_bandwidth(gaps, expected):
-    assert timing(*link_ends(100, gaps)) == expected
+def test_transfers_that_queue_show_lost_bandwidth(gaps, delay):
+    assert timing(*link_ends(100, gaps)) == (delay, gaps)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,7 @@ def test_transfers_that_queue_show_lost_bandwidth(gaps, expected):
 def test_the_gap_is_not_misread_from(arrived, gap):
     near, far = link_ends(60, sent_ms=[0, 200, 400, 600, 800])
 
-    assert timing(near, replace(far, arrived_ms=arrived)).gap_ms == gap
+    assert timing(near, replace(far, arrived_ms=arrived)).gap_ms.activations == gap
 
 
 def test_replicas_that_run_different_plans_make_no_step():

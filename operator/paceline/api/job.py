@@ -138,8 +138,8 @@ class TrainingJobStatus(Model):
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     conditions: tuple[Condition, ...] = ()
-    """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`
-    and `InspectorOn`."""
+    """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
+    `LinksDelegated` and `InspectorOn`."""
 
     @property
     def attempt(self) -> int:

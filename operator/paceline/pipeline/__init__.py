@@ -11,11 +11,12 @@ from paceline.pipeline.evaluator import (
     timetable,
     validate,
 )
-from paceline.pipeline.model import Operation, Order, Problem, numbered
+from paceline.pipeline.model import Gaps, Operation, Order, Problem, numbered
 from paceline.pipeline.planner import plan
 from paceline.pipeline.rendezvous import pairings
 
 __all__ = [
+    "Gaps",
     "Operation",
     "Order",
     "PlanError",

@@ -21,7 +21,7 @@ def one_f_one_b_ms(problem: Problem) -> float:
 def zero_bubble(problem: Problem) -> Order:
     """A zero-bubble plan (arXiv 2401.10241) within the caps, made for links with no delay."""
     instant = (0.0,) * (problem.stages - 1)
-    healthy = replace(problem, link_delay_ms=instant, link_gap_ms=instant)
+    healthy = replace(problem, link_delay_ms=instant, link_gap_ms=())
     warm_up = leads(problem, [2] * len(instant))
     return follow(healthy, Rule(lead=warm_up, warm_up=warm_up))
 

@@ -19,9 +19,9 @@ class Graph:
         self.problem = problem
         microbatches = problem.microbatches
         kinds = zip(problem.forward_ms, problem.backward_ms, problem.weight_ms, strict=True)
-        narrow_links = sum(map(bool, problem.link_gap_ms))
+        queues = sum(bool(gap) for gaps in problem.link_gap_ms for gap in gaps)
 
-        self.none = problem.operations + 2 * narrow_links * microbatches
+        self.none = problem.operations + queues * microbatches
         """Stands for no task. Every list has an entry for it, so that no loop needs a check."""
         self.duration = [ms for stage in kinds for ms in stage for _ in range(microbatches)]
         """How long a task keeps its stage or link."""
@@ -33,7 +33,7 @@ class Graph:
         self.gate = [self.none] * (self.none + 1)
         """The task on its own stage that must come first: B's F, W's B, or the W that frees F."""
         self.arrivals: list[range] = []
-        """The arrivals over each direction of each link with a gap."""
+        """The arrivals over each direction of a link that has a gap."""
 
         for stage, cap in enumerate(problem.max_activations):
             forwards, backwards, weights = (self.chain(stage, kind) for kind in (F, B, W))
@@ -41,9 +41,11 @@ class Graph:
                 self.gate[tasks.start : tasks.stop] = gates
             for forward, weight in zip(forwards[cap:], weights, strict=False):
                 self.gate[forward] = weight
-        for link in range(problem.stages - 1):
-            self._join(link, self.chain(link, F), self.chain(link + 1, F))
-            self._join(link, self.chain(link + 1, B), self.chain(link, B))
+        for link, (delay, gaps) in enumerate(
+            zip(problem.link_delay_ms, problem.link_gap_ms, strict=True)
+        ):
+            self._join(self.chain(link, F), self.chain(link + 1, F), delay, gaps.activations)
+            self._join(self.chain(link + 1, B), self.chain(link, B), delay, gaps.gradients)
 
         self.sink = [self.none] * (self.none + 1)
         """The task whose source it is."""
@@ -76,9 +78,9 @@ class Graph:
                 before[second], after[first] = first, second
         return before, after
 
-    def _join(self, link: int, senders: range, receivers: range) -> None:
-        lag = self.duration[senders.start] + self.problem.link_delay_ms[link]
-        if gap := self.problem.link_gap_ms[link]:
+    def _join(self, senders: range, receivers: range, delay: float, gap: float) -> None:
+        lag = self.duration[senders.start] + delay
+        if gap:
             first = self.arrivals[-1].stop if self.arrivals else self.problem.operations
             arrivals = range(first, first + len(senders))
             self.arrivals.append(arrivals)

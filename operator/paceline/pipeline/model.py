@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Self
+from typing import NamedTuple, Self
 
 Order = tuple[str, ...]
 """A plan: for each stage, its operations as a string such as "FFBWBW"."""
@@ -22,6 +22,20 @@ class Operation(StrEnum):
     """The gradient of its weights, which nobody waits for."""
 
 
+class Gaps(NamedTuple):
+    """The least time between two arrivals over a link, in each direction: what bandwidth costs.
+
+    It is 0 under pure latency. It equals the delay on a serial link, which carries one transfer
+    at a time.
+    """
+
+    activations: float = 0.0
+    gradients: float = 0.0
+
+
+_NO_GAPS = Gaps()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     microbatches: int
@@ -30,18 +44,14 @@ class Problem:
     weight_ms: tuple[float, ...]
     link_delay_ms: tuple[float, ...]
     """Link i joins stages i and i + 1. A transfer takes this long, in either direction."""
-    link_gap_ms: tuple[float, ...] = ()
-    """The least time between two arrivals in one direction: what bandwidth costs.
-
-    It is 0, the default, under pure latency. It equals the delay on a serial link, which carries
-    one transfer at a time.
-    """
+    link_gap_ms: tuple[Gaps, ...] = ()
+    """None, by default."""
     max_activations: tuple[int, ...]
     """A microbatch's activations are held from the start of its F to the end of its W."""
 
     def __post_init__(self) -> None:
         if not self.link_gap_ms:
-            object.__setattr__(self, "link_gap_ms", (0.0,) * len(self.link_delay_ms))
+            object.__setattr__(self, "link_gap_ms", (_NO_GAPS,) * len(self.link_delay_ms))
 
     @classmethod
     def even(cls, microbatches: int, max_activations: Sequence[int]) -> Self:
@@ -64,7 +74,7 @@ class Problem:
     def operations(self) -> int:
         return len(Operation) * self.stages * self.microbatches
 
-    def with_link(self, link: int, delay_ms: float, gap_ms: float) -> Self:
+    def with_link(self, link: int, delay_ms: float, gap_ms: Gaps = _NO_GAPS) -> Self:
         delays, gaps = list(self.link_delay_ms), list(self.link_gap_ms)
         delays[link], gaps[link] = delay_ms, gap_ms
         return replace(self, link_delay_ms=tuple(delays), link_gap_ms=tuple(gaps))

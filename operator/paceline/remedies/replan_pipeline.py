@@ -54,7 +54,7 @@ class ReplanPipeline:
                 order=order,
                 delegated_links=tuple(sorted(link.ranks[0] for link in links if delegate)),
                 link_delay_ms=timings.link_delay_ms,
-                link_gap_ms=timings.link_gap_ms,
+                link_gap_ms=tuple(map(max, timings.link_gap_ms)),
                 old_model_ms=round(old_model_ms, 3),
             ),
         )
@@ -130,7 +130,7 @@ def _better_order(steps: Sequence[Step], at_most_ms: float) -> Order | None:
 def _why_no_order_helps(links: Sequence[Finding], timings: Problem) -> str:
     """With no measured figure in it, or the job's status would be rewritten at every step."""
     busiest_ms = max(map(timings.microbatch_ms, range(timings.stages)))
-    if narrow := [link for link in links if timings.link_gap_ms[link.stages[0]] > busiest_ms]:
+    if narrow := [link for link in links if max(timings.link_gap_ms[link.stages[0]]) > busiest_ms]:
         return (
             f"{narrow[0].place} has lost bandwidth: it needs longer for a microbatch than any "
             "stage does, which no order can hide; it takes a better path"

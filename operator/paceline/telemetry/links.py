@@ -3,6 +3,7 @@
 from statistics import mean
 from typing import NamedTuple
 
+from paceline.pipeline import Gaps
 from paceline.wire.records import LinkEnd, StageRecord
 
 _NOISE_MS = 1.0
@@ -10,17 +11,16 @@ _NOISE_MS = 1.0
 
 class LinkTiming(NamedTuple):
     delay_ms: float
-    gap_ms: float
-    """The least time between two arrivals, where it is the link that sets it; else 0."""
+    gap_ms: Gaps
 
 
 def link_timing(upstream: StageRecord, downstream: StageRecord) -> LinkTiming:
     delay, near, far = _delay_ms(upstream, downstream), upstream.downstream, downstream.upstream
-    if not near or not far or not (gap := max(_gap_ms(near, far), _gap_ms(far, near))):
-        return LinkTiming(delay, 0.0)
+    if not near or not far or not any(gaps := Gaps(_gap_ms(near, far), _gap_ms(far, near))):
+        return LinkTiming(delay, Gaps())
     # The later microbatches have queued, for a time that depends on the plan.
     first_both_ways = near.arrived_ms[0] - near.sent_ms[0] - (far.sent_ms[0] - far.arrived_ms[0])
-    return LinkTiming(min(delay, max(first_both_ways, gap) / 2), gap)
+    return LinkTiming(min(delay, max(first_both_ways, sum(gaps)) / 2), gaps)
 
 
 def _delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from statistics import median
 
-from paceline.pipeline import Order, Problem, validate
+from paceline.pipeline import Gaps, Order, Problem, validate
 from paceline.telemetry.links import link_timing
 from paceline.wire.records import Delegation, DirectiveState, StageRecord, StepRecord
 
@@ -89,17 +89,17 @@ def join(records: Sequence[StepRecord]) -> Step:
 def combined(problems: Sequence[Problem], pick: Callable[[Iterable[float]], float]) -> Problem:
     """One problem from several of one shape, with each time picked from theirs."""
 
-    def picked(field: str) -> tuple[float, ...]:
-        columns = zip(*(getattr(problem, field) for problem in problems), strict=True)
-        return tuple(round(pick(column), 3) for column in columns)
+    def picked(rows: Iterable[Sequence[float]]) -> tuple[float, ...]:
+        return tuple(round(pick(column), 3) for column in zip(*rows, strict=True))
 
+    gaps_by_link = zip(*(problem.link_gap_ms for problem in problems), strict=True)
     return replace(
         problems[0],
-        forward_ms=picked("forward_ms"),
-        backward_ms=picked("backward_ms"),
-        weight_ms=picked("weight_ms"),
-        link_delay_ms=picked("link_delay_ms"),
-        link_gap_ms=picked("link_gap_ms"),
+        forward_ms=picked(problem.forward_ms for problem in problems),
+        backward_ms=picked(problem.backward_ms for problem in problems),
+        weight_ms=picked(problem.weight_ms for problem in problems),
+        link_delay_ms=picked(problem.link_delay_ms for problem in problems),
+        link_gap_ms=tuple(Gaps(*picked(gaps)) for gaps in gaps_by_link),
     )
 
 

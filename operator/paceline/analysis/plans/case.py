@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline.analysis.errors import AnalysisError
-from paceline.pipeline import Problem
+from paceline.pipeline import Gaps, Problem
 from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES
 
 _MAX_BYTES = 64 * 1024
@@ -86,7 +86,7 @@ def to_problem(fields: dict[str, Any]) -> Problem:
         backward_ms=tuple(each("backward_ms", case.backward_ms)),
         weight_ms=tuple(each("weight_ms", case.weight_ms)),
         link_delay_ms=delays,
-        link_gap_ms=delays if case.link_model == "serial" else (),
+        link_gap_ms=tuple(map(Gaps, delays, delays)) if case.link_model == "serial" else (),
         max_activations=tuple(min(cap, case.microbatches) for cap in caps),
     )
 

@@ -99,7 +99,7 @@ def _load(slots: list[Slot], column_ms: float, columns: int) -> str:
 
 def _slow_links(study: Study) -> Iterator[str]:
     problem, needed = study.problem, slack_needed(study.problem)
-    delays, gaps = problem.link_delay_ms, problem.link_gap_ms
+    delays, gaps = problem.link_delay_ms, list(map(max, problem.link_gap_ms))
     unaware, planned = slack(study.zero_bubble_order), slack(study.order)
     busiest_ms = max(map(problem.microbatch_ms, range(problem.stages)))
     slow = sorted((link for link, ms in enumerate(delays) if ms), key=lambda link: -delays[link])

@@ -42,7 +42,7 @@ def learn(window: Window, known: Baseline | None) -> Baseline | None:
         backward_ms=timings.backward_ms,
         weight_ms=timings.weight_ms,
         link_delay_ms=timings.link_delay_ms,
-        link_gap_ms=timings.link_gap_ms,
+        link_gap_ms=tuple(map(max, timings.link_gap_ms)),
     )
 
 
@@ -59,5 +59,5 @@ def _without_odd_link(replicas: list[Problem], nodes: Sequence[Sequence[str]]) -
     *_, (usual_ms, _, _), (slowest_ms, replica, link) = crossing
     if slowest_ms <= _ODD_TIMES * usual_ms + _ODD_MS:
         return replicas
-    mended = replicas[replica].with_link(link, usual_ms, gap_ms=0.0)
+    mended = replicas[replica].with_link(link, usual_ms)
     return [*replicas[:replica], mended, *replicas[replica + 1 :]]

@@ -11,7 +11,7 @@ from functools import cache
 from statistics import median_low
 
 from paceline.api.diagnosis import Baseline, FindingKind, Loss
-from paceline.pipeline import Problem, makespan
+from paceline.pipeline import Gaps, Problem, makespan
 from paceline.telemetry.steps import PipelineStep, Replica
 
 # Smaller changes than these are within what a busy host does to the measurement.
@@ -39,7 +39,7 @@ def suspects(step: PipelineStep, baseline: Baseline) -> Iterator[Suspect]:
         backward_ms=baseline.backward_ms,
         weight_ms=baseline.weight_ms,
         link_delay_ms=baseline.link_delay_ms,
-        link_gap_ms=baseline.link_gap_ms,
+        link_gap_ms=tuple(Gaps(ms, ms) for ms in baseline.link_gap_ms),
     )
 
     @cache
@@ -54,18 +54,18 @@ def suspects(step: PipelineStep, baseline: Baseline) -> Iterator[Suspect]:
 def _slow_links(replica: Replica, healthy: Problem, step_ms: _Model) -> Iterator[Suspect]:
     measured = replica.measured
     for link, usual in enumerate(healthy.link_delay_ms):
-        delay, gap = measured.link_delay_ms[link], measured.link_gap_ms[link]
+        delay, gaps = measured.link_delay_ms[link], measured.link_gap_ms[link]
         if delay <= usual + _LINK_NOISE_MS:
             continue
         evidence = f"a transfer takes {delay:.1f} ms against {usual:.1f} ms when healthy"
-        narrowed = gap - healthy.link_gap_ms[link] > (delay - usual) / 2
+        narrowed = max(gaps) - max(healthy.link_gap_ms[link]) > (delay - usual) / 2
         if narrowed:
-            evidence += f", and they queue: the link carries one in {gap:.1f} ms"
+            evidence += f", and they queue: the link carries one in {max(gaps):.1f} ms"
         yield Suspect(
             FindingKind.NETWORK,
             (link, link + 1),
             replica.ranks[link : link + 2],
-            step_ms(healthy.with_link(link, delay, gap)) - step_ms(healthy),
+            step_ms(healthy.with_link(link, delay, gaps)) - step_ms(healthy),
             evidence,
             Loss.BANDWIDTH if narrowed else Loss.LATENCY,
         )
