@@ -5,8 +5,8 @@ READY := $(VENV)/.ready
 
 .PHONY: demo test unit e2e check generate constraints tools
 
-demo: $(READY)  ## Watch a slow link being found and repaired
-	@$(BIN)/paceline-lab demo $(DEMO_FLAGS)
+demo: $(READY)  ## Watch a slow link being found and repaired; SCENARIO=paths for a bad spine
+	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
 test: tools  ## Unit, training-process and cluster tests
 	$(BIN)/pytest -m "not slow"

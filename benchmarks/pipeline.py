@@ -147,6 +147,7 @@ def main() -> None:
             bench.run(job)
     proposal = bench.loops["repaired"].remediations[-1].spec.proposal
     assert proposal.pipeline
+    assert proposal.predicted_step_ms
 
     def model_ms(name: str, arm: Arm) -> float:
         timings, order = SLOW if arm.slow else HEALTHY, arm.order or arms["healthy"].order

@@ -72,6 +72,7 @@ spec:
               remedy:
                 enum:
                 - ReplanPipeline
+                - ReweightPaths
                 type: string
                 description: The remedy.
               proposal:
@@ -113,10 +114,24 @@ spec:
                           type: array
                         nodes:
                           default: []
-                          description: Their nodes.
+                          description: Their nodes. For a path, the nodes at which it is bad; none if
+                            it is bad for all.
                           items:
                             type: string
                           type: array
+                        path:
+                          type: string
+                          description: The Fabric's path at fault, as the agents' probes find.
+                        trouble:
+                          enum:
+                          - Dead
+                          - Delayed
+                          - Narrow
+                          - Lossy
+                          - Marked
+                          - Collision
+                          type: string
+                          description: What is wrong with that path.
                         port:
                           type: string
                           description: The NIC port whose counters show the fault.
@@ -145,26 +160,26 @@ spec:
                           type: string
                           description: When it was found to have ended.
                         costMs:
-                          description: What it adds to a step, with no remedy. For a `Hang`, how long
-                            the job had stood still.
                           type: integer
+                          description: What it adds to a step, with no remedy. For a `Hang`, how long
+                            the job had stood still. Probes cannot tell that of a path.
                         evidence:
                           description: What was measured.
                           type: string
                       required:
                       - kind
                       - since
-                      - costMs
                       - evidence
                       type: object
                     type: array
                   degradedStepMs:
+                    type: integer
                     description: 'The step time with no remedy: measured, or estimated if it takes over
                       from another.'
-                    type: integer
                   predictedStepMs:
-                    description: The step time expected with it.
                     type: integer
+                    description: The step time expected with it. `ReweightPaths` goes by probes, and gives
+                      neither.
                   pipeline:
                     properties:
                       order:
@@ -201,11 +216,12 @@ spec:
                     - oldModelMs
                     type: object
                     description: The plan, for `ReplanPipeline`.
+                  fabric:
+                    type: string
+                    description: The Fabric that holds the plan, for `ReweightPaths`.
                 required:
                 - summary
                 - findings
-                - degradedStepMs
-                - predictedStepMs
                 type: object
                 description: The evidence and the prediction.
               approved:

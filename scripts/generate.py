@@ -20,6 +20,9 @@ SHOWN_WHOLE = {
     "spec.template",
     "status.conditions",
     "status.pastFindings",
+    "status.pastFaults",
+    "status.applied",
+    "status.collision.pins",
     "spec.proposal.findings",
 }
 
@@ -60,7 +63,8 @@ def reference_page() -> Iterator[str]:
 
 
 def rows(node: Manifest, prefix: str) -> Iterator[str]:
-    for name, field in node.get("items", node).get("properties", {}).items():
+    node = node.get("items", node)
+    for name, field in node.get("properties", {}).items():
         path = prefix + name
         if path in UNDESCRIBED:
             continue

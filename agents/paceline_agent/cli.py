@@ -12,6 +12,7 @@ from prometheus_client import start_http_server
 from paceline_agent.collector import Collector
 from paceline_agent.nics.command import nics
 from paceline_agent.nics.watch import PortWatch
+from paceline_agent.paths.member import Member
 from paceline_agent.uplink import Uplink
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -38,8 +39,17 @@ def run(
     period: Annotated[float, typer.Option(min=0.1, max=5, help="Seconds between reports.")] = 1.0,
     metrics_address: Annotated[str, typer.Option(help="For /metrics.")] = "127.0.0.1",
     metrics_port: Annotated[int, typer.Option(help="For /metrics; 0 turns it off.")] = 0,
+    routes_dir: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            writable=True,
+            help="Enables the linux driver, which keeps the original routes here.",
+        ),
+    ] = None,
 ) -> None:
-    """Report this node's training telemetry until stopped. The chart runs this."""
+    """Report this node's telemetry and probe its paths until stopped. The chart runs this."""
     if not operator_url.startswith("https://"):
         raise typer.BadParameter("must start with https://", param_hint="--operator-url")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -50,9 +60,9 @@ def run(
     if metrics_port:
         start_http_server(metrics_port, metrics_address)
 
-    collector, ports = Collector(pods_dir), PortWatch()
+    collector, ports, member = Collector(pods_dir), PortWatch(), Member(routes_dir)
     uplink = Uplink(operator_url, ca_file, token_file)
     while not stopped.wait(period):
-        report = collector.collect(ports.symptoms())
-        if report.pods and uplink.send(report):
+        if reply := uplink.send(collector.collect(ports.symptoms(), member.turn())):
             collector.delivered()
+            member.hear(reply)

@@ -10,6 +10,7 @@ from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.nccl.operations import count, merge
 from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire import channels
+from paceline.wire.paths import PathReport
 from paceline.wire.records import MAX_RECORD_BYTES
 from paceline.wire.reports import Report, Symptom
 from paceline_agent import metrics
@@ -87,7 +88,7 @@ class Collector:
         self._pods_folder = pods_folder
         self._pods: dict[str, PodReader] = {}
 
-    def collect(self, symptoms: Sequence[Symptom] = ()) -> Report:
+    def collect(self, symptoms: Sequence[Symptom] = (), paths: PathReport | None = None) -> Report:
         """Everything not yet delivered. A pod's identity is its folder's name, never its word."""
         self._pods = {
             pod.name: self._pods.get(pod.name) or PodReader(pod / _VOLUME)
@@ -97,7 +98,8 @@ class Collector:
         metrics.PODS.set(len(self._pods))
         for reader in self._pods.values():
             reader.poll()
-        return summarize({uid: reader.undelivered for uid, reader in self._pods.items()}, symptoms)
+        pods = {uid: reader.undelivered for uid, reader in self._pods.items()}
+        return summarize(pods, symptoms, paths=paths)
 
     def delivered(self) -> None:
         for reader in self._pods.values():

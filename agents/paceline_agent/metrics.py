@@ -10,6 +10,7 @@ from paceline.wire.reports import Symptom
 PODS = Gauge("paceline_agent_pods", "Training pods on this node.")
 REPORTS = Counter("paceline_agent_reports", "Reports, `delivered` or `failed`.", ["result"])
 LINES = Counter("paceline_agent_lines", "Lines of telemetry, `used` or `skipped`.", ["result"])
+PROBE_BYTES = Counter("paceline_agent_probe_bytes", "Probes and answers sent, with their framing.")
 # From zero, so that the first of either shows as a rise.
 REPORTS.labels("failed")
 LINES.labels("skipped")

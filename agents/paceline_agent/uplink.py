@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 
+from paceline.api.orders import Reply
 from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import Report
@@ -22,12 +23,12 @@ class Uplink:
         self._client: httpx.Client | None = None
         self._last_problem: str | None = None
 
-    def send(self, report: Report) -> bool:
-        """Whether the operator took the report. An outage is logged once, not every second."""
-        problem = ""
+    def send(self, report: Report) -> Reply | None:
+        """None unless the operator took it. An outage is logged once, not every second."""
+        reply, problem = None, ""
         try:
-            self._post(report)
-        except (httpx.HTTPError, OSError) as error:
+            reply = Reply.model_validate_json(self._post(report))
+        except (httpx.HTTPError, OSError, ValueError) as error:
             problem = str(error) or type(error).__name__
             if self._client:
                 self._client.close()
@@ -39,9 +40,9 @@ class Uplink:
             log.info("Reporting to %s", self._url)
         self._last_problem = problem
         metrics.REPORTS.labels("failed" if problem else "delivered").inc()
-        return not problem
+        return reply
 
-    def _post(self, report: Report) -> None:
+    def _post(self, report: Report) -> bytes:
         self._client = self._client or httpx.Client(
             base_url=self._url,
             verify=ssl.create_default_context(cafile=self._ca_file),
@@ -56,3 +57,4 @@ class Uplink:
         )
         if not response.is_success:
             raise httpx.HTTPError(f"{response.status_code}, {response.text[:200]}")
+        return response.content

@@ -23,6 +23,22 @@ agent:
   tolerations:
     - operator: Exists
 
+# What a Fabric may use to move traffic. With none enabled, Paceline can change no route.
+drivers:
+  linux:
+    # The agents then run as root, with NET_ADMIN. The image needs iproute2.
+    enabled: false
+  frr:
+    enabled: false
+    # The switches that a Fabric may name, as HOST or HOST:PORT.
+    allow: []
+    # A Secret with username, ssh-privatekey and known_hosts.
+    secret: paceline-frr
+  webhook:
+    enabled: false
+    # A Secret with the bearer token as `token`, and ca.crt unless a public CA signed the server.
+    secret: paceline-webhook
+
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, valid for SERVICE.NAMESPACE.svc, where SERVICE is
   # the operator's Service. When empty, the chart makes one and keeps it across upgrades.
@@ -45,4 +61,6 @@ defaultPolicy:
   hangSeconds: 600
   remedies:
     replanPipeline:
+      mode: Auto
+    reweightPaths:
       mode: Auto

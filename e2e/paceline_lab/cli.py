@@ -4,6 +4,7 @@ import re
 import shlex
 import signal
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,12 @@ from paceline_lab.tools import fetch_tools
 
 _MAX_DELAY_MS = 10_000
 
+
+class ScenarioName(StrEnum):
+    PIPELINE = "pipeline"
+    PATHS = "paths"
+
+
 app = typer.Typer(
     help="A real Kubernetes cluster on this machine, with faults to order.",
     no_args_is_help=True,
@@ -33,7 +40,11 @@ app.add_typer(fault, name="fault")
 
 
 @app.command()
-def up() -> None:
+def up(
+    leaves: Annotated[
+        bool, typer.Option("--leaves", help="Put the nodes behind two leaves, routed by FRR.")
+    ] = False,
+) -> None:
     """Start a cluster and leave it running. Use as: eval "$(paceline-lab up)"."""
     site = Site(paths.lab_folder())
     startup.prepare_host(site.folder)
@@ -41,7 +52,7 @@ def up() -> None:
     Ledger.create(site.folder)
     with Janitor(site.folder) as janitor:
         _say(f"Starting {len(NODES)} nodes and {len(SPINES)} spines in {site.folder}")
-        startup.start_cluster(site)
+        startup.start_cluster(site, leaves=leaves)
         janitor.dismiss()
     typer.echo(f"export KUBECONFIG={shlex.quote(str(site.kubectl.kubeconfig))}")
     typer.echo(f'export PATH={shlex.quote(str(tools.clients))}:"$PATH"')
@@ -52,6 +63,8 @@ def up() -> None:
         "  paceline-lab fault delay node-3 node-4 60ms\n"
         "  paceline-lab down"
     )
+    if leaves:
+        _say(f"The files of the frr driver's Secret are in {site.switch_access}")
 
 
 @app.command()
@@ -67,6 +80,9 @@ def down() -> None:
 
 @app.command()
 def demo(
+    scenario: Annotated[
+        ScenarioName, typer.Option(help="A pipeline's slow link, or an all-reduce's bad spine.")
+    ] = ScenarioName.PIPELINE,
     local: Annotated[
         bool, typer.Option("--local", help="Four processes and no cluster. Needs no root.")
     ] = False,
@@ -74,15 +90,19 @@ def demo(
         Path | None, typer.Option(dir_okay=False, help="Also write the figures here, as JSON.")
     ] = None,
 ) -> None:
-    """Watch a slow link being found and repaired. It starts and removes a lab of its own."""
+    """Watch a fault being found and repaired. It starts and removes a lab of its own."""
     from paceline_lab.demo import run_demo
 
     if summary and not summary.resolve().parent.is_dir():
         raise typer.BadParameter(f"there is no folder {summary.parent}", param_hint="--summary")
+    if scenario is ScenarioName.PATHS and (
+        reason := "--local has none" * local or startup.lack_of_privilege()
+    ):
+        raise LabError(f"the paths scenario needs spines, and {reason}.")
     if not local and (reason := startup.lack_of_privilege()):
         _say(f"No cluster this time: {reason}. Running `paceline-lab demo --local`.")
         local = True
-    figures = run_demo(Console(highlight=False), local=local)
+    figures = run_demo(Console(highlight=False), scenario, local=local)
     if summary:
         summary.write_text(figures.to_json())
 
@@ -129,6 +149,29 @@ def throttle(
     _say(f"{node} now sends at most {megabits:g} Mbit/s to each spine.")
 
 
+@fault.command("spine")
+def bad_spine(
+    number: Annotated[int, typer.Argument(min=1, max=len(SPINES), help="The spine's number.")],
+    megabits: Annotated[
+        float | None, typer.Option(min=0.1, max=100_000, help="A second, on each of its ports.")
+    ] = None,
+    delay: Annotated[
+        float | None, typer.Option(parser=_milliseconds, metavar="TIME", help="Each way, as 20ms.")
+    ] = None,
+    loss: Annotated[float, typer.Option(min=0, max=100, help="The percentage dropped.")] = 0,
+    marks: Annotated[float, typer.Option(min=0, max=100, help="The percentage ECN-marked.")] = 0,
+    dead: Annotated[bool, typer.Option("--dead", help="Drop all, with its links up.")] = False,
+) -> None:
+    """Spoil a spine. Its loss and marks are set anew each time; its rate and delay if given."""
+    site, spine = _running_site(), Spine(number)
+    if megabits is not None:
+        faults.throttle_spine(site, spine, megabits)
+    if delay is not None:
+        faults.delay_spine(site, spine, delay)
+    faults.spoil(site, spine, loss=100 if dead else loss, marks=marks)
+    _say(f"The faults of {spine.name} are set.")
+
+
 @fault.command()
 def link_down(
     node: Annotated[str, typer.Argument(help="As node-2.")],
@@ -158,6 +201,8 @@ def clear() -> None:
     faults.clear_delays(site)
     faults.clear_throttles(site)
     faults.clear_cuts(site)
+    for spine in SPINES:
+        faults.spoil(site, spine)
     faults.slow_stage(site.kubectl, None, 1)
     _say("All faults are cleared.")
 

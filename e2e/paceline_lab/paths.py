@@ -1,4 +1,4 @@
-"""Where the lab keeps things, and where it finds the chart and the example."""
+"""Where the lab keeps things, and where it finds the chart and the examples."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,8 @@ _SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE
 
 CHART = _SOURCES / "charts/paceline"
 EXAMPLE = _SOURCES / "examples/pipeline"
+ALL_REDUCE_EXAMPLE = _SOURCES / "examples/allreduce"
+FABRIC_EXAMPLES = _SOURCES / "examples/fabric"
 
 
 def cache_folder() -> Path:

@@ -25,7 +25,7 @@ _CONDA_FORGE = (
     "prometheus",
     "runc",
 )
-# conda-forge has neither containerd nor nftables.
+# conda-forge has none of containerd, nftables and FRR.
 _DEBIAN = (
     "containerd",
     "nftables",
@@ -36,6 +36,13 @@ _DEBIAN = (
     "libjansson4",
     "libedit2",
     "libbsd0",
+    "frr",
+    "libc-ares2",
+    "libcap2",
+    "libjson-c5",
+    "libyang2",
+    "libreadline8",
+    "libunwind8",
 )
 
 
@@ -74,14 +81,14 @@ def fetch_tools(progress: Callable[[str], None]) -> Tools:
         require_modules("rattler")
         if not shutil.which("apt-get"):
             raise LabError(
-                "the lab unpacks containerd and nftables from the system's Debian packages, and "
-                "there is no apt-get here. `paceline-lab demo --local` needs neither."
+                "the lab unpacks containerd, nftables and FRR from the system's Debian packages, "
+                "and there is no apt-get here. `paceline-lab demo --local` needs none."
             )
         shutil.rmtree(tools.prefix, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=tools.prefix.parent) as downloads:
             progress(f"Fetching Kubernetes and Helm from conda-forge into {tools.prefix}")
             asyncio.run(_install_from_conda_forge(tools, Path(downloads)))
-            progress("Unpacking containerd and nftables from Debian packages")
+            progress("Unpacking containerd, nftables and FRR from Debian packages")
             _unpack_from_debian(tools, Path(downloads))
         tools.clients.mkdir()
         for name in "kubectl", "helm":
@@ -120,8 +127,9 @@ def _unpack_from_debian(tools: Tools, downloads: Path) -> None:
 
     for name in "containerd", "containerd-shim-runc-v2", "ctr":
         (tools.programs / name).symlink_to(unpacked / "usr/bin" / name)
-    libraries = shlex.quote(":".join(map(str, unpacked.glob("usr/lib/*-linux-gnu"))))
-    nft = shlex.quote(str(unpacked / "usr/sbin/nft"))
-    wrapper = tools.programs / "nft"
-    wrapper.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {nft} "$@"\n')
-    wrapper.chmod(0o755)
+    folders = (*unpacked.glob("usr/lib/*-linux-gnu"), *unpacked.glob("usr/lib/*-linux-gnu/frr"))
+    libraries = shlex.quote(":".join(map(str, (*folders, *unpacked.glob("lib/*-linux-gnu")))))
+    for path in "usr/sbin/nft", "usr/lib/frr/zebra", "usr/lib/frr/bgpd", "usr/bin/vtysh":
+        program, wrapper = shlex.quote(str(unpacked / path)), tools.programs / Path(path).name
+        wrapper.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {program} "$@"\n')
+        wrapper.chmod(0o755)

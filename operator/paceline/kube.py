@@ -13,10 +13,12 @@ import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient
 
-from paceline.api import Remediation, StragglerPolicy, TrainingJob
+from paceline.api import Fabric, Remediation, StragglerPolicy, TrainingJob
 from paceline.api.base import API_VERSION, Manifest
 
 _TIMEOUT_S = 20.0
+_JSON = "application/json"
+_ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,17 @@ class Kind:
         scope = f"namespaces/{namespace}" if namespace else ""
         return "/".join(filter(None, (root, self.api_version, scope, self.plural, name)))
 
+    def path_of(self, body: Manifest) -> str:
+        return self.path(body["metadata"].get("namespace", ""), body["metadata"]["name"])
+
 
 TRAINING_JOBS = Kind(API_VERSION, "TrainingJob", TrainingJob.plural)
 POLICIES = Kind(API_VERSION, "StragglerPolicy", StragglerPolicy.plural)
 REMEDIATIONS = Kind(API_VERSION, "Remediation", Remediation.plural)
+FABRICS = Kind(API_VERSION, "Fabric", Fabric.plural)
 JOBS = Kind("batch/v1", "Job", "jobs")
 PODS = Kind("v1", "Pod", "pods")
+NODES = Kind("v1", "Node", "nodes")
 SERVICES = Kind("v1", "Service", "services")
 EVENTS = Kind("v1", "Event", "events")
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
@@ -66,6 +73,10 @@ class Kube:
     async def list_all(self, kind: Kind, label_selector: str) -> Manifest:
         return await self._request("GET", kind.path(), query={"labelSelector": label_selector})
 
+    async def names(self, kind: Kind) -> set[str]:
+        listing = await self._request("GET", kind.path(), accept=_ONLY_METADATA)
+        return {body["metadata"]["name"] for body in listing["items"]}
+
     async def get(self, kind: Kind, namespace: str, name: str) -> Manifest | None:
         try:
             return await self._request("GET", kind.path(namespace, name))
@@ -90,26 +101,31 @@ class Kube:
 
     async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> Manifest:
         """Replace the whole status, if the object is still as it was read."""
-        metadata = of["metadata"]
-        path = kind.path(metadata["namespace"], metadata["name"]) + "/status"
-        return await self._request("PUT", path, {**of, "status": status})
+        return await self._request("PUT", f"{kind.path_of(of)}/status", {**of, "status": status})
 
     async def annotate(self, kind: Kind, of: Manifest, key: str, value: str) -> Manifest:
-        metadata = of["metadata"]
-        patch = {"metadata": {"uid": metadata["uid"], "annotations": {key: value}}}
-        return await self._request(
-            "PATCH", kind.path(metadata["namespace"], metadata["name"]), patch
-        )
+        patch = {"uid": of["metadata"]["uid"], "annotations": {key: value}}
+        return await self._request("PATCH", kind.path_of(of), {"metadata": patch})
+
+    async def set_finalizers(self, kind: Kind, of: Manifest, finalizers: list[str]) -> Manifest:
+        """If the object is still as it was read."""
+        patch = {"resourceVersion": of["metadata"]["resourceVersion"], "finalizers": finalizers}
+        return await self._request("PATCH", kind.path_of(of), {"metadata": patch})
 
     async def _request(
-        self, method: str, path: str, body: Manifest | None = None, query: Manifest | None = None
+        self,
+        method: str,
+        path: str,
+        body: Manifest | None = None,
+        query: Manifest | None = None,
+        accept: str = _JSON,
     ) -> Manifest:
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content_type = "application/merge-patch+json" if method == "PATCH" else _JSON
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
+            header_params={"Accept": accept, "Content-Type": content_type},
             body=body,
             auth_settings=["BearerToken"],
         )

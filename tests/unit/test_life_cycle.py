@@ -194,7 +194,7 @@ def test_without_room_for_activations_the_remedy_declines_and_says_why():
 def test_a_job_on_stock_1f1b_reports_why_it_cannot_be_replanned():
     job = SimulatedJob()
     job.cannot_replan = "torch 9 is not supported"
-    (remedy,) = job.run(12).status.remedies
+    remedy = job.run(12).status.remedies[0]
 
     assert (remedy.available, remedy.reason) == (False, "torch 9 is not supported")
     assert job.status.health == "Healthy"

@@ -11,6 +11,7 @@ import trustme
 from aiohttp.test_utils import TestServer as Server
 
 from builders import step_record
+from paceline.api.orders import Reply
 from paceline.intake.server import report_app
 from paceline.kube import ApiError
 from paceline.wire.channels import REPORT_ROUTE
@@ -35,7 +36,7 @@ def operator(tmp_path):
     token.write_text("good\n")
 
     loop = asyncio.new_event_loop()
-    server = Server(report_app(authenticate, lambda *report: received.append(report)))
+    server = Server(report_app(authenticate, lambda *report: received.append(report) or Reply()))
     loop.run_until_complete(server.start_server(ssl=tls))
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
@@ -61,7 +62,7 @@ def test_a_report_arrives_under_its_tokens_node_once_the_token_is_good(operator)
 def test_nothing_is_sent_to_an_unknown_certificate_and_that_is_logged_once(operator, caplog):
     trustme.CA().cert_pem.write_to_path(operator.ca)
 
-    assert [operator.uplink.send(REPORT) for _ in range(3)] == [False] * 3
+    assert [operator.uplink.send(REPORT) for _ in range(3)] == [None] * 3
     assert operator.received == []
     assert caplog.text.count("Cannot report") == 1
 

@@ -31,6 +31,20 @@ groups:
         annotations:
           summary: "{{ $labels.port }} on {{ $labels.agent_node }} shows signs of a {{ $labels.trouble }}."
           description: Run `paceline-agent nics` in that node's agent.
+      - alert: PacelinePathBad
+        expr: paceline_path_bad == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Path {{ $labels.path }} of Fabric {{ $labels.fabric }} is bad."
+          description: Jobs may have been moved off it. `paceline fabric` gives the evidence.
+      - alert: PacelineFabricNotReady
+        expr: paceline_fabric_ready == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Fabric {{ $labels.fabric }} cannot move traffic."
+          description: Its Ready condition names the cause.
       - alert: PacelineAgentCannotReport
         expr: sum by (agent_node) (rate(paceline_agent_reports_total{result="failed"}[5m])) > 0.1
         for: 10m

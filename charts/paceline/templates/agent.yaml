@@ -1,3 +1,4 @@
+{{- $steers := .Values.drivers.linux.enabled -}}
 # The agent has no rights in the API. Its token only tells the operator which node is speaking.
 apiVersion: v1
 kind: ServiceAccount
@@ -30,14 +31,16 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        # Group 0 may enter the kubelet's folders. No capability is needed.
+        # A capability takes effect only for root.
+        runAsNonRoot: {{ not $steers }}
+        runAsUser: {{ ternary 0 65532 $steers }}
+        # Group 0 may enter the kubelet's folders. That needs no capability.
         runAsGroup: 0
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: agent
-          {{- include "paceline.container" . | nindent 10 }}
+          {{- include "paceline.image" . | nindent 10 }}
+          {{- include "paceline.confinement" (ternary (list "NET_ADMIN") list $steers) | nindent 10 }}
           command:
             - paceline-agent
             - run
@@ -47,6 +50,9 @@ spec:
             - --pods-dir=/pods
             - --metrics-address=$(NODE_IP)
             - --metrics-port={{ .Values.agent.metricsPort }}
+            {{- if $steers }}
+            - --routes-dir=/routes
+            {{- end }}
           env:
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
@@ -57,6 +63,9 @@ spec:
             - {name: credentials, mountPath: /etc/paceline, readOnly: true}
             # Writable, to free what has been read. Memory volumes show only with propagation.
             - {name: pods, mountPath: /pods, mountPropagation: HostToContainer}
+            {{- if $steers }}
+            - {name: routes, mountPath: /routes}
+            {{- end }}
       volumes:
         - name: credentials
           projected:
@@ -69,3 +78,8 @@ spec:
           hostPath:
             path: {{ .Values.agent.kubeletDir }}/pods
             type: Directory
+        {{- if $steers }}
+        # It outlasts the pod, and ends with the boot, as the routes do.
+        - name: routes
+          hostPath: {path: /run/paceline, type: DirectoryOrCreate}
+        {{- end }}

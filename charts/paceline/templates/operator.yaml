@@ -1,3 +1,4 @@
+{{- $remote := pick .Values.drivers "frr" "webhook" -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,26 +17,28 @@ spec:
       labels: {{- include "paceline.labels" . | nindent 8 }}
         app.kubernetes.io/component: operator
     spec:
-      serviceAccountName: {{ include "paceline.operator" . }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      tolerations: {{ toJson .Values.operator.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "paceline.operatorPod" . | nindent 6 }}
       containers:
         - name: operator
-          {{- include "paceline.container" . | nindent 10 }}
+          {{- include "paceline.image" . | nindent 10 }}
+          {{- include "paceline.confinement" list | nindent 10 }}
           command:
             - paceline
             - operator
             - --tls-cert=/etc/paceline/tls.crt
             - --tls-key=/etc/paceline/tls.key
             - --agent-account={{ .Release.Namespace }}:{{ include "paceline.agent" . }}
+            {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
+            - --{{ $name }}-credentials=/etc/paceline-{{ $name }}
+            {{- end }}{{ end }}
+            {{- range .Values.drivers.frr.allow }}
+            - {{ printf "--frr-allow=%s" . | quote }}
+            {{- end }}
           env:
-            # Without it, kopf looks this user up in /etc/passwd, and fails.
+            # AsyncSSH needs a temporary folder. It and kopf fail to find this user in /etc/passwd.
+            - {name: USER, value: paceline}
+            - {name: HOME, value: /scratch}
+            - {name: TMPDIR, value: /scratch}
             - name: POD_ID
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
@@ -54,9 +57,19 @@ spec:
           resources: {{ toJson .Values.operator.resources }}
           volumeMounts:
             - {name: tls, mountPath: /etc/paceline, readOnly: true}
+            - {name: scratch, mountPath: /scratch}
+            {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
+            - {name: {{ $name }}, mountPath: /etc/paceline-{{ $name }}, readOnly: true}
+            {{- end }}{{ end }}
       volumes:
+        - {name: scratch, emptyDir: {sizeLimit: 16Mi}}
         - name: tls
           secret: {secretName: {{ include "paceline.tlsSecret" . | quote }}}
+        # Optional, so that a missing one is a Fabric's condition and does not stop the operator.
+        {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
+        - name: {{ $name }}
+          secret: {secretName: {{ $driver.secret | quote }}, optional: true}
+        {{- end }}{{ end }}
 ---
 apiVersion: v1
 kind: Service

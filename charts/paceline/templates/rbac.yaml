@@ -14,6 +14,16 @@ rules:
   - apiGroups: [paceline.dev]
     resources: [trainingjobs, stragglerpolicies]
     verbs: [list, watch]
+  # Patch: a finalizer keeps a Fabric until its paths are restored.
+  - apiGroups: [paceline.dev]
+    resources: [fabrics]
+    verbs: [list, watch, patch]
+  - apiGroups: [paceline.dev]
+    resources: [fabrics/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
   # It cannot edit a Remediation's spec, and so cannot approve its own proposals.
   - apiGroups: [paceline.dev]
     resources: [remediations]

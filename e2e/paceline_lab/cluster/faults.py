@@ -3,6 +3,7 @@
 import fcntl
 import json
 from collections.abc import Callable, Iterable
+from itertools import permutations
 
 from paceline.api.base import JOB_UID_LABEL
 from paceline_lab.cluster import delay_line
@@ -37,6 +38,11 @@ def delay(site: Site, a: str, b: str, ms: float, spines: Iterable[Spine] = SPINE
         _change_delays(site, spine, lambda delays: delays | added)
 
 
+def delay_spine(site: Site, spine: Spine, ms: float) -> None:
+    everyone = dict.fromkeys(permutations((node.number for node in NODES), 2), ms)
+    _change_delays(site, spine, lambda _: everyone)
+
+
 def clear_delays(site: Site) -> None:
     for spine in SPINES:
         _change_delays(site, spine, lambda _: {})
@@ -44,34 +50,48 @@ def clear_delays(site: Site) -> None:
 
 def throttle(site: Site, node: Node, megabits: float) -> None:
     """Limit what a node sends into the fabric, on each of its links."""
-    for spine in SPINES:
-        bucket = "rate", f"{megabits}mbit", "burst", "32kb", "latency", "200ms"
-        run(
-            *site.inside(node.name),
-            "tc",
-            "qdisc",
-            "replace",
-            "dev",
-            spine.name,
-            "root",
-            "tbf",
-            *bucket,
-        )
+    uplinks = [node.leaf.name] if site.has_leaves else [spine.name for spine in SPINES]
+    _limit(site, node.name, uplinks, megabits)
+
+
+def throttle_spine(site: Site, spine: Spine, megabits: float) -> None:
+    """Limit what a spine sends, on each of its ports."""
+    _limit(site, spine.name, {site.spine_port(node) for node in NODES}, megabits)
 
 
 def clear_throttles(site: Site) -> None:
-    for node in NODES:
-        queues = json.loads(run(*site.inside(node.name), "tc", "-json", "qdisc", "show"))
+    for host in [node.name for node in NODES] + [spine.name for spine in SPINES]:
+        queues = json.loads(run(*site.inside(host), "tc", "-json", "qdisc", "show"))
         for link in (queue["dev"] for queue in queues if queue["kind"] == "tbf"):
-            run(*site.inside(node.name), "tc", "qdisc", "delete", "dev", link, "root")
+            run(*site.inside(host), "tc", "qdisc", "delete", "dev", link, "root")
+
+
+def spoil(site: Site, spine: Spine, *, loss: float = 0, marks: float = 0) -> None:
+    """Drop this percentage of what a spine forwards, and mark that of what can be marked."""
+
+    def at_random(percent: float) -> str:
+        return f"numgen random mod 1000 <= {round(10 * percent) - 1}"
+
+    script = [
+        "add table ip faults",
+        "add chain ip faults forward { type filter hook forward priority 0; }",
+        "flush chain ip faults forward",
+    ]
+    if loss >= 0.1:
+        script.append(f"add rule ip faults forward {at_random(loss)} drop")
+    if marks >= 0.1:
+        script.append(f"add rule ip faults forward ip ecn ect0 {at_random(marks)} ip ecn set ce")
+    run(*site.inside(spine.name), site.tools.programs / "nft", "-f", "-", stdin="\n".join(script))
 
 
 def cut(site: Site, node: Node, spine: Spine) -> None:
+    if site.has_leaves:
+        raise LabError("behind leaves, a node has no link to a spine. Try `fault spine N --dead`.")
     site.ip(node.name, f"link set {spine.name} down")
 
 
 def clear_cuts(site: Site) -> None:
-    for node in NODES:
+    for node in () if site.has_leaves else NODES:
         links = json.loads(run(*site.inside(node.name), "ip", "-json", "link", "show", "up"))
         if {spine.name for spine in SPINES} - {link.get("ifname") for link in links}:
             raise_uplinks(site, node)
@@ -102,6 +122,12 @@ def node_named(name: str) -> Node:
     raise LabError(f"there is no node {name}; the nodes are {', '.join(n.name for n in NODES)}")
 
 
+def _limit(site: Site, host: str, links: Iterable[str], megabits: float) -> None:
+    bucket = f"tbf rate {megabits}mbit burst 32kb latency 200ms"
+    script = "".join(f"qdisc replace dev {link} root {bucket}\n" for link in links)
+    run(*site.inside(host), "tc", "-batch", "-", stdin=script)
+
+
 def _change_delays(
     site: Site, spine: Spine, change: Callable[[dict[Pair, float]], dict[Pair, float]]
 ) -> None:
@@ -112,10 +138,14 @@ def _change_delays(
         old = table.read()
         new = {pair: ms for pair, ms in change(old).items() if ms}
         table.write(new)
-        rules = [
-            f"rule {verb} iif {Node(source).name} to {address} lookup {_DETOUR_TABLE}"
-            for verb, pairs in [("add", new.keys() - old), ("delete", old.keys() - new)]
-            for source, to in pairs
-            for address in (Node(to).pod_subnet, spine.node_ip(Node(to)))
-        ]
-        site.ip(spine.name, *rules)
+        had, needs = _detours(site, spine, old), _detours(site, spine, new)
+        changes = [("add", needs - had), ("delete", had - needs)]
+        site.ip(spine.name, *(f"rule {verb} {rule}" for verb, rules in changes for rule in rules))
+
+
+def _detours(site: Site, spine: Spine, pairs: Iterable[Pair]) -> set[str]:
+    return {
+        f"iif {site.spine_port(Node(source))} to {address} lookup {_DETOUR_TABLE}"
+        for source, to in pairs
+        for address in (Node(to).pod_subnet, Node(to).fabric_ip, spine.node_ip(Node(to)))
+    }

@@ -1,11 +1,23 @@
 """Builds the management network and the fabric.
 
-Each node has one link to the control plane's bridge and one to each spine. Pods on other nodes
-are reached through all spines, by a hash of the connection. No link leads out of the lab.
+Each node has one link to the control plane's bridge, and either one to each spine or one to a leaf.
+Pods on other nodes are reached through all spines, by a hash of the connection. No link leads out
+of the lab.
 """
 
+from paceline_lab.cluster.leaves import wire_leaves
 from paceline_lab.cluster.site import Site
-from paceline_lab.cluster.topology import CONTROL_IP, CONTROL_PLANE, MTU, NODES, SPINES, Node, Spine
+from paceline_lab.cluster.topology import (
+    CONTROL_IP,
+    CONTROL_PLANE,
+    FABRIC_NETWORK,
+    LEAVES,
+    MTU,
+    NODES,
+    SPINES,
+    Node,
+    Spine,
+)
 
 # Set before any link exists, so that every link inherits them.
 _ROUTER = {"ip_forward": 1, "conf/all/rp_filter": 0, "conf/default/rp_filter": 0}
@@ -13,7 +25,7 @@ _ROUTER = {"ip_forward": 1, "conf/all/rp_filter": 0, "conf/default/rp_filter": 0
 _MULTIPATH = {"fib_multipath_hash_fields": 0x37, "fib_multipath_hash_policy": 3}
 
 
-def build_network(site: Site) -> None:
+def build_network(site: Site, *, leaves: bool = False) -> None:
     site.add_host(CONTROL_PLANE, _ROUTER)
     site.ip(
         CONTROL_PLANE,
@@ -25,6 +37,13 @@ def build_network(site: Site) -> None:
     for node in NODES:
         site.add_host(node.name, _ROUTER | _MULTIPATH)
         _join_management(site, node)
+    if leaves:
+        for leaf in LEAVES:
+            site.add_host(leaf.name, _ROUTER | _MULTIPATH)
+        wire_leaves(site)
+        return
+    for node in NODES:
+        site.ip(node.name, f"address add {node.fabric_ip}/32 dev lo")
         for spine in SPINES:
             _join_spine(site, node, spine)
         raise_uplinks(site, node)
@@ -53,6 +72,7 @@ def _join_spine(site: Site, node: Node, spine: Spine) -> None:
         f"link add {node.name} mtu {MTU} up type veth peer {peer}",
         f"address add {spine.own_ip(node)}/24 dev {node.name}",
         f"route add {node.pod_subnet} via {spine.node_ip(node)}",
+        f"route add {node.fabric_ip} via {spine.node_ip(node)}",
     )
     site.ip(node.name, f"address add {spine.node_ip(node)}/24 dev {spine.name}")
 
@@ -64,6 +84,8 @@ def raise_uplinks(site: Site, node: Node) -> None:
             node.name,
             f"link set {spine.name} up",
             f"route replace {spine.network} via {spine.own_ip(node)}",
+            # A probe that names its uplink needs a route by that uplink.
+            f"route replace {FABRIC_NETWORK} via {spine.own_ip(node)} metric {spine.number}",
             f"nexthop replace id {spine.number} via {spine.own_ip(node)} dev {spine.name}",
         )
     _route_to_other_pods(site, node)

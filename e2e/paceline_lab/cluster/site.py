@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from paceline_lab import relay
-from paceline_lab.cluster.topology import CONTROL_PLANE
+from paceline_lab.cluster.topology import CONTROL_PLANE, Node
 from paceline_lab.host import Argument, python_module, run, wait_until
 from paceline_lab.kubectl import Kubectl
 from paceline_lab.ledger import Ledger
@@ -21,6 +21,18 @@ class Site:
         self.tools = cached_tools()
         self.kubectl = Kubectl(folder / "kubeconfig", scratch=folder / "clients")
         self._id = hashlib.sha256(bytes(folder)).hexdigest()[:6]
+
+    @property
+    def switch_access(self) -> Path:
+        """What the frr driver's Secret holds. Only a lab with leaves has it."""
+        return self.folder / "switch-access"
+
+    @property
+    def has_leaves(self) -> bool:
+        return self.switch_access.exists()
+
+    def spine_port(self, towards: Node) -> str:
+        return towards.leaf.name if self.has_leaves else towards.name
 
     def unique(self, host: str) -> str:
         """A name for the host's namespace and cgroups that no other lab has."""

@@ -50,9 +50,9 @@ def prepare_host(folder: Path) -> None:
     cgroups.ensure_own_cgroup()
 
 
-def start_cluster(site: Site) -> None:
+def start_cluster(site: Site, *, leaves: bool = False) -> None:
     """Returns when pods can run. The site's ledger must be new."""
-    build_network(site)
+    build_network(site, leaves=leaves)
     faults.start_delay_lines(site)
     credentials = Credentials(site.folder / "credentials")
     kubeconfigs = {

@@ -1,10 +1,11 @@
-"""The lab's address plan. The third byte of every fabric address is a node's number."""
+"""The lab's address plan. The third byte of each of a node's addresses is its number."""
 
 from dataclasses import dataclass
 
 CONTROL_PLANE = "control"
 CONTROL_IP = "10.77.0.1"
 API_PORT = 6443
+FABRIC_NETWORK = "10.80.0.0/16"
 POD_NETWORK = "10.244.0.0/16"
 SERVICE_NETWORK = "10.96.0.0/16"
 API_SERVICE_IP = "10.96.0.1"
@@ -22,6 +23,16 @@ class Node:
     @property
     def management_ip(self) -> str:
         return f"10.77.0.{10 + self.number}"
+
+    @property
+    def fabric_ip(self) -> str:
+        """Reached through any spine."""
+        return f"10.80.{self.number}.2"
+
+    @property
+    def leaf(self) -> "Leaf":
+        """Neighbours alternate, so that a ring crosses the spines at every hop."""
+        return Leaf(2 - self.number % 2)
 
     @property
     def pod_subnet(self) -> str:
@@ -53,5 +64,20 @@ class Spine:
         return f"10.{80 + self.number}.{node.number}.2"
 
 
+@dataclass(frozen=True)
+class Leaf:
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"leaf-{self.number}"
+
+    def link(self, spine: Spine) -> tuple[str, str]:
+        """The spine's address on their link, and its own."""
+        network = f"10.79.{10 * spine.number + self.number}"
+        return f"{network}.1", f"{network}.2"
+
+
 NODES = tuple(map(Node, range(1, 5)))
 SPINES = tuple(map(Spine, range(1, 5)))
+LEAVES = tuple(map(Leaf, range(1, 3)))

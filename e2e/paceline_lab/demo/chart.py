@@ -1,4 +1,4 @@
-"""The demo's live panel: the pipeline, a bar for each step, and the job's status."""
+"""The demo's live panel: the job or its spines, a bar for each step, and the job's status."""
 
 from rich.console import Group, RenderableType
 from rich.panel import Panel
@@ -6,7 +6,9 @@ from rich.text import Text
 
 from paceline.api.diagnosis import Health
 from paceline.detect.pipeline.baseline import WARM_UP_STEPS
+from paceline_lab.cluster.topology import SPINES
 from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, Run, Step
+from paceline_lab.demo.script import PIPELINE
 
 _ROWS = 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -23,7 +25,8 @@ _STYLE = {
 def panel(run: Run, width: int) -> RenderableType:
     room = max(1, width - _FRAME_WIDTH - _AXIS_WIDTH)
     steps = [step for step in run.steps if step.number >= WARM_UP_STEPS][-room:]
-    lines = _pipeline(run), Text(), *_bars(run, steps), Text(), _status(run)
+    wiring = _pipeline(run) if run.script is PIPELINE else _spines(run)
+    lines = wiring, Text(), *_bars(run, steps), Text(), _status(run)
     return Panel(Group(*lines), title="Step time", title_align="left", border_style="dim")
 
 
@@ -35,6 +38,16 @@ def _pipeline(run: Run) -> Text:
         elif stage:
             line.append(" ── ", "dim")
         line.append(host, "bold")
+    return line
+
+
+def _spines(run: Run) -> Text:
+    line = Text()
+    for spine in SPINES:
+        if spine.name == run.bad_spine and run.fault_is_on:
+            line.append(f"{spine.name} (slow{', drained' * bool(run.switches)})   ", "bold red")
+        else:
+            line.append(f"{spine.name}   ", "bold")
     return line
 
 
@@ -52,9 +65,9 @@ def _bars(run: Run, steps: list[Step]) -> list[Text]:
         rows.append(line)
     legend = Text.assemble(
         " " * _AXIS_WIDTH,
-        ("■ healthy link   ", _STYLE[Health.HEALTHY]),
-        ("■ slow link   ", _STYLE[Health.DEGRADED]),
-        ("■ slow link, re-planned", _STYLE[Health.MITIGATED]),
+        ("■ healthy   ", _STYLE[Health.HEALTHY]),
+        (f"■ {run.script.trouble}   ", _STYLE[Health.DEGRADED]),
+        (f"■ {run.script.repair}", _STYLE[Health.MITIGATED]),
     )
     return [*rows, legend]
 
@@ -63,9 +76,8 @@ def _condition(run: Run, step: Step) -> Health:
     began, ended = run.fault_began_in, run.fault_ended_in
     if began is None or step.number < began or (ended is not None and step.number >= ended):
         return Health.HEALTHY
-    switches = (r.status.applied_at_step for r in run.job.remediations if r.status)
-    replanned = any(switch is not None and switch <= step.number for switch in switches)
-    return Health.MITIGATED if replanned else Health.DEGRADED
+    repaired = any(switch <= step.number for switch in run.switches)
+    return Health.MITIGATED if repaired else Health.DEGRADED
 
 
 def _status(run: Run) -> Text:

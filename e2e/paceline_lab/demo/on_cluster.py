@@ -29,7 +29,7 @@ _REFRESH_S = 1.0
 
 class ClusterTestbed:
     def __init__(self, site: Site, kubectl: Kubectl, pods: list[Manifest], log: Path) -> None:
-        self._site, self._kubectl = site, kubectl
+        self.site, self._kubectl = site, kubectl
         self._pods_seen: set[str] = set()
         self.hosts: list[str] = [pod["spec"]["nodeName"] for pod in pods]
         self.log = StepLog(log)
@@ -46,7 +46,7 @@ class ClusterTestbed:
         return self._state
 
     def delay_link(self, stages: tuple[int, int], ms: float) -> None:
-        faults.delay(self._site, self.hosts[stages[0]], self.hosts[stages[1]], ms)
+        faults.delay(self.site, self.hosts[stages[0]], self.hosts[stages[1]], ms)
 
     def _read(self) -> JobState:
         of_kind = defaultdict(list)
@@ -77,11 +77,11 @@ def cluster_testbed(view: View, flags: Sequence[str] = ()) -> Iterator[ClusterTe
         view.tell(f"Starting {len(NODES)} nodes, joined by {len(SPINES)} spines.")
         startup.start_cluster(site)
         view.tell("Installing Paceline with Helm.")
-        install_paceline(site.kubectl)
+        install_paceline(site.kubectl, *view.script.helm_flags)
         view.tell("Applying the TrainingJob.")
         kubectl = site.kubectl.within("training")
         kubectl.create_namespace("restricted")
-        for manifest in yaml.safe_load_all(kubectl("kustomize", paths.EXAMPLE)):
+        for manifest in yaml.safe_load_all(kubectl("kustomize", view.script.example)):
             if manifest["kind"] == "TrainingJob":
                 manifest["spec"]["template"]["spec"]["containers"][0]["command"] += flags
             kubectl.apply(manifest)

@@ -8,6 +8,7 @@ from pathlib import Path
 from paceline.api.base import Notice
 from paceline.api.job import TrainingJobStatus
 from paceline.api.remediation import Remediation
+from paceline_lab.demo.script import PIPELINE, Script
 
 STAGES = 4
 SLOW_LINK = (2, 3)
@@ -55,12 +56,22 @@ class JobState:
 class Run:
     hosts: list[str]
     """Where each stage runs."""
+    script: Script = PIPELINE
     steps: list[Step] = field(default_factory=list)
     job: JobState = field(default_factory=JobState)
     fault_started_at: float = 0.0
     fault_began_in: int | None = None
     fault_ended_in: int | None = None
     """The steps that were under way at those moments."""
+    bad_spine: str | None = None
+    rerouted_from: int | None = None
+    """The first step that began with no route through it."""
+
+    @property
+    def switches(self) -> list[int]:
+        """The steps at which repairs took effect. Only an unverified one has a successor."""
+        applied = (r.status.applied_at_step for r in self.job.remediations if r.status)
+        return sorted(step for step in (*applied, self.rerouted_from) if step is not None)
 
     @property
     def current_step(self) -> int:

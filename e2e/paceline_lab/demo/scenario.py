@@ -1,4 +1,4 @@
-"""The demo's script. Each act lasts until Paceline has done its part, not for a set time."""
+"""The pipeline's scenario. Each act lasts until Paceline has done its part."""
 
 import time
 from collections.abc import Callable
@@ -25,35 +25,47 @@ class Testbed(Protocol):
     def delay_link(self, stages: tuple[int, int], ms: float) -> None: ...
 
 
-def play(testbed: Testbed, view: View) -> Run:
-    run = Run(testbed.hosts)
+class Audience:
+    """Keeps a run and its view up to date while the script waits."""
 
-    def watch_until(what: str, condition: Callable[[], bool]) -> None:
+    def __init__(self, testbed: Testbed, view: View, run: Run) -> None:
+        self._testbed, self._view, self._run = testbed, view, run
+
+    def watch_until(self, what: str, condition: Callable[[], bool]) -> None:
+        run = self._run
+
         def refresh() -> bool:
-            run.steps += testbed.log.new_steps()
-            run.job = testbed.observe()
-            view.show(run)
+            run.steps += self._testbed.log.new_steps()
+            run.job = self._testbed.observe()
+            self._view.show(run)
             if failure := run.job.status.last_failure:
                 raise LabError(f"the example job has failed. {failure}")
             return condition()
 
         wait_until(what, refresh, period_s=_POLL_S)
 
-    def watch_job_become(health: Health) -> None:
-        watch_until(f"the job is {health}", lambda: run.job.status.health is health)
-        enough = run.current_step + _STEPS_TO_WATCH
-        watch_until("a few more steps have run", lambda: run.current_step >= enough)
+    def watch_steps(self, count: int) -> None:
+        enough = self._run.current_step + count
+        self.watch_until("more steps have run", lambda: self._run.current_step >= enough)
 
-    watch_job_become(Health.HEALTHY)
+    def watch_job_become(self, health: Health) -> None:
+        self.watch_until(f"the job is {health}", lambda: self._run.job.status.health is health)
+        self.watch_steps(_STEPS_TO_WATCH)
+
+
+def play(testbed: Testbed, view: View) -> Run:
+    run = Run(testbed.hosts)
+    audience = Audience(testbed, view, run)
+    audience.watch_job_become(Health.HEALTHY)
 
     ends = " and ".join(run.hosts[stage] for stage in SLOW_LINK)
     view.tell_fault(f"Delaying every packet between {ends} by {DELAY_MS} ms. Paceline is not told.")
     run.fault_started_at, run.fault_began_in = time.monotonic(), run.current_step
     testbed.delay_link(SLOW_LINK, DELAY_MS)
-    watch_job_become(Health.MITIGATED)
+    audience.watch_job_become(Health.MITIGATED)
 
     view.tell_fault("Ending the delay.")
     run.fault_ended_in = run.current_step
     testbed.delay_link(SLOW_LINK, 0)
-    watch_job_become(Health.HEALTHY)
+    audience.watch_job_become(Health.HEALTHY)
     return run

@@ -30,20 +30,17 @@ def summarize(run: Run) -> Summary:
     """Medians of whole steps. A step in which the fault or the plan changed counts for neither."""
     assert run.fault_began_in is not None
     assert run.fault_ended_in is not None
-    # There is more than one only if a first attempt could not be verified.
-    switches = sorted(
-        remediation.status.applied_at_step
-        for remediation in run.job.remediations
-        if remediation.status and remediation.status.applied_at_step is not None
-    )
+    began, switches = run.fault_began_in, run.switches
+    # Routes change in the middle of a step, and a pipeline's plan between two.
+    last_degraded = switches[0] - 1 - bool(run.bad_spine)
 
     def typical_ms(after: int, before: int) -> float:
         return round(median(step.ms for step in run.steps if after < step.number < before), 1)
 
     first_repaired = next(step for step in run.steps if step.number == switches[-1])
     return Summary(
-        healthy_step_ms=typical_ms(WARM_UP_STEPS, run.fault_began_in),
-        degraded_step_ms=typical_ms(run.fault_began_in, switches[0]),
+        healthy_step_ms=typical_ms(WARM_UP_STEPS, began),
+        degraded_step_ms=typical_ms(began, max(last_degraded, began + 1) + 1),
         repaired_step_ms=typical_ms(switches[-1], run.fault_ended_in),
         seconds_to_repair=round(first_repaired.seen_at - run.fault_started_at, 1),
         pod_restarts=run.job.restarts,

@@ -11,13 +11,15 @@ from rich.text import Text
 
 from paceline_lab.demo import chart
 from paceline_lab.demo.run import Run
+from paceline_lab.demo.script import PIPELINE, Script
 from paceline_lab.demo.summary import Summary
 
 _MAX_WIDTH = 100
 
 
 class View:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, script: Script = PIPELINE) -> None:
+        self.script = script
         console.width = min(console.width, _MAX_WIDTH)
         self._console = console
         self._live = Live(console=console, auto_refresh=False)
@@ -26,9 +28,9 @@ class View:
         self._shown: object = None
 
     def introduce(self, setting: str) -> None:
-        self._console.print(f"[bold]Paceline[/]: a four-stage PyTorch pipeline {setting}")
+        self._console.print(f"[bold]Paceline[/]: {self.script.job} {setting}")
         self._console.print(
-            "Stage time is paced, in place of a GPU. Tensors and packets are real.\n",
+            f"{self.script.paced} is paced, in place of a GPU. Tensors and packets are real.\n",
             style="dim",
         )
 
@@ -57,14 +59,20 @@ class View:
         steps.add_column()
         steps.add_column(justify="right")
         steps.add_row("  Healthy step", f"{summary.healthy_step_ms:.0f} ms", style="green")
-        steps.add_row("  With the slow link", f"{summary.degraded_step_ms:.0f} ms", style="red")
-        steps.add_row("  Re-planned", f"{summary.repaired_step_ms:.0f} ms", style="cyan")
+        steps.add_row(
+            f"  With the {self.script.trouble}", f"{summary.degraded_step_ms:.0f} ms", style="red"
+        )
+        steps.add_row(
+            f"  {self.script.repair.capitalize()}",
+            f"{summary.repaired_step_ms:.0f} ms",
+            style="cyan",
+        )
         self._console.print()
         self._console.print(steps)
         self._console.print(
             f"\nPaceline won back [bold]{summary.share_won_back:.0%}[/] of the lost time, "
             f"[bold]{summary.seconds_to_repair:.0f} s[/] after the fault began, "
-            f"with [bold]{summary.pod_restarts}[/] restarts. Stage time was paced."
+            f"with [bold]{summary.pod_restarts}[/] restarts. {self.script.paced} was paced."
         )
 
     def _tell(self, speaker: str, message: str, style: str) -> None:

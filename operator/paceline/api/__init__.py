@@ -1,9 +1,10 @@
 """The custom resources. These models are the one source of `crds/` and the reference page."""
 
+from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy
 from paceline.api.remediation import Remediation
 
-__all__ = ["RESOURCES", "Remediation", "StragglerPolicy", "TrainingJob"]
+__all__ = ["RESOURCES", "Fabric", "Remediation", "StragglerPolicy", "TrainingJob"]
 
-RESOURCES = (TrainingJob, StragglerPolicy, Remediation)
+RESOURCES = (TrainingJob, StragglerPolicy, Fabric, Remediation)

@@ -67,6 +67,8 @@ class Metadata(Model):
     uid: str = ""
     generation: int = 0
     labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
+    finalizers: tuple[str, ...] = ()
     deletion_timestamp: datetime | None = None
 
 

@@ -26,6 +26,15 @@ class Loss(StrEnum):
     BANDWIDTH = "Bandwidth"
 
 
+class PathTrouble(StrEnum):
+    DEAD = "Dead"
+    DELAYED = "Delayed"
+    NARROW = "Narrow"
+    LOSSY = "Lossy"
+    MARKED = "Marked"
+    COLLISION = "Collision"
+
+
 class Finding(Model):
     kind: FindingKind
     """`Network` for slow transfers, `Compute` for a late rank, `Hang` for a standstill."""
@@ -36,7 +45,11 @@ class Finding(Model):
     pods: tuple[str, ...] = ()
     """The pods at fault; for a link, sender then receiver. Empty when the place is unknown."""
     nodes: tuple[str, ...] = ()
-    """Their nodes."""
+    """Their nodes. For a path, the nodes at which it is bad; none if it is bad for all."""
+    path: str | None = None
+    """The Fabric's path at fault, as the agents' probes find."""
+    trouble: PathTrouble | None = None
+    """What is wrong with that path."""
     port: str | None = None
     """The NIC port whose counters show the fault."""
     likely: bool | None = None
@@ -51,19 +64,27 @@ class Finding(Model):
     """When it was found."""
     until: datetime | None = None
     """When it was found to have ended."""
-    cost_ms: int
-    """What it adds to a step, with no remedy. For a `Hang`, how long the job had stood still."""
+    cost_ms: int | None = None
+    """What it adds to a step, with no remedy. For a `Hang`, how long the job had stood still.
+    Probes cannot tell that of a path."""
     evidence: str
     """What was measured."""
 
     @property
     def identity(self) -> tuple[FindingKind, tuple[int, ...], tuple[str, ...], datetime]:
         """The same for as long as one episode of one fault lasts."""
+        names = (self.path, *self.nodes) if self.path else self.pods
         # One pod may hold the same stage of several replicas.
-        return self.kind, self.stages and self.stages + self.ranks, self.pods, self.since
+        return self.kind, self.stages and self.stages + self.ranks, names, self.since
+
+    def cost_is_near(self, cost_ms: float, share: float) -> bool:
+        return self.cost_ms is not None and abs(cost_ms - self.cost_ms) <= share * self.cost_ms
 
     @property
     def place(self) -> str:
+        if self.path:
+            at = ("", " at ", " between ")[len(self.nodes)]
+            return f"path {self.path}{at}{' and '.join(self.nodes)}"
         names = [f"stage {stage}" for stage in self.stages] or [f"pod {pod}" for pod in self.pods]
         where = [f"{name} ({node})" for name, node in zip(names, self.nodes, strict=True)]
         if not where:

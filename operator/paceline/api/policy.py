@@ -15,6 +15,7 @@ _PERCENTAGE = r"^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$"
 
 class RemedyName(StrEnum):
     REPLAN_PIPELINE = "ReplanPipeline"
+    REWEIGHT_PATHS = "ReweightPaths"
 
 
 class Mode(StrEnum):
@@ -43,9 +44,12 @@ class RemedyPolicy(Model):
 class Remedies(Model):
     replan_pipeline: RemedyPolicy = RemedyPolicy()
     """Reorder the pipeline's operations to hide a slow link."""
+    reweight_paths: RemedyPolicy = RemedyPolicy()
+    """Move traffic off a Fabric's bad path. The strictest mode among the jobs moved decides."""
 
     def mode(self, remedy: RemedyName) -> Mode:
-        return {RemedyName.REPLAN_PIPELINE: self.replan_pipeline}[remedy].mode
+        policy: RemedyPolicy = getattr(self, remedy.name.lower())
+        return policy.mode
 
 
 class Persistence(Model):
@@ -84,6 +88,7 @@ class StragglerPolicy(Resource):
         Column("Threshold", ".spec.slowdownThreshold"),
         Column("Steps", ".spec.persistence.steps", "integer"),
         Column("ReplanPipeline", ".spec.remedies.replanPipeline.mode"),
+        Column("ReweightPaths", ".spec.remedies.reweightPaths.mode"),
     )
 
     spec: StragglerPolicySpec = StragglerPolicySpec()

@@ -1,6 +1,6 @@
 """Remediation: one action on one job, with its evidence, prediction and result."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 
 from pydantic import ConfigDict
@@ -49,12 +49,14 @@ class Proposal(Model):
     """The action, in words."""
     findings: tuple[Finding, ...]
     """The findings that it answers."""
-    degraded_step_ms: int
+    degraded_step_ms: int | None = None
     """The step time with no remedy: measured, or estimated if it takes over from another."""
-    predicted_step_ms: int
-    """The step time expected with it."""
+    predicted_step_ms: int | None = None
+    """The step time expected with it. `ReweightPaths` goes by probes, and gives neither."""
     pipeline: PipelinePlan | None = None
     """The plan, for `ReplanPipeline`."""
+    fabric: str | None = None
+    """The Fabric that holds the plan, for `ReweightPaths`."""
 
 
 class RemediationSpec(Model):
@@ -122,6 +124,9 @@ class Remediation(Resource):
     @property
     def phase(self) -> RemediationPhase:
         return self.status.phase if self.status else RemediationPhase.PROPOSED
+
+    def time_in_phase(self, now: datetime) -> timedelta:
+        return now - self.status.last_transition_time if self.status else timedelta(0)
 
     @property
     def unjudged(self) -> bool:

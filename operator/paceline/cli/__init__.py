@@ -6,12 +6,14 @@ import typer
 
 from paceline import __version__
 from paceline.cli.analyze import analyze
+from paceline.cli.fabric import fabric
 from paceline.cli.operator import operator
 from paceline.cli.plan import plan
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(analyze)
 app.command()(plan)
+app.command()(fabric)
 app.command()(operator)
 
 

@@ -17,6 +17,15 @@ def operator(
     ],
     report_port: Annotated[int, typer.Option(help="For the agents' reports.")] = 8443,
     metrics_port: Annotated[int, typer.Option(help="For /metrics, /healthz and /readyz.")] = 8080,
+    frr_credentials: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Enables the frr driver, with its Secret.")
+    ] = None,
+    frr_allow: Annotated[
+        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="A switch that it may change.")
+    ] = None,
+    webhook_credentials: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Enables the webhook driver, likewise.")
+    ] = None,
 ) -> None:
     """Run the operator until stopped. The chart runs this, as one replica."""
     # Imported here because the Kubernetes client takes a second to load.
@@ -25,11 +34,13 @@ def operator(
 
     from kubernetes.aio.config import ConfigException
 
+    from paceline.controller.drivers import DriverSettings
     from paceline.controller.main import run_operator
     from paceline.kube import ApiError
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    for chatty in "kopf.objects", "httpx", "asyncssh":
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         tls.load_cert_chain(tls_cert, tls_key)
@@ -39,6 +50,10 @@ def operator(
         asyncio.run(
             run_operator(
                 tls=tls,
+                secret=tls_key.read_bytes(),
+                drivers=DriverSettings(
+                    frr_credentials, tuple(frr_allow or ()), webhook_credentials
+                ),
                 agent_user=f"system:serviceaccount:{agent_account}",
                 report_port=report_port,
                 metrics_port=metrics_port,

@@ -2,9 +2,11 @@
 
 import logging
 from datetime import UTC, datetime
+from typing import TypeVar, cast
 
 from paceline import kube
-from paceline.api.base import API_VERSION, JOB_UID_LABEL, Manifest, Notice
+from paceline.api.base import API_VERSION, JOB_UID_LABEL, Manifest, Notice, Resource
+from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
 from paceline.controller import metrics
@@ -12,9 +14,11 @@ from paceline.controller.cache import Cache
 from paceline.kube import ApiError, Kind, Kube
 
 log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Resource)
 
 WATCHED = {
     kube.POLICIES: "",
+    kube.FABRICS: "",
     kube.REMEDIATIONS: JOB_UID_LABEL,
     kube.JOBS: JOB_UID_LABEL,
     kube.PODS: JOB_UID_LABEL,
@@ -27,6 +31,7 @@ class Cluster:
     def __init__(self, api: Kube) -> None:
         self.api = api
         self._caches = {kind: Cache() for kind in WATCHED}
+        self._parsed: dict[Kind, dict[tuple[str, str], Resource]] = {}
 
     def __getitem__(self, kind: Kind) -> Cache:
         return self._caches[kind]
@@ -41,8 +46,24 @@ class Cluster:
                 raise
 
     def policy(self, name: str) -> StragglerPolicySpec | None:
-        named = (p for p in self[kube.POLICIES].all() if p["metadata"]["name"] == name)
-        return next((StragglerPolicy.model_validate(body).spec for body in named), None)
+        policies = self._models(kube.POLICIES, StragglerPolicy)
+        return next((policy.spec for policy in policies if policy.metadata.name == name), None)
+
+    def fabrics(self) -> list[Fabric]:
+        """The eldest first."""
+        return self._models(kube.FABRICS, Fabric)
+
+    def training_jobs(self) -> list[TrainingJob]:
+        return self._models(kube.TRAINING_JOBS, TrainingJob)
+
+    def _models(self, kind: Kind, model: type[R]) -> list[R]:
+        """By age. Each version of an object is parsed once."""
+        known, parsed = self._parsed.get(kind, {}), {}
+        for body in sorted(self[kind].all(), key=_age):
+            version = body["metadata"]["uid"], body["metadata"]["resourceVersion"]
+            parsed[version] = known.get(version) or model.model_validate(body)
+        self._parsed[kind] = parsed
+        return cast("list[R]", list(parsed.values()))
 
     async def create(self, kind: Kind, body: Manifest) -> Manifest:
         return self[kind].put(await self.api.create(kind, body))
@@ -54,19 +75,24 @@ class Cluster:
     async def annotate(self, kind: Kind, of: Manifest, key: str, value: str) -> None:
         self[kind].put(await self.api.annotate(kind, of, key, value))
 
-    async def announce(self, job: TrainingJob, notice: Notice) -> None:
+    async def set_finalizers(self, kind: Kind, of: Manifest, finalizers: list[str]) -> None:
+        body = self[kind].put(await self.api.set_finalizers(kind, of, finalizers))
+        if "deletionTimestamp" in body["metadata"] and not finalizers:
+            self[kind].drop(body["metadata"]["uid"])
+
+    async def announce(self, about: Resource, notice: Notice) -> None:
         """Log the notice, and post it as an Event if the API server will have it."""
-        owner, now = job.metadata, datetime.now(UTC)
-        log.info("%s/%s: %s", owner.namespace, owner.name, notice.message)
+        owner, kind, now = about.metadata, type(about).__name__, datetime.now(UTC)
+        log.info("%s/%s: %s", owner.namespace or kind, owner.name, notice.message)
         event = {
             # Named by time, which keeps the Events of one second in order.
             "metadata": {
                 "name": f"{owner.name}.{now:%Y%m%d%H%M%S%f}",
-                "namespace": owner.namespace,
+                "namespace": owner.namespace or "default",
             },
             "involvedObject": {
                 "apiVersion": API_VERSION,
-                "kind": kube.TRAINING_JOBS.name,
+                "kind": kind,
                 "namespace": owner.namespace,
                 "name": owner.name,
                 "uid": owner.uid,
@@ -82,4 +108,8 @@ class Cluster:
         try:
             await self.api.create(kube.EVENTS, event)
         except ApiError as error:
-            log.warning("%s/%s: an Event was lost: %s", owner.namespace, owner.name, error)
+            log.warning("%s/%s: an Event was lost: %s", owner.namespace or kind, owner.name, error)
+
+
+def _age(body: Manifest) -> tuple[str, str]:
+    return body["metadata"]["creationTimestamp"], body["metadata"]["name"]

@@ -9,9 +9,11 @@ import logging
 
 from paceline import kube
 from paceline.api.base import Manifest
+from paceline.api.orders import Reply
 from paceline.controller import metrics
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
+from paceline.controller.fabrics import Fabrics
 from paceline.controller.reconciler import Reconciler
 from paceline.kube import ApiError, Kind
 from paceline.wire.reports import Report
@@ -52,12 +54,13 @@ class Worker:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, fabrics: Fabrics) -> None:
+        self._cluster, self._fabrics = cluster, fabrics
         self._workers: dict[str, Worker] = {}
 
     async def resync(self) -> None:
         await self._cluster.list_everything()
+        self._fabrics.refresh()
         jobs = self._cluster[kube.TRAINING_JOBS].all()
         for uid in {body["metadata"]["uid"] for body in jobs} | set(self._workers):
             self._wake(uid)
@@ -68,10 +71,14 @@ class Dispatcher:
             self._cluster[kind].drop(uid)
         else:
             self._cluster[kind].put(body)
+        if kind is kube.FABRICS:
+            self._fabrics.refresh()
+            for worker in self._workers.values():
+                worker.due.set()
         # A policy's jobs see its change on their next idle pass.
         self._wake(uid if kind is kube.TRAINING_JOBS else job_uid_of(body))
 
-    def on_report(self, node: str, report: Report) -> None:
+    def on_report(self, node: str, report: Report) -> Reply:
         for part in report.pods:
             pod = self._cluster[kube.PODS].get(part.pod_uid)
             worker = self._worker_for(pod) if pod else None
@@ -81,8 +88,10 @@ class Dispatcher:
                 metrics.DROPPED_RECORDS.labels("other_node").inc(len(part.records))
             elif worker.reconciler.hear(pod, part, report.symptoms):
                 worker.due.set()
+        return self._fabrics.on_report(node, report.paths)
 
     async def stop(self) -> None:
+        await self._fabrics.stop()
         tasks = [worker.task for worker in self._workers.values()]
         for task in tasks:
             task.cancel()

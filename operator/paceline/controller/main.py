@@ -13,6 +13,8 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from paceline.controller.cluster import WATCHED, Cluster
 from paceline.controller.dispatcher import Dispatcher
+from paceline.controller.drivers import DriverSettings
+from paceline.controller.fabrics import Fabrics
 from paceline.intake.auth import NodeAuthenticator
 from paceline.intake.server import report_app
 from paceline.kube import ApiError, Kind, Kube
@@ -23,14 +25,22 @@ _RESYNC_S = 120.0
 
 
 async def run_operator(
-    *, tls: ssl.SSLContext, agent_user: str, report_port: int, metrics_port: int
+    *,
+    tls: ssl.SSLContext,
+    secret: bytes,
+    drivers: DriverSettings,
+    agent_user: str,
+    report_port: int,
+    metrics_port: int,
 ) -> None:
+    """The probes' keys are made from `secret`, which should outlast the process."""
     async with contextlib.AsyncExitStack() as stack:
         watching = asyncio.Event()
         await stack.enter_async_context(_serving(_status_app(watching), metrics_port))
         api = await Kube.connect()
         stack.push_async_callback(api.close)
-        dispatcher = Dispatcher(Cluster(api))
+        cluster = Cluster(api)
+        dispatcher = Dispatcher(cluster, Fabrics(cluster, drivers, secret))
         stack.push_async_callback(dispatcher.stop)
 
         # Nothing is decided before everything is listed: a remedy that is not yet known would

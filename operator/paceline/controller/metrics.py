@@ -3,10 +3,12 @@
 from prometheus_client import Counter, Gauge
 
 from paceline.api.diagnosis import Health
+from paceline.api.fabric import Fabric
 from paceline.api.job import JobPhase, TrainingJob
+from paceline.api.paths import FULL_WEIGHT, PathHealth
 
 STATUS_WRITES = Counter("paceline_status_writes", "Writes to a status.", ["kind"])
-RECONCILE_ERRORS = Counter("paceline_reconcile_errors", "Passes over a job that must be retried.")
+RECONCILE_ERRORS = Counter("paceline_reconcile_errors", "Passes that must be retried.")
 DROPPED_RECORDS = Counter("paceline_dropped_records", "Records that were not used.", ["reason"])
 TRANSITIONS = Counter(
     "paceline_remediation_transitions", "Remediations entering a phase.", ["remedy", "phase"]
@@ -21,6 +23,10 @@ _FINDING = Gauge(
     "What an open finding adds to a step, for each node that it names; `node` may be empty.",
     [*_JOB, "kind", "node"],
 )
+_FABRIC_READY = Gauge("paceline_fabric_ready", "1 if it can act, else 0.", ["fabric"])
+_PATH = ["fabric", "path"]
+_PATH_BAD = Gauge("paceline_path_bad", "1 while all or part of it is bad, else 0.", _PATH)
+_PATH_SHARE = Gauge("paceline_path_share", "What is left of its usual share, from 0 to 1.", _PATH)
 _shown_findings: dict[tuple[str, str], set[tuple[str, str]]] = {}
 
 
@@ -37,7 +43,12 @@ def show_job(job: TrainingJob, step_ms: float | None) -> None:
         running = status.phase is JobPhase.RUNNING
         _HEALTH.labels(*labels, health).set(running and health is status.health)
 
-    costs = {(str(f.kind), node): f.cost_ms for f in status.findings for node in f.nodes or [""]}
+    costs = {
+        (str(finding.kind), node): finding.cost_ms
+        for finding in status.findings
+        if finding.cost_ms is not None
+        for node in finding.nodes or [""]
+    }
     for place in _shown_findings.get(labels, set()) - costs.keys():
         _FINDING.remove(*labels, *place)
     for place, ms in costs.items():
@@ -52,3 +63,19 @@ def forget_job(namespace: str, name: str) -> None:
         _HEALTH.remove(namespace, name, health)
     for place in _shown_findings.pop((namespace, name), ()):
         _FINDING.remove(namespace, name, *place)
+
+
+def show_fabric(fabric: Fabric) -> None:
+    name, status = fabric.metadata.name, fabric.status
+    ready = status.condition("Ready")
+    _FABRIC_READY.labels(name).set(bool(ready and ready.status == "True"))
+    for path in status.paths:
+        _PATH_BAD.labels(name, path.name).set(
+            path.health in (PathHealth.BAD, PathHealth.PARTLY_BAD)
+        )
+        _PATH_SHARE.labels(name, path.name).set(status.applied.weight(path.name) / FULL_WEIGHT)
+
+
+def forget_fabric(name: str) -> None:
+    for gauge in _FABRIC_READY, _PATH_BAD, _PATH_SHARE:
+        gauge.remove_by_labels({"fabric": name})

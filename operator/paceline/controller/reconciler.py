@@ -14,6 +14,7 @@ from paceline.controller import metrics, render
 from paceline.controller.attempts import pods_of_attempt, run_attempt
 from paceline.controller.cluster import Cluster
 from paceline.controller.step_time import with_step_time
+from paceline.controller.tenancy import placement_of
 from paceline.policy.assessment import assess
 from paceline.policy.story import job_notices, remediation_notice
 from paceline.telemetry.gang import GangHistory
@@ -63,9 +64,12 @@ class Reconciler:
         bodies = cluster[kube.REMEDIATIONS].of_job(job.metadata)
         remediations = [Remediation.model_validate(remediation) for remediation in bodies]
         gang = self._gang.window(job.spec.nodes, now)
+        placement = placement_of(cluster, job, cluster.fabrics())
         try:
             # A large job takes seconds to judge or plan, which the others must not wait for.
-            outcome = await asyncio.to_thread(assess, job, window, policy, remediations, now, gang)
+            outcome = await asyncio.to_thread(
+                assess, job, window, policy, remediations, now, gang, placement
+            )
         except Exception:
             # Telemetry that trips the detector must not hold up the job's own life at every retry.
             self._history, self._gang = History(), GangHistory()

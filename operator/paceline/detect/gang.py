@@ -108,7 +108,7 @@ def _carried_on(seen: Finding, known: Sequence[Finding]) -> Finding:
         # Counters may fall quiet for a moment. That does not make a known place unknown.
         same_place = old.pods == seen.pods or (old.kind is FindingKind.NETWORK and not seen.pods)
         if old.kind is seen.kind and same_place:
-            moved = abs(seen.cost_ms - old.cost_ms) > _RESTATED_AT * old.cost_ms
+            moved = not old.cost_is_near(seen.cost_ms or 0, _RESTATED_AT)
             surer = bool(seen.pods) and bool(old.likely) and not seen.likely
             kept = seen if surer or (moved and old.pods == seen.pods) else old
             return kept.replace(

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from prometheus_client import Counter
 
+from paceline.api.orders import Reply
 from paceline.kube import ApiError
 from paceline.telemetry.codec import decode_report
 from paceline.wire.channels import REPORT_ROUTE
@@ -14,7 +15,7 @@ REPORTS = Counter("paceline_reports", "Agents' reports, by what became of them."
 
 
 def report_app(
-    authenticate: Callable[[str], Awaitable[str | None]], receive: Callable[[str, Report], None]
+    authenticate: Callable[[str], Awaitable[str | None]], receive: Callable[[str, Report], Reply]
 ) -> web.Application:
     """`authenticate` turns a token into a node's name, with which `receive` gets each report."""
 
@@ -32,9 +33,9 @@ def report_app(
             return _answer(413, "too_large", f"a report may have {MAX_REPORT_BYTES} bytes")
         except ValueError as error:
             return _answer(400, "malformed", str(error)[:1000])
-        receive(node, report)
+        reply = receive(node, report)
         REPORTS.labels("accepted").inc()
-        return web.json_response({})
+        return web.json_response(reply.to_manifest())
 
     app = web.Application(client_max_size=MAX_REPORT_BYTES)
     app.router.add_post(REPORT_ROUTE, handle)

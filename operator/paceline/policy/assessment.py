@@ -14,6 +14,8 @@ from paceline.policy import lifecycle
 from paceline.policy.choice import consider, new_remediation
 from paceline.policy.health import NOT_RUNNING, Verdict, judge
 from paceline.policy.rank_conditions import with_rank_conditions
+from paceline.remedies import REMEDIES
+from paceline.remedies.base import Move, Placement, Situation
 from paceline.telemetry.gang import GangWindow
 from paceline.telemetry.history import Window
 
@@ -39,6 +41,7 @@ def assess(
     remediations: Sequence[Remediation],
     now: datetime,
     gang: GangWindow | None = None,
+    placement: Placement | None = None,
 ) -> Assessment:
     """All state comes in through the arguments, so a restarted caller carries straight on."""
     status, thresholds = job.status, policy or StragglerPolicySpec()
@@ -47,16 +50,20 @@ def assess(
         status = status.replace(findings=(), remedy=None, remedies=())
         return Assessment(_with_verdict(status, NOT_RUNNING, now), remediations)
 
-    diagnosis = diagnose_job(status, window, gang, thresholds, now)
+    own = status.replace(findings=tuple(f for f in status.findings if not f.path))
+    diagnosis = diagnose_job(own, window, gang, thresholds, now)
+    on_paths = (concern.finding for concern in (placement.concerns if placement else ()))
+    diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *on_paths))
     status = status.replace(
         baseline=diagnosis.baseline, findings=diagnosis.findings, past_findings=diagnosis.past
     )
     if window:
         status = with_rank_conditions(status, window.steps[-1], now)
-    situation = lifecycle.Situation(
+    situation = Situation(
         steps=window.steps if window and diagnosis.judged else (),
         findings=status.findings,
         persistence=thresholds.persistence.steps,
+        placement=placement,
         mode=None,
         now=now,
     )
@@ -66,14 +73,18 @@ def assess(
     }
     remediations = tuple(lifecycle.advance(r, situations[r.spec.remedy]) for r in remediations)
 
+    standings, offers = {standing.name: standing for standing in status.remedies}, {}
+    for name, remedy in REMEDIES.items():
+        if diagnosis.judged or not remedy.blind(situation):
+            standings[name], offer = consider(name, situations[name], remediations)
+            if offer:
+                offers[name] = offer
+    status = status.replace(remedies=tuple(filter(None, map(standings.get, RemedyName))))
     proposed = None
-    if diagnosis.judged:
-        answers = {name: consider(name, situations[name], remediations) for name in RemedyName}
-        status = status.replace(remedies=tuple(standing for standing, _ in answers.values()))
-        offers = {name: proposal for name, (_, proposal) in answers.items() if proposal}
-        if offers:
-            best = min(offers, key=lambda name: offers[name].predicted_step_ms)
-            proposed = new_remediation(job, best, offers[best], remediations)
+    if offers:
+        # A remedy that removes the cause predicts no step time, and goes first.
+        best = min(offers, key=lambda name: offers[name].predicted_step_ms or 0)
+        proposed = new_remediation(job, best, offers[best], remediations)
 
     verdict = judge(diagnosis, remediations, status.conditions)
     status = _with_verdict(status, verdict, now).replace(
@@ -89,7 +100,8 @@ def _end_if_outlived(
     if current or remediation.phase.ended:
         return remediation
     message = "The attempt that it was made for has ended."
-    return lifecycle.move(remediation, RemediationPhase.WITHDRAWN, "AttemptEnded", message, now)
+    move = Move(RemediationPhase.WITHDRAWN, "AttemptEnded", message)
+    return lifecycle.moved(remediation, move, now)
 
 
 def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:

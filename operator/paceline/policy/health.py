@@ -33,11 +33,14 @@ _PLACE_UNKNOWN = Verdict(
 def judge(
     diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Sequence[Condition]
 ) -> Verdict:
-    if not diagnosis.heard:
+    # Paths are probed by the agents, so what is found of them needs no telemetry from the job.
+    findings = [finding for finding in diagnosis.findings if finding.path or diagnosis.judged]
+    if not diagnosis.heard and not findings:
         return _NO_TELEMETRY
-    if hang := next((f for f in diagnosis.findings if f.kind is FindingKind.HANG), None):
+    hang = next((f for f in diagnosis.findings if f.kind is FindingKind.HANG), None)
+    if hang and diagnosis.heard:
         return Verdict(Health.DEGRADED, finding_reason(hang), describe(hang))
-    if not diagnosis.judged:
+    if not diagnosis.judged and not findings:
         return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
 
     answered = {
@@ -46,11 +49,11 @@ def judge(
         if remediation.phase is RemediationPhase.ACTIVE
         for finding in remediation.spec.proposal.findings
     }
-    if unanswered := [f for f in diagnosis.findings if f.identity not in answered]:
-        worst = max(unanswered, key=lambda finding: finding.cost_ms)
+    if unanswered := [f for f in findings if f.identity not in answered]:
+        worst = max(unanswered, key=lambda f: (bool(f.path), f.cost_ms or 0))
         return Verdict(Health.DEGRADED, finding_reason(worst), describe(worst))
-    if diagnosis.findings:
-        places = " and ".join(finding.place for finding in diagnosis.findings)
+    if findings:
+        places = " and ".join(finding.place for finding in findings)
         return Verdict(Health.MITIGATED, "Mitigated", f"A verified remedy is hiding {places}.")
 
     already = any(condition.reason == _PLACE_UNKNOWN.reason for condition in before)
@@ -60,6 +63,8 @@ def judge(
 
 
 def finding_reason(finding: Finding) -> str:
+    if finding.path:
+        return "BadPath"
     reasons = {FindingKind.NETWORK: "SlowLink", FindingKind.COMPUTE: "SlowCompute"}
     return reasons.get(finding.kind, finding.kind.value)
 
@@ -67,6 +72,8 @@ def finding_reason(finding: Finding) -> str:
 def describe(finding: Finding) -> str:
     if finding.kind is FindingKind.HANG:
         return f"The job hangs on {finding.place}: {finding.evidence}."
+    if finding.path:
+        return f"Trouble on {finding.place} ({finding.trouble}): {finding.evidence}."
     return (
         f"{finding.kind} fault on {finding.place}: {finding.evidence}. "
         f"It costs about {finding.cost_ms} ms a step."

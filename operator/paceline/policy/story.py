@@ -49,12 +49,16 @@ def job_notices(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Noti
                 finding_reason(finding), f"{describe(finding)} It has ended.", warning=True
             )
     # Without telemetry, a finding that goes has only expired.
-    for finding in old.findings if new.health is not Health.UNKNOWN else ():
-        if finding.identity not in after:
+    for finding in old.findings:
+        if finding.identity not in after and (finding.path or new.health is not Health.UNKNOWN):
             yield Notice("Recovered", f"The fault on {finding.place} has ended.")
-    for remedy in new.remedies:
-        if new.findings and remedy.reason and (remedy not in old.remedies or not old.findings):
-            yield Notice("RemedyDeclined", f"{remedy.name} is not tried: {remedy.reason}.")
+    declined = [
+        f"{remedy.name} is not tried: {remedy.reason}."
+        for remedy in [remedy for remedy in new.remedies if remedy.available] or new.remedies
+        if remedy.reason and (remedy not in old.remedies or not old.findings)
+    ]
+    if new.findings and declined:
+        yield Notice("RemedyDeclined", " ".join(declined))
 
 
 def remediation_notice(remediation: Remediation) -> Notice:

@@ -3,5 +3,9 @@
 from paceline.api.policy import RemedyName
 from paceline.remedies.base import Remedy
 from paceline.remedies.replan_pipeline import ReplanPipeline
+from paceline.remedies.reweight_paths import ReweightPaths
 
-REMEDIES: dict[RemedyName, Remedy] = {RemedyName.REPLAN_PIPELINE: ReplanPipeline()}
+REMEDIES: dict[RemedyName, Remedy] = {
+    RemedyName.REPLAN_PIPELINE: ReplanPipeline(),
+    RemedyName.REWEIGHT_PATHS: ReweightPaths(),
+}

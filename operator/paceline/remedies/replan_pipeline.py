@@ -6,7 +6,8 @@ from dataclasses import replace
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.remediation import PipelinePlan, Proposal, Result
 from paceline.pipeline import Order, Problem, lower_bound, makespan, peak_activations, plan
-from paceline.remedies.base import LEAST_GAIN, Declined
+from paceline.remedies.base import LEAST_GAIN, Declined, Situation
+from paceline.remedies.stepwise import StepwiseRemedy
 from paceline.telemetry.history import typical_replicas, typical_step_ms, typical_timings
 from paceline.telemetry.steps import PipelineStep, Step, combined
 
@@ -19,8 +20,9 @@ _SAME_DELAY, _NO_DELAY = 0.35, 0.1
 _DELEGATED_DELAY = 0.25
 
 
-class ReplanPipeline:
-    def unavailable(self, step: Step | None) -> str | None:
+class ReplanPipeline(StepwiseRemedy):
+    def unavailable(self, situation: Situation) -> str | None:
+        step = situation.steps[-1] if situation.steps else None
         if step and step.pipeline:
             return None
         return (step and step.cannot_replan) or "the job does not use AdaptiveSchedule"
@@ -91,6 +93,7 @@ class ReplanPipeline:
         return not still_helps or _better_order(steps, model_ms - worth_ms) is not None
 
     def measure(self, proposal: Proposal, steps: Sequence[Step]) -> Result:
+        assert proposal.degraded_step_ms is not None
         old_model_now_ms = makespan(typical_timings(steps), _pipeline(steps[-1]).own_order)
         drift_ms = old_model_now_ms - _plan(proposal).old_model_ms
         return Result(

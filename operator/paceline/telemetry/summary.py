@@ -1,12 +1,13 @@
 """Cuts a node's telemetry down to a report's byte budget."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from paceline.telemetry.codec import encode_report, pack
 from paceline.telemetry.nccl.operations import Operations, Rows, count
+from paceline.wire.paths import PathReport
 from paceline.wire.records import Pulse, StepRecord
 from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report, Symptom
 
@@ -26,12 +27,13 @@ def summarize(
     pods: Mapping[str, PodTelemetry],
     symptoms: Sequence[Symptom] = (),
     budget: int = MAX_REPORT_BYTES,
+    paths: PathReport | None = None,
 ) -> Report:
     """A report in which each pod keeps to an equal share, so that none can crowd out another."""
-    budget -= len(encode_report(Report(pods=(), symptoms=tuple(symptoms))))
-    share = budget // max(1, len(pods))
+    of_the_node = Report(pods=(), symptoms=tuple(symptoms), paths=paths)
+    share = (budget - len(encode_report(of_the_node))) // max(1, len(pods))
     fitted = tuple(_fit(uid, telemetry, share) for uid, telemetry in pods.items())
-    return Report(pods=fitted, symptoms=tuple(symptoms))
+    return replace(of_the_node, pods=fitted)
 
 
 def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from paceline.wire.paths import PathReport
 from paceline.wire.records import Pulse, StepRecord
 
 MAX_REPORT_BYTES = 1024 * 1024
@@ -42,3 +43,5 @@ class Report:
     pods: tuple[PodReport, ...]
     """Every training pod, also a silent one."""
     symptoms: tuple[Symptom, ...] = ()
+    paths: PathReport | None = None
+    """From a node that a Fabric names."""

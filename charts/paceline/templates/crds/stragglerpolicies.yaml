@@ -34,6 +34,10 @@ spec:
       type: string
       jsonPath: .spec.remedies.replanPipeline.mode
       priority: 0
+    - name: ReweightPaths
+      type: string
+      jsonPath: .spec.remedies.reweightPaths.mode
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -81,7 +85,7 @@ spec:
                         description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
                           for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
                           withdraw a remedy in force.'
-                        enum:
+                        enum: &id001
                         - 'Off'
                         - Observe
                         - Approve
@@ -91,6 +95,19 @@ spec:
                     type: object
                     default: {}
                     description: Reorder the pipeline's operations to hide a slow link.
+                  reweightPaths:
+                    properties:
+                      mode:
+                        default: Auto
+                        description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
+                          for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
+                          withdraw a remedy in force.'
+                        enum: *id001
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    default: {}
+                    description: Move traffic off a Fabric's bad path. The strictest mode among the jobs
+                      moved decides.
                 type: object
                 default: {}
                 description: A mode for each remedy.

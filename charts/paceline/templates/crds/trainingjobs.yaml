@@ -189,8 +189,9 @@ spec:
                 type: string
                 description: The step time's excess over the baseline, as `54%`.
               remedy:
-                enum: &id003
+                enum: &id004
                 - ReplanPipeline
+                - ReweightPaths
                 type: string
                 description: The remedy in force.
               findings:
@@ -223,10 +224,24 @@ spec:
                         type: string
                       type: array
                     nodes:
-                      description: Their nodes.
+                      description: Their nodes. For a path, the nodes at which it is bad; none if it is
+                        bad for all.
                       items:
                         type: string
                       type: array
+                    path:
+                      type: string
+                      description: The Fabric's path at fault, as the agents' probes find.
+                    trouble:
+                      enum: &id002
+                      - Dead
+                      - Delayed
+                      - Narrow
+                      - Lossy
+                      - Marked
+                      - Collision
+                      type: string
+                      description: What is wrong with that path.
                     port:
                       type: string
                       description: The NIC port whose counters show the fault.
@@ -235,7 +250,7 @@ spec:
                       description: Set when the place rests on weak evidence, such as ring order. It then
                         triggers no remedy.
                     loss:
-                      enum: &id002
+                      enum: &id003
                       - Latency
                       - Bandwidth
                       type: string
@@ -255,16 +270,15 @@ spec:
                       type: string
                       description: When it was found to have ended.
                     costMs:
-                      description: What it adds to a step, with no remedy. For a `Hang`, how long the
-                        job had stood still.
                       type: integer
+                      description: What it adds to a step, with no remedy. For a `Hang`, how long the
+                        job had stood still. Probes cannot tell that of a path.
                     evidence:
                       description: What was measured.
                       type: string
                   required:
                   - kind
                   - since
-                  - costMs
                   - evidence
                   type: object
                 type: array
@@ -295,10 +309,18 @@ spec:
                         type: string
                       type: array
                     nodes:
-                      description: Their nodes.
+                      description: Their nodes. For a path, the nodes at which it is bad; none if it is
+                        bad for all.
                       items:
                         type: string
                       type: array
+                    path:
+                      type: string
+                      description: The Fabric's path at fault, as the agents' probes find.
+                    trouble:
+                      enum: *id002
+                      type: string
+                      description: What is wrong with that path.
                     port:
                       type: string
                       description: The NIC port whose counters show the fault.
@@ -307,7 +329,7 @@ spec:
                       description: Set when the place rests on weak evidence, such as ring order. It then
                         triggers no remedy.
                     loss:
-                      enum: *id002
+                      enum: *id003
                       type: string
                       description: What a `Network` fault has cost, where that can be told.
                     firstStep:
@@ -325,16 +347,15 @@ spec:
                       type: string
                       description: When it was found to have ended.
                     costMs:
-                      description: What it adds to a step, with no remedy. For a `Hang`, how long the
-                        job had stood still.
                       type: integer
+                      description: What it adds to a step, with no remedy. For a `Hang`, how long the
+                        job had stood still. Probes cannot tell that of a path.
                     evidence:
                       description: What was measured.
                       type: string
                   required:
                   - kind
                   - since
-                  - costMs
                   - evidence
                   type: object
                 type: array
@@ -343,7 +364,7 @@ spec:
                 items:
                   properties:
                     name:
-                      enum: *id003
+                      enum: *id004
                       type: string
                       description: The remedy.
                     available:

@@ -47,7 +47,7 @@ def diagnose_pipeline(
         if finding is None:
             if persistent and all(step.duration_ms >= slow_from_ms for step in recent):
                 findings.append(_finding(typical, window, now))
-        elif persistent and abs(typical.cost_ms - finding.cost_ms) > _RESTATED_AT * finding.cost_ms:
+        elif persistent and not finding.cost_is_near(typical.cost_ms, _RESTATED_AT):
             findings.append(_finding(typical, window, finding.since))
         elif sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms:
             findings.append(finding)

@@ -1,0 +1,1 @@
+"""The drivers that put a Fabric's plan into effect."""

@@ -1,0 +1,70 @@
+"""A Fabric's status, for the terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from paceline.api.fabric import Fabric
+from paceline.api.paths import FULL_WEIGHT, Concern, PathFault, PathHealth
+
+_HEALTH_STYLE = {
+    PathHealth.HEALTHY: "green",
+    PathHealth.BAD: "red",
+    PathHealth.PARTLY_BAD: "yellow",
+    PathHealth.RECOVERING: "cyan",
+    PathHealth.UNKNOWN: "dim",
+}
+_CONDITION_STYLE = {"True": "", "False": "yellow", "Unknown": "dim"}
+
+
+def print_fabric(fabric: Fabric, console: Console) -> None:
+    spec, status = fabric.spec, fabric.status
+    about = f"{len(spec.nodes)} nodes, {spec.driver} driver, {spec.strategy} strategy"
+    console.print(Text.assemble((f"Fabric {fabric.metadata.name}", "bold"), f": {about}"))
+    if not status.conditions:
+        console.print("The operator has not looked at it yet.\n")
+        return
+    console.print(_paths(fabric))
+
+    lines = Table.grid(padding=(0, 2))
+    lines.add_column(style="bold")
+    lines.add_column(overflow="fold")
+    for condition in status.conditions:
+        lines.add_row(condition.type, Text(condition.message, _CONDITION_STYLE[condition.status]))
+    for concern in status.concerns:
+        lines.add_row(concern.trouble, Text(_concern(concern)))
+    for command in status.dry_run:
+        lines.add_row("Would do", Text(command))
+    lines.add_row("Jobs", Text(", ".join(status.jobs) or "none"))
+    console.print(lines)
+    console.print()
+
+
+def _paths(fabric: Fabric) -> Table:
+    table, applied = Table("Path", "Health", box=box.SIMPLE_HEAD), fabric.status.applied
+    for heading in "Share", "Round trip", "Trains", "Lost", "Marked":
+        table.add_column(heading, justify="right")
+    for path in fabric.status.paths:
+        weight = applied.weight(path.name)
+        in_part = any(cut.nodes for cut in applied.cuts if cut.path == path.name)
+        figures = (
+            (path.rtt_ms, "{:.2f} ms"),
+            (path.rate_mbps, "{:,} Mbit/s"),
+            (path.lost_percent, "{:g}%"),
+            (path.marked_percent, "{:g}%"),
+        )
+        table.add_row(
+            Text(path.name),
+            Text(path.health, _HEALTH_STYLE[path.health]),
+            "cut in part" if in_part and weight == FULL_WEIGHT else f"{weight}%",
+            *("" if value is None else form.format(value) for value, form in figures),
+        )
+    return table
+
+
+def _concern(concern: Concern) -> str:
+    text = f"On {concern.finding.place} since {concern.since:%H:%M:%S} UTC: {concern.evidence}."
+    if isinstance(concern, PathFault) and concern.rises_at:
+        return f"{text} Healthy again; its share rises at {concern.rises_at:%H:%M:%S}."
+    return f"{text} Left alone, since {concern.held}." if concern.held else text

@@ -1,0 +1,67 @@
+"""Gives each Fabric one task, and leads each agent's report to the Fabric that names its node."""
+
+import asyncio
+import logging
+
+from paceline import kube
+from paceline.api.orders import Reply
+from paceline.controller import metrics
+from paceline.controller.cluster import Cluster
+from paceline.controller.drivers import DriverSettings
+from paceline.controller.keeper import Keeper
+from paceline.kube import ApiError
+from paceline.wire.paths import PathReport
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY_S, _RETRY_S = 0.5, 1.0
+
+
+class Fabrics:
+    def __init__(self, cluster: Cluster, drivers: DriverSettings, secret: bytes) -> None:
+        self._cluster, self._drivers, self._secret = cluster, drivers, secret
+        self._keepers: dict[str, Keeper] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._owners: dict[str, str] = {}
+
+    def refresh(self) -> None:
+        """After any change to the Fabrics."""
+        fabrics = self._cluster.fabrics()
+        self._owners = {
+            node.name: fabric.metadata.uid
+            for fabric in reversed(fabrics)
+            for node in fabric.spec.nodes
+        }
+        for uid in {fabric.metadata.uid for fabric in fabrics} - self._keepers.keys():
+            self._keepers[uid] = Keeper(self._cluster, self._drivers, self._secret)
+            task = asyncio.create_task(self._keep(uid))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def on_report(self, node: str, report: PathReport | None) -> Reply:
+        keeper = self._keepers.get(self._owners.get(node, ""))
+        return Reply(member=True, orders=keeper.hear(node, report)) if keeper else Reply()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _keep(self, uid: str) -> None:
+        keeper, name = self._keepers[uid], ""
+        try:
+            while body := self._cluster[kube.FABRICS].get(uid):
+                name, fabrics = body["metadata"]["name"], self._cluster.fabrics()
+                place = [fabric.metadata.uid for fabric in fabrics].index(uid)
+                try:
+                    wrote = await keeper.reconcile(body, fabrics[place], fabrics[:place])
+                    await asyncio.sleep(_LOOK_EVERY_S / 10 if wrote else _LOOK_EVERY_S)
+                except Exception as error:
+                    metrics.RECONCILE_ERRORS.inc()
+                    unexpected = not isinstance(error, ApiError)
+                    log.warning("Fabric %s: will retry: %s", name, error, exc_info=unexpected)
+                    await asyncio.sleep(_RETRY_S)
+        finally:
+            del self._keepers[uid]
+            metrics.forget_fabric(name)
+            await keeper.close()

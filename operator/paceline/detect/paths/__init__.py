@@ -1,0 +1,1 @@
+"""From the agents' probes and link loads to bad paths and colliding flows."""

@@ -1,0 +1,95 @@
+"""One turn of a Fabric's loop: follow its faults, make its plan, and see the plan through."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from paceline.api.fabric import Fabric
+from paceline.api.paths import FabricStatus, PathPlan
+from paceline.detect.paths.watch import Evidence
+from paceline.policy.fabric.collisions import follow_collision
+from paceline.policy.fabric.faults import follow_faults
+from paceline.policy.fabric.health import with_health
+from paceline.policy.fabric.planning import Brake, draft_plan
+from paceline.policy.fabric.tenants import Tenant
+from paceline.wire.paths import Flaw
+
+PATIENCE = timedelta(seconds=20)
+_FIRST_PAUSE, _MOST_DOUBLINGS = timedelta(minutes=1), 6
+_DRY_RUN = "this is a dry run"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook:
+    evidence: Evidence
+    tenants: Sequence[Tenant]
+    in_force: bool
+    """Whether the driver reads back the stored plan."""
+    trying_since: datetime
+    """When this operator first gave the driver that plan."""
+    flaw: Flaw | None = None
+    silent: Sequence[str] = ()
+    """Nodes whose agents do not report."""
+    released: bool = False
+    """The Fabric or Paceline is being removed."""
+    now: datetime
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: FabricStatus
+    rehearsed: PathPlan | None = None
+    """What the plan would be, in a dry run."""
+
+
+def decide(fabric: Fabric, outlook: Outlook) -> Decision:
+    """All that it remembers is in the status, so a restarted caller carries straight on."""
+    now, tenants = outlook.now, outlook.tenants
+    fabric = fabric.replace(status=_with_rollout(fabric.status, outlook))
+    jobs = tuple(sorted(tenant.name for tenant in tenants))
+    faults, past = follow_faults(fabric, outlook.evidence, tenants, now)
+    collision = follow_collision(fabric, outlook.evidence.traffic, faults, jobs, now)
+    draft = draft_plan(fabric, faults, collision, tenants, _brake(fabric.status, outlook))
+
+    rehearsed = None
+    if fabric.spec.dry_run:
+        rehearsed = draft.plan
+        draft = draft_plan(fabric, faults, collision, tenants, Brake(PathPlan(), _DRY_RUN))
+    plan = fabric.status.plan
+    if (draft.plan.cuts, draft.plan.pins) != (plan.cuts, plan.pins):
+        plan = draft.plan.replace(generation=plan.generation + 1, since=now)
+    status = fabric.status.replace(
+        faults=draft.faults, past_faults=past, collision=draft.collision, jobs=jobs, plan=plan
+    )
+    status = with_health(
+        fabric.replace(status=status),
+        outlook.evidence.survey,
+        flaw=outlook.flaw,
+        silent=outlook.silent,
+        in_force=outlook.in_force and plan is fabric.status.plan,
+        now=now,
+    )
+    return Decision(status, rehearsed)
+
+
+def _with_rollout(status: FabricStatus, outlook: Outlook) -> FabricStatus:
+    plan, now = status.plan, outlook.now
+    if status.retry_at and now >= status.retry_at:
+        status = status.replace(retry_at=None)
+    goes_further = (plan.pins and plan.pins != status.applied.pins) or any(
+        cut.weight < status.applied.weight(cut.path, cut.nodes) for cut in plan.cuts
+    )
+    if outlook.in_force:
+        return status.replace(applied=plan, rollbacks=0 if goes_further else status.rollbacks)
+    if goes_further and now - outlook.trying_since >= PATIENCE:
+        pause = _FIRST_PAUSE * 2 ** min(status.rollbacks, _MOST_DOUBLINGS)
+        return status.replace(rollbacks=status.rollbacks + 1, retry_at=now + pause)
+    return status
+
+
+def _brake(status: FabricStatus, outlook: Outlook) -> Brake | None:
+    if outlook.released:
+        return Brake(PathPlan(), "Paceline is giving up this Fabric")
+    if status.retry_at:
+        return Brake(status.applied, "the last plan could not be applied")
+    return Brake(status.plan, "the Fabric is not ready") if outlook.flaw else None

@@ -1,0 +1,48 @@
+"""The jobs that run across a Fabric: whom their nodes probe, and what their policies allow."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from paceline.api.fabric import FabricSpec
+from paceline.api.paths import Concern
+from paceline.api.policy import Mode
+
+MAX_PEERS = 4
+"""For each node, whatever the size of the cluster."""
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    nodes: tuple[str, ...]
+    """In the order of its ranks."""
+    mode: Mode | None = Mode.AUTO
+    movable: bool = True
+    consents: Collection[object] = ()
+    """The identities of the findings whose Remediations are approved or under way."""
+
+    def allows(self, concern: Concern, in_force: bool) -> bool:
+        if self.mode is None:
+            return in_force
+        approved = self.mode is Mode.APPROVE and concern.finding.identity in self.consents
+        return approved or self.mode is Mode.AUTO
+
+
+def probe_peers(spec: FabricSpec, tenants: Sequence[Tenant]) -> Mapping[str, tuple[str, ...]]:
+    """Ring neighbours first, then a tree's. Probing is mutual, so answers are bounded too."""
+    leaf = {node.name: node.leaf or node.name for node in spec.nodes}
+    peers: defaultdict[str, set[str]] = defaultdict(set)
+    longest = max((len(tenant.nodes) for tenant in tenants), default=0)
+    for distance in (1 << power for power in range(longest.bit_length())):
+        for nodes in (tenant.nodes for tenant in tenants if distance < len(tenant.nodes)):
+            for a, b in zip(nodes, nodes[distance:] + nodes[:distance], strict=True):
+                if leaf[a] != leaf[b] and max(len(peers[a]), len(peers[b])) < MAX_PEERS:
+                    peers[a].add(b)
+                    peers[b].add(a)
+    return {node: tuple(sorted(others)) for node, others in peers.items()}
+
+
+def partners(node: str, tenants: Sequence[Tenant]) -> tuple[str, ...]:
+    shared = (tenant.nodes for tenant in tenants if tenant.movable and node in tenant.nodes)
+    return tuple(sorted({other for nodes in shared for other in nodes} - {node}))

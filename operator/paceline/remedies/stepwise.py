@@ -1,0 +1,169 @@
+"""How a remedy that acts inside the training process is tried: by the steps that run with it.
+
+A working remedy looks like recovery, and a fault that ends by itself flatters a useless one.
+So it is verified and withdrawn on its cause, never on step time alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import takewhile
+
+from paceline.api.diagnosis import Finding
+from paceline.api.policy import MAX_PERSISTENCE_STEPS
+from paceline.api.remediation import Proposal, Remediation, Result
+from paceline.api.remediation import RemediationPhase as Phase
+from paceline.remedies.base import CAUSE_GONE, LEAST_GAIN, Declined, Move, Situation
+from paceline.telemetry.steps import Step
+
+VERIFICATION_STEPS = 5
+# A busy kubelet may take a minute to project an annotation, and the ranks a few steps to agree.
+_APPLY_TIME, _APPLY_STEPS = timedelta(minutes=2), 10
+_REMEMBERED, _REMEMBERED_STEPS = timedelta(minutes=10), 200
+
+
+class StepwiseRemedy(ABC):
+    request = "Asked all ranks to switch at one step."
+
+    @abstractmethod
+    def propose(
+        self, findings: Sequence[Finding], steps: Sequence[Step], undecided: Sequence[Proposal]
+    ) -> Proposal | Declined:
+        """An answer to the findings.
+
+        Args:
+            steps: Recent ones. All ran unaided, or all under one verified proposal.
+            undecided: Earlier proposals for this same fault, whose gain could not be told.
+        """
+
+    @abstractmethod
+    def observed(self, proposal: Proposal, step: Step) -> bool:
+        """Whether the step's telemetry shows the proposal in force."""
+
+    @abstractmethod
+    def same_cause(self, proposal: Proposal, step: Step) -> bool:
+        """Whether the fault in this step is still the one that the proposal was made for."""
+
+    @abstractmethod
+    def outdated(
+        self, proposal: Proposal, findings: Sequence[Finding], steps: Sequence[Step]
+    ) -> bool:
+        """Whether the fault has changed so much that a verified proposal is worth giving up."""
+
+    @abstractmethod
+    def measure(self, proposal: Proposal, steps: Sequence[Step]) -> Result:
+        """Steps that ran with the proposal, against what they would have taken without it."""
+
+    def blind(self, situation: Situation) -> bool:
+        return not situation.steps
+
+    def offer(
+        self, situation: Situation, history: Sequence[Remediation]
+    ) -> Proposal | Declined | None:
+        findings = [finding for finding in situation.findings if not finding.path]
+        recent = situation.steps[-situation.persistence :]
+        busy = any(not remediation.phase.ended for remediation in history)
+        if not findings or busy or not self._comparable(recent, history):
+            return None
+
+        tried = [r for r in history if self._tried_on_this_cause(r.spec.proposal, situation)]
+        if failed := next((r for r in tried if r.phase in (Phase.REVERTED, Phase.FAILED)), None):
+            return Declined(f"{failed.metadata.name} ended as {failed.phase} on this fault")
+        undecided = [r.spec.proposal for r in tried if r.phase is Phase.INCONCLUSIVE]
+        answer = self.propose([f for f in findings if not f.likely], recent, undecided)
+        if isinstance(answer, Declined):
+            return answer
+
+        # A fault that has just moved or ended leaves a mixture of steps. Wait for it to settle.
+        needed = _steps_to_settle(situation, history)
+        if sum(self.same_cause(answer, step) for step in situation.steps[-needed:]) == needed:
+            return answer
+        restless = f"faults have come and gone, so this one must first hold for {needed} steps"
+        return Declined(restless) if needed > len(recent) else None
+
+    def review(self, remediation: Remediation, situation: Situation) -> Move | None:
+        phase, proposal = remediation.phase, remediation.spec.proposal
+        if phase is Phase.VERIFYING:
+            return self._verify(proposal, situation.steps)
+        if not _still_found(proposal, situation):
+            return CAUSE_GONE
+        # One step more than a finding takes to close, so that a recovery is not called a change.
+        recent = situation.steps[-situation.persistence - 1 :]
+        if len(recent) > situation.persistence and (
+            self.outdated(proposal, situation.findings, recent)
+            if phase is Phase.ACTIVE
+            else not any(self.same_cause(proposal, step) for step in recent)
+        ):
+            message = "Withdrawn, since the fault is no longer the one that it was made for."
+            return Move(Phase.WITHDRAWN, "CauseChanged", message)
+        return self._observe(remediation, situation) if phase is Phase.APPLYING else None
+
+    def _comparable(self, steps: Sequence[Step], history: Sequence[Remediation]) -> bool:
+        """A proposal is judged against the job as it runs unaided, or under a verified remedy."""
+        return not any(step.directed_order for step in steps) or any(
+            all(self.observed(r.spec.proposal, step) for step in steps)
+            for r in history
+            if r.phase is Phase.WITHDRAWN and r.status and r.status.result
+        )
+
+    def _tried_on_this_cause(self, proposal: Proposal, situation: Situation) -> bool:
+        return _still_found(proposal, situation) and self.same_cause(proposal, situation.steps[-1])
+
+    def _observe(self, remediation: Remediation, situation: Situation) -> Move | None:
+        latest = situation.steps[-1]
+        if self.observed(remediation.spec.proposal, latest):
+            step = latest.directive.since_step
+            message = f"All ranks switched at step {step}, with no restart."
+            return Move(Phase.VERIFYING, "Observed", message, applied_at_step=step)
+
+        refusal = latest.directive.refusal
+        if refusal and refusal.remediation == remediation.metadata.name:
+            return Move(Phase.FAILED, "Refused", f"The ranks refused it ({refusal.reason}).")
+        patience = max(_APPLY_TIME, _APPLY_STEPS * timedelta(milliseconds=latest.duration_ms))
+        if remediation.time_in_phase(situation.now) > patience and (
+            len(situation.steps) >= _APPLY_STEPS
+        ):
+            return Move(Phase.FAILED, "NeverObserved", "Telemetry never showed it in force.")
+        return None
+
+    def _verify(self, proposal: Proposal, steps: Sequence[Step]) -> Move | None:
+        # The step of the switch overlaps the old plan's last one, so it is left out.
+        latest_first = takewhile(lambda step: self.observed(proposal, step), reversed(steps))
+        trial = [step for step in latest_first if step.number > step.directive.since_step]
+        trial = trial[:VERIFICATION_STEPS][::-1]
+
+        if not self.observed(proposal, steps[-1]):
+            message = "The job stopped running it during verification."
+            return Move(Phase.INCONCLUSIVE, "Interrupted", message)
+        if sum(not self.same_cause(proposal, step) for step in trial) > 1:
+            message = "The fault changed during verification, so the gain cannot be told."
+            return Move(Phase.INCONCLUSIVE, "CauseChanged", message)
+        if len(trial) < VERIFICATION_STEPS:
+            return None
+
+        result = self.measure(proposal, trial)
+        times = (
+            f"a step takes {result.step_ms} ms, against {result.without_remedy_ms} ms without it"
+        )
+        if result.step_ms <= result.without_remedy_ms * (1 - LEAST_GAIN / 2):
+            return Move(Phase.ACTIVE, "Verified", f"It helps: {times}.", result=result)
+        return Move(Phase.REVERTED, "NoGain", f"No gain: {times}.", result=result)
+
+
+def _still_found(proposal: Proposal, situation: Situation) -> bool:
+    present = {finding.identity for finding in situation.findings}
+    return any(finding.identity in present for finding in proposal.findings)
+
+
+def _steps_to_settle(situation: Situation, history: Sequence[Remediation]) -> int:
+    """It doubles with each recent remedy, after the first, that its fault did not outlast."""
+    step = timedelta(milliseconds=situation.steps[-1].duration_ms)
+    since = situation.now - max(_REMEMBERED, _REMEMBERED_STEPS * step)
+    in_vain = sum(
+        status.reason in ("CauseGone", "CauseChanged")
+        and status.result is None
+        and status.last_transition_time > since
+        for remediation in history
+        if (status := remediation.status)
+    )
+    return min(situation.persistence << max(0, in_vain - 1), MAX_PERSISTENCE_STEPS)
