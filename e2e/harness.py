@@ -1,7 +1,9 @@
 """Drives the lab and a TrainingJob from outside, with the commands that a user has."""
 
+import json
 import os
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +57,27 @@ def operator_metric(kubectl, name, **labels):
     families = text_string_to_metric_families(kubectl("get", f"--raw={service}/proxy/metrics"))
     samples = (sample for family in families for sample in family.samples)
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+@contextmanager
+def killed(cluster, kind, component):
+    """Its pods get no time to tidy up, and no successor until the block ends."""
+    system, workload = cluster.within(NAMESPACE), f"{kind}/paceline-{component}"
+    selector = f"--selector=app.kubernetes.io/component={component}"
+
+    def select_nodes(labels):
+        patch = json.dumps({"spec": {"template": {"spec": {"nodeSelector": labels}}}})
+        system("patch", workload, "--type=merge", f"--patch={patch}")
+
+    select_nodes({"no-such": "node"})
+    system("delete", "pods", selector, "--grace-period=1")
+    running = "--field-selector=status.phase=Running"
+    wait_until(f"no {component} runs", lambda: not system.items("pods", selector, running))
+    try:
+        yield
+    finally:
+        select_nodes(None)
+        system("rollout", "status", workload, "--timeout=2m")
 
 
 @dataclass

@@ -40,6 +40,20 @@ def test_the_demo_runs_on_a_cluster(tmp_path):
     assert "real Kubernetes cluster" in output
 
 
+@pytest.mark.slow
+def test_the_demo_of_paths_runs_on_a_cluster(tmp_path):
+    skip_without_privilege()
+    summary = tmp_path / "summary.json"
+
+    output = " ".join(run(LAB_COMMAND, "demo", "--scenario=paths", f"--summary={summary}").split())
+
+    figures = json.loads(summary.read_text())
+    assert figures["repaired_step_ms"] < figures["degraded_step_ms"]
+    assert figures["pod_restarts"] == 0
+    for words in "is paced", "Trouble on path spine-", "It helps", "Withdrawn", "won back":
+        assert words in output
+
+
 def test_without_root_the_demo_says_why_and_runs_locally(tmp_path):
     as_nobody = [] if os.geteuid() else ["unshare", "--user"]
     (temporary := tmp_path / "temporary").mkdir()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fabrics import fabric_manifest
 from harness import Job, example_manifest, manifest_running
 from paceline_lab.host import LabError
 
@@ -97,6 +98,11 @@ def policy(**spec):
         (policy(slowdownThreshold="0.1"), "spec.slowdownThreshold"),
         (policy(persistence={"steps": 0}), "spec.persistence.steps"),
         (policy(remedies={"replanPipeline": {"mode": "auto"}}), "replanPipeline.mode"),
+        (fabric_manifest(driver="frr"), "spec.paths"),
+        (fabric_manifest(driver="webhook"), "spec.webhook"),
+        (fabric_manifest(driver="webhook", webhook={"url": "http://plain"}), "spec.webhook.url"),
+        (fabric_manifest(limits={"minPaths": 5}), "spec.limits.minPaths"),
+        (fabric_manifest(nodes=[{"name": "a", "addresses": ["10.0.0"]}] * 2), "addresses"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -7,6 +7,7 @@ import httpx
 import pytest
 import yaml
 
+from fabrics import LiveFabric, fabric_manifest
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import CONTROL_PLANE
 from paceline_lab.host import wait_until
@@ -74,12 +75,22 @@ def query(lab, chart):
         yield query
 
 
+@pytest.fixture
+def unready_fabric(cluster):
+    """Its driver is not enabled."""
+    yield LiveFabric.apply(cluster, fabric_manifest())
+    cluster("delete", "fabrics", "--all")
+
+
 @pytest.mark.slow
-def test_every_query_runs_and_a_fault_shows_in_all_panels_and_an_alert(chart, query, job, fault):
+def test_every_query_runs_and_a_fault_shows_in_all_panels_and_an_alert(
+    chart, query, job, fault, unready_fabric
+):
     dashboard = json.loads(chart["ConfigMap"]["data"]["paceline.json"])
     panels = [t["expr"].replace("$job", ".*") for p in dashboard["panels"] for t in p["targets"]]
     alerts = [rule["expr"] for rule in chart["PrometheusRule"]["spec"]["groups"][0]["rules"]]
     nodes = job.nodes()
+    unready_fabric.wait_for_reason("Ready", "DriverDisabled")
 
     fault("delay", *nodes[2:], "60ms")
     job.wait_for_status(health="Mitigated")
@@ -94,8 +105,10 @@ def test_every_query_runs_and_a_fault_shows_in_all_panels_and_an_alert(chart, qu
         ):
             assert query(selector), f"{selector} matches nothing"
     fault("slow-stage", nodes[0], 2)
-    raised = wait_until("an alert is raised", lambda: query("ALERTS"), period_s=1)
-    assert [(a["metric"]["alertname"], a["metric"]["namespace"]) for a in raised] == [
-        ("PacelineJobDegraded", job.kubectl.namespace)
-    ]
+    wait_until("an alert is raised", lambda: query('ALERTS{namespace!=""}'), period_s=1)
+    raised = query("ALERTS")
+    assert {(a["metric"]["alertname"], a["metric"].get("namespace")) for a in raised} == {
+        ("PacelineJobDegraded", job.kubectl.namespace),
+        ("PacelineFabricNotReady", None),
+    }
     assert len(query("up == 1")) == 5

@@ -1,33 +1,8 @@
 """Whatever goes wrong with Paceline, the job trains on."""
 
-import json
-from contextlib import contextmanager
-
+from harness import killed
 from paceline.wire.channels import DIRECTIVE_ANNOTATION
 from paceline.wire.directive import Directive
-from paceline_lab.host import wait_until
-from paceline_lab.install import NAMESPACE
-
-
-@contextmanager
-def killed(cluster, kind, component):
-    """Its pods get no time to tidy up, and no successor until the block ends."""
-    system, workload = cluster.within(NAMESPACE), f"{kind}/paceline-{component}"
-    selector = f"--selector=app.kubernetes.io/component={component}"
-
-    def select_nodes(labels):
-        patch = json.dumps({"spec": {"template": {"spec": {"nodeSelector": labels}}}})
-        system("patch", workload, "--type=merge", f"--patch={patch}")
-
-    select_nodes({"no-such": "node"})
-    system("delete", "pods", selector, "--grace-period=1")
-    running = "--field-selector=status.phase=Running"
-    wait_until(f"no {component} runs", lambda: not system.items("pods", selector, running))
-    try:
-        yield
-    finally:
-        select_nodes(None)
-        system("rollout", "status", workload, "--timeout=2m")
 
 
 def test_killing_the_operator_and_then_the_agents_during_a_repair_costs_no_step(

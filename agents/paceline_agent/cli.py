@@ -63,6 +63,7 @@ def run(
     collector, ports, member = Collector(pods_dir), PortWatch(), Member(routes_dir)
     uplink = Uplink(operator_url, ca_file, token_file)
     while not stopped.wait(period):
-        if reply := uplink.send(collector.collect(ports.symptoms(), member.turn())):
+        report = collector.collect(ports.symptoms(), member.turn())
+        if reply := uplink.send(report, member.detours):
             collector.delivered()
             member.hear(reply)

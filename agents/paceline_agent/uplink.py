@@ -1,7 +1,9 @@
 """The agent's HTTPS connection to the operator."""
 
 import logging
+import socket
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 
 import httpx
@@ -14,7 +16,8 @@ from paceline_agent import metrics
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = httpx.Timeout(5.0, connect=2.0)
+_TIMEOUT = httpx.Timeout(5.0, connect=0.9)
+_GIVE_UP_UNACKNOWLEDGED = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000
 
 
 class Uplink:
@@ -22,14 +25,23 @@ class Uplink:
         self._url, self._ca_file, self._token_file = operator_url, ca_file, token_file
         self._client: httpx.Client | None = None
         self._last_problem: str | None = None
+        self._failures = 0
 
-    def send(self, report: Report) -> Reply | None:
-        """None unless the operator took it. An outage is logged once, not every second."""
+    def send(self, report: Report, detours: Sequence[str] = ()) -> Reply | None:
+        """None unless the operator took it. An outage is logged once, not every second.
+
+        The way to the operator may itself hash onto a dead path, every time. So after a failure,
+        the source addresses in `detours` take turns with the usual one, for another hash.
+        """
         reply, problem = None, ""
         try:
-            reply = Reply.model_validate_json(self._post(report))
+            source = (None, *detours)[self._failures % (1 + len(detours))]
+            self._client = self._client or self._connect(source)
+            reply = Reply.model_validate_json(self._post(self._client, report))
+            self._failures = 0
         except (httpx.HTTPError, OSError, ValueError) as error:
             problem = str(error) or type(error).__name__
+            self._failures += 1
             if self._client:
                 self._client.close()
             self._client = None  # the next one reads the CA again, in case it was replaced
@@ -42,15 +54,21 @@ class Uplink:
         metrics.REPORTS.labels("failed" if problem else "delivered").inc()
         return reply
 
-    def _post(self, report: Report) -> bytes:
-        self._client = self._client or httpx.Client(
+    def _connect(self, source: str | None) -> httpx.Client:
+        return httpx.Client(
             base_url=self._url,
-            verify=ssl.create_default_context(cafile=self._ca_file),
+            transport=httpx.HTTPTransport(
+                verify=ssl.create_default_context(cafile=self._ca_file),
+                socket_options=[_GIVE_UP_UNACKNOWLEDGED],
+                local_address=source,
+            ),
             timeout=_TIMEOUT,
             trust_env=False,  # the token must not pass through a proxy
         )
+
+    def _post(self, client: httpx.Client, report: Report) -> bytes:
         token = self._token_file.read_text().strip()  # the kubelet rotates it
-        response = self._client.post(
+        response = client.post(
             REPORT_ROUTE,
             content=encode_report(report),
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},

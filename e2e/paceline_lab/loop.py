@@ -10,6 +10,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.policy.assessment import assess
 from paceline.policy.story import job_notices, remediation_notice
+from paceline.remedies.base import Placement
 from paceline.telemetry.codec import decode_record
 from paceline.telemetry.history import History, Host
 from paceline.wire import channels
@@ -23,11 +24,12 @@ class Loop:
         self.remediations: list[Remediation] = []
         self.notices: list[Notice] = []
         self.published = ""
+        self.placement: Placement | None = None
 
     def turn(self, now: datetime) -> bool:
         """Whether any remediation has moved. In a cluster, that wakes the operator again."""
         window, before = self.history.window(now), self.remediations
-        outcome = assess(self.job, window, self.policy, before, now)
+        outcome = assess(self.job, window, self.policy, before, now, placement=self.placement)
         self.notices += job_notices(self.job.status, outcome.status)
         self.notices += (remediation_notice(r) for r in outcome.remediations if r not in before)
         self.job = self.job.replace(status=outcome.status)

@@ -8,7 +8,8 @@ from pydantic import TypeAdapter
 
 from paceline.api.fabric import Driver
 from paceline.api.orders import Orders, Reply
-from paceline.wire.paths import BusyBucket, Flaw, PathReport
+from paceline.wire.paths import BusyBucket, Flaw, PathReport, ProbeResult
+from paceline_agent.nics.interfaces import addresses_of
 from paceline_agent.paths.expiry import Expiry
 from paceline_agent.paths.loads import LoadMeter
 from paceline_agent.paths.nexthops import RouteError
@@ -31,6 +32,8 @@ class Member:
         self._prober: tuple[object, Prober] | None = None
         self._meter, self._expiry = LoadMeter(), Expiry()
         self._flaw: Flaw | None = None
+        self.detours: list[str] = []
+        """While some uplink is dead, the addresses of those that are not."""
 
     def hear(self, reply: Reply) -> None:
         self._heard_at = time.monotonic()
@@ -50,6 +53,7 @@ class Member:
         probes = self._prober[1].results() if self._prober else ()
 
         orders = self._orders
+        self.detours = _detours(orders, probes) if orders else []
         if orders and time.monotonic() - self._heard_at > orders.spec.limits.plan_expiry_seconds:
             plan = self._expiry.remainder(orders, probes, time.monotonic())
             if plan != orders.plan:
@@ -110,3 +114,9 @@ class Member:
             self.close()
             self._prober = setup, Prober(orders)
         self._prober[1].aim(orders)
+
+
+def _detours(orders: Orders, probes: tuple[ProbeResult, ...]) -> list[str]:
+    dead = {result.path for result in probes if result.dead}
+    alive = {path.uplink for path in orders.spec.paths if path.name not in dead}
+    return addresses_of(alive) if dead else []

@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.api.base import Manifest
 from paceline.wire.paths import Flaw
@@ -26,15 +26,18 @@ class Group:
     """0 unless it is resilient."""
     idle_timer: int = 0
     unbalanced_timer: int = 0
-    protocol: int = 0
+
+    def remains_of(self, written: "Group") -> bool:
+        """Whether it is that one, but for members whose links have gone down."""
+        same_timers = replace(self, members=()) == replace(written, members=())
+        return same_timers and set(self.members) <= set(written.members)
 
     @property
     def command(self) -> str:
         members = "/".join(f"{hop},{weight}" for hop, weight in self.members)
         return (
             f"nexthop replace id {self.id} group {members} type resilient buckets {self.buckets} "
-            f"idle_timer {self.idle_timer} unbalanced_timer {self.unbalanced_timer} "
-            f"protocol {self.protocol}"
+            f"idle_timer {self.idle_timer} unbalanced_timer {self.unbalanced_timer}"
         )
 
 
@@ -74,7 +77,6 @@ def _group(entry: Manifest) -> Group:
         buckets=resilient.get("buckets", 0),
         idle_timer=round(resilient.get("idle_timer", 0)),
         unbalanced_timer=round(resilient.get("unbalanced_timer", 0)),
-        protocol=int(entry.get("protocol", 0)),
     )
 
 
@@ -83,7 +85,7 @@ def _ip(commands: Iterable[str]) -> str:
         return ""
     try:
         done = subprocess.run(
-            ["ip", "-json", "-Numeric", "-batch", "-"],
+            ["ip", "-json", "-batch", "-"],
             input=script,
             capture_output=True,
             text=True,

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -17,21 +17,26 @@ from paceline_agent.paths.state import StateFile
 
 log = logging.getLogger(__name__)
 
-PROTOCOL = 221
-"""Marks a changed group. One that has lost it was rewritten by its owner, whose word then holds."""
 _MOST_WEIGHT = 256
 _MOST_BUCKETS_REPORTED = 256
 
 
+@dataclass(frozen=True)
+class _Change:
+    original: Group
+    written: tuple[Group, ...]
+    """What the agent may have left it as."""
+
+
 class Steering:
     def __init__(self, folder: Path) -> None:
-        self._file = StateFile(folder / "groups.json", TypeAdapter(dict[int, Group]))
-        self._originals = self._file.read() or {}
+        self._file = StateFile(folder / "groups.json", TypeAdapter(dict[int, _Change]))
+        self._changes = self._file.read() or {}
 
     def follow(self, orders: Orders) -> None:
         """Returns once the routes are read back to follow the plan; else it changes none."""
         table = nexthops.read_table()
-        wanted, nodes = self._restored(table), orders.spec.by_name
+        wanted, nodes = self._originals(table), orders.spec.by_name
         for peer in () if orders.plan.empty else orders.partners:
             present = _checked(nodes[peer].group, peer, table)
             original = wanted.get(present.id, present)
@@ -48,8 +53,7 @@ class Steering:
         peers = {groups[peer].id: peer for peer in orders.peers}
         paths = {path.uplink: path.name for path in orders.spec.paths}
         for group in groups.values():
-            members = self._originals.get(group.id, group).members
-            if not any(table.devices.get(hop) in paths for hop, _ in members):
+            if not any(table.devices.get(hop) in paths for hop, _ in group.members):
                 raise RouteError("MissingGroup", f"group {group.id} uses none of the uplinks")
         return tuple(
             BusyBucket(
@@ -60,45 +64,57 @@ class Steering:
         )[:_MOST_BUCKETS_REPORTED]
 
     def restore(self) -> None:
-        if self._originals:
+        if self._changes:
             table = nexthops.read_table()
-            self._make(self._restored(table), table, pinned=set())
+            self._make(self._originals(table), table, pinned=set())
 
-    def _restored(self, table: Table) -> dict[int, Group]:
+    def _originals(self, table: Table) -> dict[int, Group]:
+        """A group that its owner has rewritten since has none: the owner's word holds."""
         return {
-            id_: replace(original, members=members)
-            for id_, original in self._originals.items()
-            if id_ in table.groups and table.groups[id_].protocol == PROTOCOL
-            if (members := tuple(m for m in original.members if m[0] in table.devices))
+            id_: replace(change.original, members=members)
+            for id_, change in self._changes.items()
+            if id_ in table.groups and any(map(table.groups[id_].remains_of, change.written))
+            if (members := tuple(m for m in change.original.members if m[0] in table.devices))
         }
 
     def _make(self, wanted: Mapping[int, Group], table: Table, pinned: set[int | None]) -> None:
-        changes = [group for id_, group in wanted.items() if group != table.groups[id_]]
-        before = [table.groups[group.id] for group in changes]
-        # The originals are on record before anything changes, and until all is as it was.
-        self._remember(self._originals | {g.id: g for g in before if g.protocol != PROTOCOL})
-        try:
-            nexthops.replace_groups(s for g in changes for s in _steps(g, g.id in pinned))
-            now = nexthops.read_table().groups if changes else table.groups
-            if any(now.get(group.id) != group for group in changes):
-                raise RouteError("RouteError", "the groups do not read back as they were set")
-        except RouteError:
-            for group in before:
-                with contextlib.suppress(RouteError):
-                    nexthops.replace_groups([group])
-            raise
-        for group in changes:
-            log.info("ip %s", group.command)
-        marked = {id_ for id_, group in now.items() if group.protocol == PROTOCOL}
-        self._remember({id_: group for id_, group in self._originals.items() if id_ in marked})
-
-    def _remember(self, originals: dict[int, Group]) -> None:
-        if originals != self._originals:
+        originals = {**table.groups, **self._originals(table)}
+        differing = [group for id_, group in wanted.items() if group != table.groups[id_]]
+        before = [table.groups[group.id] for group in differing]
+        if differing:
+            # On record before anything changes, so that the agent may die at any point.
+            under_way = {
+                new.id: _Change(originals[new.id], (old, new))
+                for old, new in zip(before, differing, strict=True)
+            }
+            self._remember(self._changes | under_way)
             try:
-                self._file.write(originals)
+                _write(differing, pinned)
+            except RouteError:
+                for group in before:
+                    with contextlib.suppress(RouteError):
+                        nexthops.replace_groups([group])
+                raise
+        self._remember(
+            {id_: _Change(originals[id_], (g,)) for id_, g in wanted.items() if g != originals[id_]}
+        )
+
+    def _remember(self, changes: dict[int, _Change]) -> None:
+        if changes != self._changes:
+            try:
+                self._file.write(changes)
             except OSError as error:
                 raise RouteError("RouteError", f"cannot record the routes: {error}") from None
-            self._originals = originals
+            self._changes = changes
+
+
+def _write(groups: Sequence[Group], pinned: set[int | None]) -> None:
+    nexthops.replace_groups(step for group in groups for step in _steps(group, group.id in pinned))
+    now = nexthops.read_table().groups
+    if any(now.get(group.id) != group for group in groups):
+        raise RouteError("RouteError", "the groups do not read back as they were set")
+    for group in groups:
+        log.info("ip %s", group.command)
 
 
 def _planned(original: Group, peer: str, orders: Orders, devices: Mapping[int, str]) -> Group:
@@ -110,7 +126,7 @@ def _planned(original: Group, peer: str, orders: Orders, devices: Mapping[int, s
     hop_of = {path: hop for hop, path in path_of.items()}
     if pin and all(path in hop_of for path in pin.paths):
         members = [(hop_of[p], weight) for p, weight in zip(pin.paths, pin.weights, strict=True)]
-        return replace(original, members=tuple(reversed(members)), idle_timer=0, protocol=PROTOCOL)
+        return replace(original, members=tuple(reversed(members)), idle_timer=0)
 
     shares = {
         hop: weight * (plan.weight(path, pair) if (path := path_of[hop]) else FULL_WEIGHT)
@@ -124,13 +140,13 @@ def _planned(original: Group, peer: str, orders: Orders, devices: Mapping[int, s
     scale = min(1.0, _MOST_WEIGHT / max(kept.values()))
     members = [(hop, max(1, round(share * scale))) for hop, share in kept.items()]
     # With an idle timer, busy flows would stay where they are.
-    return replace(original, members=tuple(members), idle_timer=0, protocol=PROTOCOL)
+    return replace(original, members=tuple(members), idle_timer=0)
 
 
 def _steps(group: Group, pinned: bool) -> Iterator[Group]:
     """A bucket cannot be set. But a member that holds them all hands them out from the front, to
     the others in reverse order, which lays each out as one range."""
-    if pinned and group.protocol == PROTOCOL:
+    if pinned:
         yield replace(group, members=group.members[:1])
     yield group
 

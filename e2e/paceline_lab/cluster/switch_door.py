@@ -36,10 +36,10 @@ async def _serve(vtysh: str, folder: Path, session: asyncssh.SSHServerProcess[by
         vtysh,
         f"--vty_socket={folder}",
         f"--config_dir={folder}",
+        "--histfile=/dev/null",
         *words[1:],
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
-        env={"VTYSH_HISTFILE": "/dev/null", "HOME": str(folder)},
     )
     output, errors = await process.communicate()
     session.stdout.write(output)

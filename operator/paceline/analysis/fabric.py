@@ -65,6 +65,6 @@ def _paths(fabric: Fabric) -> Table:
 
 def _concern(concern: Concern) -> str:
     text = f"On {concern.finding.place} since {concern.since:%H:%M:%S} UTC: {concern.evidence}."
-    if isinstance(concern, PathFault) and concern.rises_at:
+    if isinstance(concern, PathFault) and concern.clear_since and concern.rises_at:
         return f"{text} Healthy again; its share rises at {concern.rises_at:%H:%M:%S}."
     return f"{text} Left alone, since {concern.held}." if concern.held else text

@@ -94,7 +94,7 @@ class PathFault(Concern):
     clear_since: datetime | None = None
     """Since when it has been healthy again."""
     rises_at: datetime | None = None
-    """When its weight will next rise, if it stays so."""
+    """When its weight will next rise, if it stays as much better as it is."""
     relapses: int = 0
     """How often it has gone bad again after coming back, each time within an hour."""
 

@@ -90,7 +90,7 @@ class FrrDriver:
         try:
             *maps, neighbours = _json_documents(output)
             rules = (r for m in maps for r in m.get("BGP", {}).get(name, {}).get("rules", ()))
-            marked = [r for r in rules if (r.get("description"), r["action"]) == (MARK, "permit")]
+            marked = [r for r in rules if (r.get("description"), r["type"]) == (MARK, "permit")]
             entries = [_Entry(r["sequenceNumber"], frozenset(r["setClauses"])) for r in marked]
             in_use = name in _outbound_maps(neighbours.values())
         except (ValueError, LookupError, TypeError, AttributeError):

@@ -54,7 +54,7 @@ def sign_of(path: Reading, others: Collection[Reading], least_delay_ms: float) -
 
     quickest_ms = min(other.rtt_ms for other in alive)
     if path.least_rtt_ms >= max(_DELAYED_AT * quickest_ms, quickest_ms + least_delay_ms):
-        evidence = f"a round trip takes {path.least_rtt_ms:.1f} ms, against {quickest_ms:.1f} ms"
+        evidence = f"a round trip takes {path.least_rtt_ms:.3g} ms, against {quickest_ms:.2g} ms"
         return found(PathTrouble.DELAYED, evidence, quickest_ms / path.least_rtt_ms)
     if path.most_mbps < _NARROW_AT * max(other.least_mbps for other in alive):
         widest = max(other.rate_mbps for other in alive)

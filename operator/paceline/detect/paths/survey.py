@@ -32,14 +32,14 @@ class Survey:
 def survey(readings: Readings, least_delay_ms: float, marks_count: bool = True) -> Survey:
     overall = pool(readings.values())
     readings = readings if marks_count else unmarked(readings)
-    if everywhere := _of_all([plain_sign(path) for path in pool(readings.values()).values()]):
-        return Survey(overall, ailing={(): everywhere})
     ailing = dict(_ailing_nodes(readings, least_delay_ms))
     sound = {
         pair: paths
         for pair, paths in readings.items()
         if not any((node,) in ailing for node in pair)
     }
+    if everywhere := _of_all([plain_sign(path) for path in pool(sound.values()).values()]):
+        return Survey(overall, ailing={(): everywhere})
     return Survey(overall, _place_signs(sound, least_delay_ms), ailing, sound.keys())
 
 

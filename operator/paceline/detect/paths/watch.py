@@ -12,7 +12,7 @@ from paceline.detect.paths.survey import Place, Survey, survey
 from paceline.telemetry.paths import read_pairs
 from paceline.wire.paths import PathReport
 
-_FRESH_FOR = timedelta(seconds=6)
+_PRESENT_FOR, _FRESH_FOR = timedelta(seconds=8), timedelta(seconds=2.5)
 _REPORTS_KEPT = 10
 # A fault on a whole path reaches the nodes' reports a moment apart, and first looks like a part.
 _WHOLE_LASTS, _PART_LASTS = timedelta(seconds=1), timedelta(seconds=3)
@@ -37,15 +37,15 @@ class Watch:
         _, earlier = self._history.get(node, (now, ()))
         self._history[node] = now, (*earlier, report)[-_REPORTS_KEPT:]
 
-    def latest(self, now: datetime) -> dict[str, PathReport]:
+    def latest(self, now: datetime, within: timedelta = _PRESENT_FOR) -> dict[str, PathReport]:
         return {
             node: reports[-1]
             for node, (heard_at, reports) in self._history.copy().items()
-            if now - heard_at < _FRESH_FOR
+            if now - heard_at < within
         }
 
     def look(self, spec: FabricSpec, marks_count: bool, now: datetime) -> Evidence:
-        latest = self.latest(now)
+        latest = self.latest(now, _FRESH_FOR)
         # A peer whose agent is away answers no probe, which says nothing of the paths.
         readings = {
             pair: paths

@@ -16,6 +16,7 @@ MAX_FAULTS = 64
 _REMEMBERED, _MOST_REMEMBERED = timedelta(hours=1), 16
 _MOST_DOUBLINGS = 6
 _STEPS_IN_A_HOLD = 6
+_OUTLASTS_THE_WINDOW = timedelta(seconds=6)
 
 
 def follow_faults(
@@ -58,8 +59,14 @@ def _while_bad(
 ) -> PathFault:
     strategy = STRATEGIES[fabric.spec.strategy]
     weight = strategy.weight(sign, _choices(fault.nodes, fabric, evidence), fault.weight)
-    if (weight, sign.trouble, None) == (fault.weight, fault.trouble, fault.clear_since):
-        return fault  # figures that merely wander are not worth a write
+    if not fault.clear_since:
+        if (weight, sign.trouble) == (fault.weight, fault.trouble):
+            return fault.replace(rises_at=None)  # figures that merely wander are not worth a write
+        # While the probes' window still holds a fault that has ended, it looks like a milder one.
+        milder = weight >= fault.weight and sign.speed >= fault.speed
+        if milder and (not fault.rises_at or now < fault.rises_at):
+            wait = max(_hold(fault, fabric), _OUTLASTS_THE_WINDOW)
+            return fault.replace(rises_at=fault.rises_at or now + wait)
     had_come_back = fault.clear_since and now >= fault.clear_since + _hold(fault, fabric)
     return fault.replace(
         weight=weight,
@@ -71,7 +78,7 @@ def _while_bad(
 
 
 def _while_healthy(fault: PathFault, fabric: Fabric, now: datetime) -> PathFault | None:
-    if fault.rises_at is None:
+    if not fault.clear_since or not fault.rises_at:
         return fault.replace(clear_since=now, rises_at=now + _hold(fault, fabric))
     if now < fault.rises_at:
         return fault

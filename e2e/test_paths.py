@@ -1,0 +1,250 @@
+"""A bad spine under an unmodified job, with the linux driver. gloo ends a job on any reset."""
+
+import time
+
+import pytest
+
+from fabrics import LiveFabric, all_reduce_job, fabric_manifest
+from harness import killed
+from paceline_lab.cluster import faults, routes
+from paceline_lab.cluster.site import Site
+from paceline_lab.cluster.topology import NODES, SPINES, Spine
+from paceline_lab.host import LabError, wait_until
+from paceline_lab.install import NAMESPACE, install_paceline
+
+pytestmark = pytest.mark.slow
+
+STEERING = "--set=drivers.linux.enabled=true"
+
+
+@pytest.fixture(scope="module")
+def steering(lab, cluster):
+    install_paceline(cluster, STEERING)
+    yield
+    install_paceline(cluster, "--reset-values")
+
+
+@pytest.fixture
+def site(lab, steering, cluster, fault):
+    """With limited spines. Whatever a test does, deleting its Fabric must undo."""
+    site = Site(lab.folder)
+    for spine in SPINES:
+        faults.throttle_spine(site, spine, 200)
+    before = routes.next_hops(site)
+    yield site
+    cluster("delete", "fabrics", "--all", "--timeout=90s")
+    assert routes.next_hops(site) == before
+
+
+@pytest.fixture
+def job(kubectl, site):
+    return all_reduce_job(kubectl)
+
+
+def watched_fabric(kubectl, **spec):
+    fabric = LiveFabric.apply(kubectl, fabric_manifest(**spec))
+    fabric.wait_for_reason("PathsHealthy", "Healthy")
+    return fabric
+
+
+def avoided(site, spine):
+    return not any(routes.shares(site, spine))
+
+
+def test_a_slow_a_lossy_and_a_dead_spine_are_each_named_avoided_and_restored(
+    job, site, fault, kubectl
+):
+    fabric, before = watched_fabric(kubectl), routes.next_hops(site)
+    troubles = {"Narrow": ["--megabits=20"], "Lossy": ["--loss=10"], "Dead": ["--dead"]}
+
+    for trouble, flags in troubles.items():
+        bytes_before = routes.forwarded_bytes(site)
+        job.wait_for_steps(3)
+        spine = routes.busiest_spine(site, bytes_before)
+        fault("spine", spine.number, *flags)
+
+        job.wait_for_status(health="Mitigated", remedy="ReweightPaths")
+        assert (spine.name, trouble) in [(f.path, f.trouble) for f in job.status.findings]
+        assert avoided(site, spine)
+        assert f"{spine.name} Bad 0%" in fabric.shown()
+        job.wait_for_steps(5)
+
+        fault("spine", spine.number, "--megabits=200")
+        fabric.wait_until_restored()
+        assert routes.next_hops(site) == before
+
+    job.wait_for_status(remedy=None, findings=())
+    assert {remediation.phase for remediation in job.remediations} == {"Withdrawn"}
+    job.assert_never_interrupted()
+
+
+def test_marks_alone_move_traffic_under_spray_and_not_under_flow(job, site, fault, kubectl):
+    fault("spine", 2, "--marks=40")
+    fabric = watched_fabric(kubectl)
+    job.wait_for_steps(15)
+    assert fabric.status.paths[1].marked_percent > 30
+    assert fabric.status.plan.generation == 0
+
+    fabric.edit(strategy="Spray")
+    assert fabric.wait_for_cut("spine-2").trouble == "Marked"
+    assert all(0.1 < share < 0.7 for share in routes.shares(site, Spine(2)))
+
+    fault("spine", 2, "--marks=0")
+    fabric.wait_until_restored()
+    job.assert_never_interrupted()
+
+
+def test_neither_a_busy_fabric_nor_a_slow_node_moves_a_route(job, fault, kubectl):
+    fabric = watched_fabric(kubectl)
+    job.wait_for_steps(90)
+
+    fault("throttle", "node-2", 20)
+    assert "node-2" in fabric.wait_for_reason("PathsHealthy", "EveryPathBad").message
+    job.wait_for_steps(4)
+    fault("throttle", "node-2", 10_000)
+    fabric.wait_for_reason("PathsHealthy", "Healthy")
+
+    assert (fabric.status.plan.generation, job.remediations) == (0, [])
+    job.assert_never_interrupted()
+
+
+@pytest.fixture
+def neighbours(cluster, kubectl):
+    other = cluster.within(f"{kubectl.namespace}-2")
+    other.create_namespace("restricted")
+    yield other
+    other("delete", "trainingjobs", "--all")
+    wait_until("the job's pods are gone", lambda: not other.items("pods"))
+    other("delete", "namespace", other.namespace, "--wait=false")
+
+
+def test_two_jobs_share_one_plan_that_the_stricter_decides_and_that_outlives_the_first(
+    job, site, fault, kubectl, neighbours
+):
+    policy = {"remedies": {"reweightPaths": {"mode": "Approve"}}}
+    head = {"apiVersion": "paceline.dev/v1alpha1", "kind": "StragglerPolicy"}
+    kubectl.apply(head | {"metadata": {"name": neighbours.namespace}, "spec": policy})
+    careful = all_reduce_job(neighbours, lambda spec: spec.update(policy=neighbours.namespace))
+    fabric = watched_fabric(kubectl, strategy="Spray")
+
+    fault("spine", 3, "--dead")
+    careful.wait_for("it is asked", lambda: "RemedyProposed" in careful.story)
+    assert fabric.status.plan.generation == 0
+    assert f"the policy of {neighbours.namespace}/allreduce" in fabric.shown()
+
+    name = careful.remediations[0].metadata.name
+    neighbours("patch", "remediation", name, "--type=merge", '-p={"spec": {"approved": true}}')
+    job.wait_for_status(health="Mitigated")
+    careful.wait_for_status(health="Mitigated")
+    plan = fabric.status.plan
+    assert (plan.generation, len(plan.cuts)) == (1, 1)
+    job.assert_never_interrupted()
+
+    kubectl("delete", "trainingjob", job.name)
+    assert fabric.wait_for("one job is left", lambda s: len(s.jobs) == 1).plan == plan
+    careful.wait_for_steps(3)
+    assert avoided(site, Spine(3))
+    careful.assert_never_interrupted()
+
+    neighbours("delete", "trainingjob", careful.name)
+    fabric.wait_until_restored()
+
+
+def test_large_flows_that_collide_are_parted(site, kubectl, neighbours):
+    for spine in SPINES:
+        faults.throttle_spine(site, spine, 60)
+    jobs = all_reduce_job(kubectl), all_reduce_job(neighbours)
+    node, peers = NODES[0], NODES[1:]
+    one_sided = "group 1,256/2/3/4 type resilient idle_timer 0"
+    site.ip(node.name, *(f"nexthop replace id {peer.path_group} {one_sided}" for peer in peers))
+    fabric = watched_fabric(kubectl)
+    try:
+        parted = fabric.wait_for("it is judged", lambda s: s.collision and s.collision.parted_mbps)
+        assert node.name in {pin.node for pin in parted.applied.pins}
+        assert not parted.collision.futile
+        jobs[0].wait_for("it is verified", lambda: "RemedyActive" in jobs[0].story + jobs[1].story)
+        for job in jobs:
+            job.assert_never_interrupted()
+    finally:
+        kubectl("delete", "fabric", fabric.name)
+        for peer in peers:
+            routes.lay_out(site, node, peer, SPINES)
+
+
+def test_without_the_operator_a_bad_spine_stays_avoided_and_a_recovered_one_comes_back(
+    job, site, fault, kubectl, cluster
+):
+    before, expiry_s = routes.next_hops(site), 10
+    fabric = watched_fabric(kubectl, limits={"planExpirySeconds": expiry_s})
+    fault("spine", 1, "--megabits=20")
+    fault("spine", 4, "--loss=20")
+    fabric.wait_for_cut("spine-1")
+    fabric.wait_for_cut("spine-4")
+
+    with killed(cluster, "deployment", "operator"):
+        with killed(cluster, "daemonset", "agent"):
+            assert avoided(site, Spine(1))
+        expired_at = time.monotonic() + expiry_s
+        fault("spine", 4, "--loss=0")
+        wait_until("spine-4 is back", lambda: all(routes.shares(site, Spine(4))))
+        job.wait_for("the plan has long expired", lambda: time.monotonic() > expired_at)
+        job.wait_for_steps(15)
+        assert avoided(site, Spine(1))
+
+        fault("spine", 1, "--megabits=200")
+        wait_until("the routes are as they were", lambda: routes.next_hops(site) == before)
+
+    fabric.wait_until_restored()
+    job.assert_never_interrupted()
+
+
+def test_uninstalling_restores_the_routes(job, site, fault, kubectl, cluster):
+    before, fabric = routes.next_hops(site), watched_fabric(kubectl)
+    fault("spine", 2, "--loss=5")
+    fabric.wait_for_cut("spine-2")
+    try:
+        cluster.within(NAMESPACE).helm("uninstall", "paceline", "--wait")
+        assert routes.next_hops(site) == before
+        assert not kubectl.get("fabric", fabric.name)["metadata"].get("finalizers")
+        job.wait_for_steps(3)
+        job.assert_never_interrupted()
+    finally:
+        install_paceline(cluster, STEERING)
+
+
+def test_a_wrong_fabric_names_its_flaw_and_changes_nothing(job, site, fault, kubectl):
+    nodes, before = fabric_manifest()["spec"]["nodes"], routes.next_hops(site)
+    stranger = {"name": "node-9", "addresses": ["10.80.9.2"], "group": 109}
+    fabric = LiveFabric.apply(kubectl, fabric_manifest(nodes=[*nodes, stranger]))
+    assert "node-9" in fabric.wait_for_reason("Ready", "UnknownNode").message
+    fault("spine", 2, "--loss=10")
+    fabric.wait_for("the fault is found", lambda status: status.faults)
+
+    fabric.edit(nodes=[*nodes[:3], nodes[3] | {"group": 444}])
+    assert "444" in fabric.wait_for_reason("Ready", "MissingGroup").message
+    assert "not ready" in job.status.remedies[-1].reason
+    twin = LiveFabric.apply(kubectl, fabric_manifest() | {"metadata": {"name": "twin"}})
+    assert "Fabric lab already has" in twin.wait_for_reason("Ready", "Overlap").message
+
+    fabric.edit(nodes=nodes, dryRun=True)
+    fabric.wait_for("it says what it would do", lambda status: status.dry_run)
+    assert "remove spine-2" in fabric.shown()
+    assert routes.next_hops(site) == before
+    assert fabric.status.plan.generation == 0
+
+    with pytest.raises(LabError, match="delete the Fabric"):
+        fabric.edit(driver="webhook", webhook={"url": "https://controller.example/plan"})
+
+
+def test_an_rdma_job_is_told_that_host_routes_cannot_move_it(site, fault, kubectl):
+    def mount_rdma_devices(spec):
+        (trainer,) = spec["template"]["spec"]["containers"]
+        trainer["volumeMounts"].append({"name": "scratch", "mountPath": "/dev/infiniband"})
+
+    job, fabric = all_reduce_job(kubectl, mount_rdma_devices), watched_fabric(kubectl)
+    fault("spine", 2, "--loss=10")
+
+    remedy = job.wait_for_status(health="Degraded").remedies[-1]
+    assert not remedy.available
+    assert "RoCE" in remedy.reason
+    assert fabric.status.plan.generation == 0
