@@ -1,4 +1,4 @@
-"""An unmodified all-reduce on the lab, with its busiest spine spoilt: ECMP, by hand, Flow, Spray."""
+"""An unmodified all-reduce with its busiest spine spoilt: ECMP, by hand, Flow, Spray."""
 
 import argparse
 import random

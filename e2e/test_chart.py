@@ -1,6 +1,7 @@
 """What the installed operator and agents may do, and what an upgrade keeps."""
 
 import pytest
+import yaml
 
 from builders import step_record
 from harness import Job, manifest_running, operator_metric
@@ -8,6 +9,7 @@ from paceline.telemetry.codec import encode_report
 from paceline.wire.reports import PodReport, Report
 from paceline_lab.host import succeeds
 from paceline_lab.install import NAMESPACE, install_paceline
+from paceline_lab.paths import CHART
 
 POST_FROM_AN_AGENT = f"""
 import httpx, ssl, sys
@@ -29,6 +31,7 @@ print(httpx.post(
         ("operator", "delete", "pods", False),
         ("operator", "patch", "remediations", False),
         ("operator", "patch", "stragglerpolicies", False),
+        ("operator", "create", "fabrics", False),
         ("agent", "list", "pods", False),
     ],
 )
@@ -36,6 +39,16 @@ def test_accounts_have_only_the_rights_that_they_use(cluster, account, verb, res
     user = f"--as=system:serviceaccount:{NAMESPACE}:paceline-{account}"
 
     assert succeeds(lambda: cluster("auth", "can-i", verb, resource, user)) == allowed
+
+
+@pytest.mark.parametrize(("driver", "added"), [("frr", []), ("linux", ["NET_ADMIN"])])
+def test_only_the_linux_driver_gives_the_agent_root_and_a_capability(cluster, driver, added):
+    flags = f"--set=drivers.{driver}.enabled=true", "--show-only=templates/agent.yaml"
+    *_, agents = yaml.safe_load_all(cluster.helm("template", CHART, *flags))
+    pod = agents["spec"]["template"]["spec"]
+
+    assert pod["containers"][0]["securityContext"]["capabilities"]["add"] == added
+    assert (pod["securityContext"]["runAsUser"] == 0) == bool(added)
 
 
 def test_only_agents_may_report_and_only_for_their_own_nodes_pods(kubectl):

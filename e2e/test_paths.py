@@ -221,7 +221,7 @@ def test_a_wrong_fabric_names_its_flaw_and_changes_nothing(job, site, fault, kub
     fabric.wait_for("the fault is found", lambda status: status.faults)
 
     fabric.edit(nodes=[*nodes[:3], nodes[3] | {"group": 444}])
-    assert "444" in fabric.wait_for_reason("Ready", "MissingGroup").message
+    fabric.wait_for("the group is named", lambda s: "group 444" in s.condition("Ready").message)
     assert "not ready" in job.status.remedies[-1].reason
     twin = LiveFabric.apply(kubectl, fabric_manifest() | {"metadata": {"name": "twin"}})
     assert "Fabric lab already has" in twin.wait_for_reason("Ready", "Overlap").message

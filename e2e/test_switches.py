@@ -124,6 +124,6 @@ def test_a_controller_that_fails_or_ignores_a_plan_has_not_applied_it(controller
     job.wait_for_status(health="Mitigated")
     assert last_plan() == ['cuts: [{"path": "spine-2", "nodes": [], "weight": 0}]']
 
-    kubectl("delete", "fabric", fabric.name)
+    kubectl.within(NAMESPACE).helm("uninstall", "paceline", "--wait")
     assert last_plan() == ["cuts: []"]
     job.assert_never_interrupted()

@@ -1,5 +1,6 @@
 """This node as a member of a Fabric: it follows its orders, with or without an operator."""
 
+import contextlib
 import logging
 import time
 from pathlib import Path
@@ -41,7 +42,8 @@ class Member:
             self._take(reply.orders)
             self.turn()
         elif self._file and self._orders:
-            self._file.touch()
+            with contextlib.suppress(OSError):
+                self._file.touch()
 
     def turn(self) -> PathReport | None:
         """Bring probes and routes into line with the orders, and say how things stand."""
@@ -93,10 +95,13 @@ class Member:
     def _take(self, orders: Orders | None) -> None:
         """The file's time is that of the operator's last word."""
         self._orders = orders
-        if self._file and orders:
-            self._file.write(orders, age_s=time.monotonic() - self._heard_at)
-        elif self._file:
-            self._file.remove()
+        try:
+            if self._file and orders:
+                self._file.write(orders, age_s=time.monotonic() - self._heard_at)
+            elif self._file:
+                self._file.remove()
+        except OSError as error:
+            log.warning("The Fabric's orders will not outlast this process: %s", error)
 
     def _steer(self, orders: Orders) -> None:
         if self._steering:

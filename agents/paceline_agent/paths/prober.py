@@ -20,21 +20,16 @@ from paceline_agent.paths.tally import SINGLES_A_SECOND, Single, Tally, Train
 
 _MOST_AWAITED = 8192
 _LEAST_TRAIN_PERIOD_S = 1.0
+_BATCH_S = 0.02
 
 
 @dataclass(frozen=True)
 class _Target:
     address: str
-    uplink: str | None
+    interface: int | None
+    """0 for whichever the routes choose; None while the uplink does not exist."""
     sender: ProbeSocket
     tally: Tally
-
-    @property
-    def interface(self) -> int | None:
-        """None while the uplink does not exist."""
-        with contextlib.suppress(OSError):
-            return socket.if_nametoindex(self.uplink) if self.uplink else 0
-        return None
 
 
 def train_length(probes: Probes) -> int:
@@ -80,10 +75,11 @@ class Prober:
     def aim(self, orders: Orders) -> None:
         nodes, targets = orders.spec.by_name, {}
         for peer, (index, path) in itertools.product(orders.peers, enumerate(self._paths)):
-            place = nodes[peer].address(index), path.name
-            targets[place] = self._targets.get(place) or _Target(
-                place[0], path.uplink, self._senders[index], Tally(peer, path.name)
-            )
+            address = nodes[peer].address(index)
+            known = self._targets.get((address, path.name))
+            tally = known.tally if known else Tally(peer, path.name)
+            interface = _index_of(path.uplink) if path.uplink else 0
+            targets[address, path.name] = _Target(address, interface, self._senders[index], tally)
         with self._lock:
             self._targets = targets
 
@@ -114,6 +110,8 @@ class Prober:
                     train_due = now + interval_s * random.uniform(1, 1.1)
                     if next_up := next(turns):
                         self._send_train(next_up)
+            # The kernel stamps each arrival, so reading them in batches blurs nothing.
+            time.sleep(max(0, min(_BATCH_S, min(singles_due, train_due) - time.monotonic())))
 
     def _turns(self) -> Iterator[_Target | None]:
         while True:
@@ -165,3 +163,9 @@ class Prober:
         self._awaited[number] = entry
         self._awaited.pop(number - _MOST_AWAITED, None)
         return Probe(answer=False, marked=False, number=number)
+
+
+def _index_of(interface: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return socket.if_nametoindex(interface)
+    return None

@@ -33,7 +33,7 @@ class StateFile(Generic[T]):
         draft.replace(self._path)
 
     def touch(self) -> None:
-        self._path.touch(mode=0o600)
+        os.utime(self._path)
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)

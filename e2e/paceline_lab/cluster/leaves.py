@@ -1,6 +1,6 @@
 """The other fabric: single-homed nodes behind two leaves, with FRR's BGP on leaves and spines.
 
-BGP carries the pods' subnets. The addresses that lead over one spine each are routed statically.
+BGP carries the nodes and their pods. The addresses that lead over one spine each are static.
 """
 
 import json
@@ -10,6 +10,7 @@ from paceline_lab.cluster import switch_door
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import (
     CONTROL_PLANE,
+    FABRIC_NETWORK,
     LEAVES,
     MTU,
     NODES,
@@ -86,6 +87,7 @@ def _join_leaf(site: Site, node: Node) -> None:
     leaf, gateway = node.leaf, node.fabric_ip.removesuffix(".2") + ".1"
     peer = f"name {leaf.name} mtu {MTU} netns {site.unique(node.name)}"
     own = [spine.node_ip(node) for spine in SPINES]
+    remote = POD_NETWORK, FABRIC_NETWORK, *(spine.network for spine in SPINES)
     site.ip(
         leaf.name,
         f"link add {node.name} mtu {MTU} up type veth peer {peer}",
@@ -97,7 +99,7 @@ def _join_leaf(site: Site, node: Node) -> None:
         f"address add {node.fabric_ip}/24 dev {leaf.name}",
         f"link set {leaf.name} up",
         *(f"address add {address}/32 dev lo" for address in own),
-        *(f"route add {to} via {gateway}" for to in (POD_NETWORK, *(s.network for s in SPINES))),
+        *(f"route add {to} via {gateway}" for to in remote),
     )
 
 
@@ -106,6 +108,7 @@ def _leaf_config(leaf: Leaf) -> list[str]:
         *_router(_SPINES_AS + leaf.number, [leaf.link(spine)[0] for spine in SPINES]),
         " address-family ipv4 unicast",
         *(f"  network {node.pod_subnet}" for node in NODES if node.leaf == leaf),
+        *(f"  network {node.fabric_ip}/32" for node in NODES if node.leaf == leaf),
     ]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from paceline import kube
 from paceline.api.orders import Reply
@@ -15,6 +16,8 @@ from paceline.wire.paths import PathReport
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S, _RETRY_S = 0.5, 1.0
+# A very large fabric is looked at less often, so that it leaves the CPU to the jobs.
+_REST_OVER_WORK, _LONGEST_REST_S = 3, 3.0
 
 
 class Fabrics:
@@ -54,8 +57,10 @@ class Fabrics:
                 name, fabrics = body["metadata"]["name"], self._cluster.fabrics()
                 place = [fabric.metadata.uid for fabric in fabrics].index(uid)
                 try:
+                    began = time.process_time()
                     wrote = await keeper.reconcile(body, fabrics[place], fabrics[:place])
-                    await asyncio.sleep(_LOOK_EVERY_S / 10 if wrote else _LOOK_EVERY_S)
+                    rest_s = min(_LONGEST_REST_S, _REST_OVER_WORK * (time.process_time() - began))
+                    await asyncio.sleep(0 if wrote else max(_LOOK_EVERY_S, rest_s))
                 except Exception as error:
                     metrics.RECONCILE_ERRORS.inc()
                     unexpected = not isinstance(error, ApiError)

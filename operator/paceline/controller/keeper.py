@@ -37,6 +37,7 @@ class Keeper:
         self._watch, self._started = Watch(), datetime.now(UTC)
         self._rollout: tuple[int, Rollout] | None = None
         self._unknown_nodes: tuple[datetime, int, Flaw | None] | None = None
+        self._flaw: Flaw | None = None
 
         self._briefed: Fabric | None = None
         self._tenants: Sequence[Tenant] = ()
@@ -119,7 +120,10 @@ class Keeper:
         except DriverError as error:
             progress = Progress(in_force=False, flaw=error.flaw)
         flaw = mistake or await self._unknown(fabric) or progress.flaw or self._agents_flaw()
-        return Progress(progress.in_force, flaw)
+        # An edit has mended nothing until the agents have checked it.
+        checked = all(report.revision == self._revision for report in self._reports().values())
+        self._flaw = flaw or (None if checked else self._flaw)
+        return Progress(progress.in_force, self._flaw)
 
     async def _decide(self, fabric: Fabric, progress: Progress) -> FabricStatus:
         moment, spec = datetime.now(UTC), fabric.spec

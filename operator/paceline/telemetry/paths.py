@@ -72,7 +72,8 @@ def unmarked(readings: Readings) -> Readings:
 
 def pool(pairs: Iterable[Mapping[str, Reading]]) -> dict[str, Reading]:
     """What most of the pairs find of each path. A tie counts for the path."""
-    rows = list(pairs)
+    if len(rows := list(pairs)) == 1:
+        return dict(rows[0])
     return {path: _most([row[path] for row in rows]) for path in (rows[0] if rows else ())}
 
 
