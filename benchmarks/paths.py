@@ -28,7 +28,7 @@ FAULTS: dict[str, Callable[[Site, Spine], None]] = {
     "lossy": lambda site, spine: faults.spoil(site, spine, loss=10),
 }
 STRATEGIES = "Flow", "Spray"
-_MOST_STEPS, _LEAST_STEPS, _ENOUGH_S = 15, 3, 5.0
+_MOST_STEPS, _LEAST_STEPS, _ENOUGH_S = 20, 3, 7.0
 _PAIRS = [(node, peer) for node in NODES for peer in NODES if node != peer]
 
 

@@ -4,10 +4,11 @@ import contextlib
 import logging
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from paceline.api.fabric import Driver
+from paceline.api.fabric import Driver, StrategyName
 from paceline.api.orders import Orders, Reply
 from paceline.wire.paths import BusyBucket, Flaw, PathReport, ProbeResult
 from paceline_agent.nics.interfaces import addresses_of
@@ -16,11 +17,17 @@ from paceline_agent.paths.loads import LoadMeter
 from paceline_agent.paths.nexthops import RouteError
 from paceline_agent.paths.prober import Prober
 from paceline_agent.paths.state import StateFile
-from paceline_agent.paths.steering import Steering
+from paceline_agent.paths.steering import Steering, check_groups, traffic_to_peers
 
 log = logging.getLogger(__name__)
 
 _NOT_ENABLED = Flaw("DriverDisabled", "the chart's drivers.linux.enabled is not set")
+
+
+class _Routes(NamedTuple):
+    follow_plan: bool = False
+    buckets: tuple[BusyBucket, ...] = ()
+    flaw: Flaw | None = None
 
 
 class Member:
@@ -47,43 +54,28 @@ class Member:
 
     def turn(self) -> PathReport | None:
         """Bring probes and routes into line with the orders, and say how things stand."""
-        flaw, generation, buckets = None, None, tuple[BusyBucket, ...]()
+        flaw = None
         try:
             self._probe()
         except OSError as error:
             flaw = Flaw("CannotProbe", f"its addresses and probe ports must be its own: {error}")
         probes = self._prober[1].results() if self._prober else ()
+        self._expire(probes)
+        routes = self._steer()
 
-        orders = self._orders
-        self.detours = _detours(orders, probes) if orders else []
-        if orders and time.monotonic() - self._heard_at > orders.spec.limits.plan_expiry_seconds:
-            plan = self._expiry.remainder(orders, probes, time.monotonic())
-            if plan != orders.plan:
-                log.warning("The plan has expired. Restoring the paths that are healthy.")
-                self._take(orders := orders.replace(revision="", plan=plan.replace(generation=-1)))
-        try:
-            if orders and orders.spec.driver is Driver.LINUX:
-                self._steer(orders)
-                generation = orders.plan.generation
-                buckets = self._steering.check(orders) if self._steering else ()
-                flaw = flaw or (None if self._steering else _NOT_ENABLED)
-            elif self._steering:
-                self._steering.restore()
-        except RouteError as error:
-            flaw = error.flaw
-
-        if flaw and flaw != self._flaw:
+        if (flaw := routes.flaw or flaw) and flaw != self._flaw:
             log.warning("Cannot do what the Fabric asks: %s", flaw.message)
-        self._flaw = flaw
+        self._flaw, orders = flaw, self._orders
+        self.detours = _detours(orders, probes) if orders else []
         if not orders:
             return None
         return PathReport(
             revision=orders.revision,
-            generation=generation,
+            generation=orders.plan.generation if routes.follow_plan else None,
             flaw=flaw,
             probes=probes,
             loads=self._meter.loads(orders.spec.paths),
-            buckets=buckets,
+            buckets=routes.buckets,
         )
 
     def close(self) -> None:
@@ -103,11 +95,30 @@ class Member:
         except OSError as error:
             log.warning("The Fabric's orders will not outlast this process: %s", error)
 
-    def _steer(self, orders: Orders) -> None:
-        if self._steering:
-            self._steering.follow(orders)
-        elif not orders.plan.empty:
-            raise RouteError(_NOT_ENABLED.reason, _NOT_ENABLED.message)
+    def _expire(self, probes: tuple[ProbeResult, ...]) -> None:
+        orders, now = self._orders, time.monotonic()
+        if orders and now - self._heard_at > orders.spec.limits.plan_expiry_seconds:
+            plan = self._expiry.remainder(orders, probes, now)
+            if plan != orders.plan:
+                log.warning("The plan has expired. Restoring the paths that are healthy.")
+                # No longer the operator's, which will send its own again when it is back.
+                self._take(orders.replace(revision="", plan=plan.replace(generation=-1)))
+
+    def _steer(self) -> _Routes:
+        orders = self._orders if self._orders and self._orders.spec.driver is Driver.LINUX else None
+        if not self._steering:
+            return _Routes(orders.plan.empty, flaw=_NOT_ENABLED) if orders else _Routes()
+        followed = False
+        try:
+            if not orders:
+                self._steering.restore()
+                return _Routes()
+            table, followed = self._steering.follow(orders), True
+            check_groups(orders, table)
+            parts_flows = orders.spec.strategy is StrategyName.FLOW
+            return _Routes(followed, traffic_to_peers(orders, table) if parts_flows else ())
+        except RouteError as error:
+            return _Routes(followed, flaw=error.flaw)
 
     def _probe(self) -> None:
         if not (orders := self._orders):

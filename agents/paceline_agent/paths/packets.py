@@ -1,5 +1,6 @@
 """Probes on the wire: a signed header, which comes back with what the far end saw of it."""
 
+import hashlib
 import hmac
 import socket
 import struct
@@ -103,4 +104,6 @@ class ProbeSocket:
         return sent
 
     def _signature(self, header: bytes, address: str) -> bytes:
-        return hmac.digest(self._key, header + address.encode(), "sha256")[:_SIGNATURE_BYTES]
+        # Keyed BLAKE2 is a MAC by design, at a fraction of HMAC's cost for so few bytes.
+        signed = header + address.encode()
+        return hashlib.blake2b(signed, key=self._key, digest_size=_SIGNATURE_BYTES).digest()

@@ -33,8 +33,8 @@ class Steering:
         self._file = StateFile(folder / "groups.json", TypeAdapter(dict[int, _Change]))
         self._changes = self._file.read() or {}
 
-    def follow(self, orders: Orders) -> None:
-        """Returns once the routes are read back to follow the plan; else it changes none."""
+    def follow(self, orders: Orders) -> Table:
+        """The routes, read back to follow the plan. If it raises, it has changed none."""
         table = nexthops.read_table()
         wanted, nodes = self._originals(table), orders.spec.by_name
         for peer in () if orders.plan.empty else orders.partners:
@@ -42,26 +42,7 @@ class Steering:
             original = wanted.get(present.id, present)
             wanted[present.id] = _planned(original, peer, orders, table.devices)
         pinned = {nodes[pin.peer].group for pin in orders.plan.pins if pin.node == orders.node}
-        self._make(wanted, table, pinned)
-
-    def check(self, orders: Orders) -> tuple[BusyBucket, ...]:
-        """Raises for a group that could not be steered. Gives the traffic to the probed peers."""
-        table = nexthops.read_table()
-        others = (node.name for node in orders.spec.nodes if node.name != orders.node)
-        nodes = orders.spec.by_name
-        groups = {name: _checked(nodes[name].group, name, table) for name in others}
-        peers = {groups[peer].id: peer for peer in orders.peers}
-        paths = {path.uplink: path.name for path in orders.spec.paths}
-        for group in groups.values():
-            if not any(table.devices.get(hop) in paths for hop, _ in group.members):
-                raise RouteError("MissingGroup", f"group {group.id} uses none of the uplinks")
-        return tuple(
-            BusyBucket(
-                peer=peers[id_], path=path, position=(index + 0.5) / table.groups[id_].buckets
-            )
-            for id_, index, hop in nexthops.busy_buckets(peers)
-            if (path := paths.get(table.devices.get(hop)))
-        )[:_MOST_BUCKETS_REPORTED]
+        return self._make(wanted, table, pinned)
 
     def restore(self) -> None:
         if self._changes:
@@ -77,7 +58,7 @@ class Steering:
             if (members := tuple(m for m in change.original.members if m[0] in table.devices))
         }
 
-    def _make(self, wanted: Mapping[int, Group], table: Table, pinned: set[int | None]) -> None:
+    def _make(self, wanted: Mapping[int, Group], table: Table, pinned: set[int | None]) -> Table:
         originals = {**table.groups, **self._originals(table)}
         differing = [group for id_, group in wanted.items() if group != table.groups[id_]]
         before = [table.groups[group.id] for group in differing]
@@ -89,7 +70,7 @@ class Steering:
             }
             self._remember(self._changes | under_way)
             try:
-                _write(differing, pinned)
+                table = _write(differing, pinned)
             except RouteError:
                 for group in before:
                     with contextlib.suppress(RouteError):
@@ -98,6 +79,7 @@ class Steering:
         self._remember(
             {id_: _Change(originals[id_], (g,)) for id_, g in wanted.items() if g != originals[id_]}
         )
+        return table
 
     def _remember(self, changes: dict[int, _Change]) -> None:
         if changes != self._changes:
@@ -108,13 +90,34 @@ class Steering:
             self._changes = changes
 
 
-def _write(groups: Sequence[Group], pinned: set[int | None]) -> None:
+def check_groups(orders: Orders, table: Table) -> None:
+    """All that the Fabric names, so that a mistake shows before any job needs them."""
+    uplinks = {path.uplink for path in orders.spec.paths}
+    for node in orders.spec.nodes:
+        if node.name != orders.node:
+            group = _checked(node.group, node.name, table)
+            if not any(table.devices.get(hop) in uplinks for hop, _ in group.members):
+                raise RouteError("MissingGroup", f"group {group.id} uses none of the uplinks")
+
+
+def traffic_to_peers(orders: Orders, table: Table) -> tuple[BusyBucket, ...]:
+    nodes, paths = orders.spec.by_name, {path.uplink: path.name for path in orders.spec.paths}
+    peers = {_checked(nodes[peer].group, peer, table).id: peer for peer in orders.peers}
+    return tuple(
+        BusyBucket(peer=peers[id_], path=path, position=(index + 0.5) / table.groups[id_].buckets)
+        for id_, index, hop in nexthops.busy_buckets(peers)
+        if (path := paths.get(table.devices.get(hop)))
+    )[:_MOST_BUCKETS_REPORTED]
+
+
+def _write(groups: Sequence[Group], pinned: set[int | None]) -> Table:
     nexthops.replace_groups(step for group in groups for step in _steps(group, group.id in pinned))
-    now = nexthops.read_table().groups
-    if any(now.get(group.id) != group for group in groups):
+    table = nexthops.read_table()
+    if any(table.groups.get(group.id) != group for group in groups):
         raise RouteError("RouteError", "the groups do not read back as they were set")
     for group in groups:
         log.info("ip %s", group.command)
+    return table
 
 
 def _planned(original: Group, peer: str, orders: Orders, devices: Mapping[int, str]) -> Group:
