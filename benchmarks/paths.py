@@ -29,6 +29,7 @@ FAULTS: dict[str, Callable[[Site, Spine], None]] = {
 }
 STRATEGIES = "Flow", "Spray"
 _MOST_STEPS, _LEAST_STEPS, _ENOUGH_S = 20, 3, 7.0
+_STEPS_WATCHED_BEFORE = 5
 _PAIRS = [(node, peer) for node in NODES for peer in NODES if node != peer]
 
 
@@ -84,6 +85,8 @@ class Bench:
         self._fabric["spec"]["strategy"] = strategy
         kubectl.apply(self._fabric)
         kubectl("wait", "fabric/lab", "--for=condition=PathsHealthy", "--timeout=60s")
+        for _ in range(_STEPS_WATCHED_BEFORE):
+            self._next_step()
 
         began = time.monotonic()
         FAULTS[fault](site, spine)

@@ -353,7 +353,7 @@ spec:
                     risesAt:
                       format: date-time
                       type: string
-                      description: When its weight will next rise, if it stays so.
+                      description: When its weight will next rise, if it stays as much better as it is.
                     relapses:
                       description: How often it has gone bad again after coming back, each time within
                         an hour.
@@ -413,7 +413,7 @@ spec:
                     risesAt:
                       format: date-time
                       type: string
-                      description: When its weight will next rise, if it stays so.
+                      description: When its weight will next rise, if it stays as much better as it is.
                     relapses:
                       description: How often it has gone bad again after coming back, each time within
                         an hour.
@@ -505,6 +505,33 @@ spec:
                 - trafficMbps
                 type: object
                 description: Large flows that share a healthy link.
+              reroutes:
+                description: Where `Flow` has put the flows, for as long as their paths are drained.
+                items:
+                  properties:
+                    node:
+                      description: The sender.
+                      type: string
+                    peer:
+                      description: The receiver.
+                      type: string
+                    paths:
+                      description: In the order in which they divide the range of the flows' hashes.
+                      items:
+                        type: string
+                      type: array
+                    weights:
+                      description: Each one's part of that range.
+                      items:
+                        type: integer
+                      type: array
+                  required:
+                  - node
+                  - peer
+                  - paths
+                  - weights
+                  type: object
+                type: array
               jobs:
                 description: The jobs that run across it, as `namespace/name`. The plan ends with the
                   last.

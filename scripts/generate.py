@@ -22,6 +22,7 @@ SHOWN_WHOLE = {
     "status.pastFindings",
     "status.pastFaults",
     "status.applied",
+    "status.reroutes",
     "status.collision.pins",
     "spec.proposal.findings",
 }

@@ -7,9 +7,10 @@ import pytest
 
 from paceline.api.paths import Cut, PathPlan
 from paceline.api.policy import Mode
-from paceline.detect.paths.flows import Traffic
+from paceline.detect.paths.flows import Stream, Traffic
 from paceline.policy.fabric.flaws import written_flaw
 from paceline.policy.fabric.tenants import MAX_PEERS, Tenant, probe_peers
+from paceline.remedies.paths.spreading import reroute
 from paceline.wire.paths import BusyBucket, Flaw, PathReport, UplinkLoad
 from simulated_fabric import PATHS, SimulatedFabric, fabric
 
@@ -235,7 +236,29 @@ def test_pins_give_way_to_a_fault():
     lab.flows = [("n0", "n1", 0.2, "a"), ("n0", "n2", 0.7, "a")]
     lab.seconds_until(lambda: lab.routes.pins)
 
-    assert (lab.spoil("b", loss=1).run(4).cuts, lab.routes.pins) == ({("b",): 0}, ())
+    assert lab.spoil("b", loss=1).run(4).cuts == {("b",): 0}
+    assert not any("b" in pin.paths for pin in lab.routes.pins)
+
+
+def test_the_flows_of_a_drained_path_go_where_there_is_room_until_it_comes_back():
+    lab = SimulatedFabric(limits={"holdSeconds": 1})
+    lab.flows = [("n0", "n1", 0.2, "b"), ("n0", "n2", 0.7, "a"), ("n3", "n1", 0.5, "c")]
+    lab.run(7).spoil("b", loss=1).run(4)
+    assert [load.sent_mbps for load in lab.report("n0", ()).loads] == [200, 0, 0, 200]
+    assert len(lab.plans) == 1
+
+    lab.recover().seconds_until(lambda: lab.status.plan.weight("b"))
+    assert lab.status.plan.pins == ()
+
+
+def test_acknowledgements_are_kept_out_of_the_large_flows_queues():
+    ring = [Stream(f"n{n}", f"n{(n + 1) % 4}", 0.5, "a") for n in range(4)]
+    back = [Stream(flow.peer, flow.node, 0.5, "a") for flow in ring]
+
+    pins = reroute(Traffic(tuple(ring), tuple(back), {}, 200), lambda *_: "abc")
+
+    heaviest = {pin.paths[pin.weights.index(max(pin.weights))] for pin in pins}
+    assert ([(pin.node, pin.peer) for pin in pins], heaviest) == ([s[:2] for s in back], {"b"})
 
 
 def test_a_stream_of_acknowledgements_is_no_large_flow():

@@ -117,7 +117,7 @@ class Collision(Concern):
         return any(covers((pin.node, pin.peer), nodes) for pin in self.pins)
 
     def answered_by(self, plan: PathPlan) -> bool:
-        return plan.pins == self.pins
+        return set(self.pins) <= set(plan.pins)
 
 
 class PathHealth(StrEnum):
@@ -154,6 +154,8 @@ class FabricStatus(Model):
     """The last few that ended within the hour."""
     collision: Collision | None = None
     """Large flows that share a healthy link."""
+    reroutes: tuple[Pin, ...] = ()
+    """Where `Flow` has put the flows, for as long as their paths are drained."""
     jobs: tuple[str, ...] = ()
     """The jobs that run across it, as `namespace/name`. The plan ends with the last."""
     plan: PathPlan = PathPlan()

@@ -53,6 +53,7 @@ class Keeper:
             return None
         if node not in fabric.spec.by_name:
             return None
+        plan = fabric.status.plan
         return Orders(
             revision=self._revision,
             node=node,
@@ -60,7 +61,7 @@ class Keeper:
             spec=fabric.spec,
             peers=self._peers.get(node, ()),
             partners=partners(node, self._tenants),
-            plan=fabric.status.plan,
+            plan=plan.replace(pins=tuple(pin for pin in plan.pins if pin.node == node)),
         )
 
     async def reconcile(self, body: Manifest, fabric: Fabric, elders: Sequence[Fabric]) -> bool:

@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 
 from paceline.wire.paths import PathReport
 
-_LARGE_AT = 0.15
+# A large flow has this share of the largest one's rate, and this of a path's.
+_OF_THE_LARGEST, _OF_A_PATH = 0.25, 0.05
 _ROUNDS_OF_FITTING = 20
 
 
@@ -22,7 +23,7 @@ class Link(NamedTuple):
     outbound: bool
 
 
-class LargeFlow(NamedTuple):
+class Stream(NamedTuple):
     node: str
     peer: str
     position: float
@@ -35,7 +36,10 @@ class LargeFlow(NamedTuple):
 
 @dataclass(frozen=True)
 class Traffic:
-    flows: tuple[LargeFlow, ...]
+    flows: tuple[Stream, ...]
+    """The large ones."""
+    acknowledgements: tuple[Stream, ...]
+    """What comes back for them, between nodes with no large flow in that direction."""
     load_mbps: Mapping[Link, float]
     capacity_mbps: float
 
@@ -43,15 +47,16 @@ class Traffic:
     def of(cls, history: Mapping[str, Sequence[PathReport]], capacity_mbps: float) -> Self:
         """From each node's last few reports."""
         loads: defaultdict[Link, float] = defaultdict(float)
-        rates: dict[LargeFlow, float] = {}
+        rates: dict[Stream, float] = {}
         for node, reports in history.items():
             for load in (load for report in reports for load in report.loads):
                 loads[Link(node, load.path, True)] += load.sent_mbps / len(reports)
                 loads[Link(node, load.path, False)] += load.received_mbps / len(reports)
-            seen = Counter(bucket for report in reports for bucket in report.buckets)
-            for bucket in reports[-1].buckets:
-                if 2 * seen[bucket] > len(reports):
-                    rates[LargeFlow(node, bucket.peer, bucket.position, bucket.path)] = 1.0
+            buckets = [bucket for report in reports for bucket in report.buckets]
+            seen = Counter((bucket.peer, bucket.position) for bucket in buckets)
+            for place, path in {(b.peer, b.position): b.path for b in buckets}.items():
+                if 3 * seen[place] > len(reports):
+                    rates[Stream(node, *place, path)] = 1.0
 
         for end in (0, 1) * _ROUNDS_OF_FITTING:
             totals: defaultdict[Link, float] = defaultdict(float)
@@ -59,8 +64,11 @@ class Traffic:
                 totals[flow.links[end]] += rate
             for flow, rate in rates.items():
                 rates[flow] = rate and rate * loads[flow.links[end]] / totals[flow.links[end]]
-        large = (flow for flow, rate in rates.items() if rate >= _LARGE_AT * capacity_mbps > 0)
-        return cls(tuple(sorted(large)), loads, capacity_mbps)
+        least = max(_OF_THE_LARGEST * max(rates.values(), default=0), _OF_A_PATH * capacity_mbps)
+        large = sorted(flow for flow, rate in rates.items() if rate >= least > 0)
+        pairs = {(flow.node, flow.peer) for flow in large}
+        back = (s for s in rates if (s.peer, s.node) in pairs and (s.node, s.peer) not in pairs)
+        return cls(tuple(large), tuple(sorted(back)), loads, capacity_mbps)
 
     @property
     def most_flows_a_node(self) -> int:

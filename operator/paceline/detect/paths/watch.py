@@ -13,7 +13,7 @@ from paceline.telemetry.paths import read_pairs
 from paceline.wire.paths import PathReport
 
 _PRESENT_FOR, _FRESH_FOR = timedelta(seconds=8), timedelta(seconds=2.5)
-_REPORTS_KEPT = 10
+_REPORTS_KEPT, _REPORTS_FOR_TRAFFIC = 10, 6
 # A fault on a whole path reaches the nodes' reports a moment apart, and first looks like a part.
 _WHOLE_LASTS, _PART_LASTS = timedelta(seconds=1), timedelta(seconds=3)
 
@@ -66,7 +66,7 @@ class Watch:
 
     def _traffic(self, latest: Mapping[str, PathReport], found: Survey) -> Traffic | None:
         history = {node: self._history[node][1] for node in latest if latest[node].probes}
-        if not found.paths or any(len(reports) < _REPORTS_KEPT for reports in history.values()):
+        if not found.paths or any(len(r) < _REPORTS_FOR_TRAFFIC for r in history.values()):
             return None
         traffic = Traffic.of(history, median(path.rate_mbps for path in found.paths.values()))
         return traffic if traffic.flows else None

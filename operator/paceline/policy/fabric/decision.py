@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 from paceline.api.fabric import Fabric
 from paceline.api.paths import FabricStatus, PathPlan
 from paceline.detect.paths.watch import Evidence
-from paceline.policy.fabric.collisions import follow_collision
 from paceline.policy.fabric.faults import follow_faults
 from paceline.policy.fabric.health import with_health
+from paceline.policy.fabric.pins import follow_collision, follow_reroutes
 from paceline.policy.fabric.planning import Brake, draft_plan
 from paceline.policy.fabric.tenants import Tenant
 from paceline.wire.paths import Flaw
@@ -49,17 +49,27 @@ def decide(fabric: Fabric, outlook: Outlook) -> Decision:
     jobs = tuple(sorted(tenant.name for tenant in tenants))
     faults, past = follow_faults(fabric, outlook.evidence, tenants, now)
     collision = follow_collision(fabric, outlook.evidence.traffic, faults, jobs, now)
-    draft = draft_plan(fabric, faults, collision, tenants, _brake(fabric.status, outlook))
+    brake = _brake(fabric.status, outlook)
+    draft = draft_plan(fabric, faults, collision, tenants, brake)
 
     rehearsed = None
     if fabric.spec.dry_run:
         rehearsed = draft.plan
         draft = draft_plan(fabric, faults, collision, tenants, Brake(PathPlan(), _DRY_RUN))
+    # Under a brake no new pin may be made, so the traffic is not looked at.
+    traffic = None if brake else outlook.evidence.traffic
+    reroutes = follow_reroutes(fabric, traffic, draft.plan, faults, jobs)
+    pins = tuple({(pin.node, pin.peer): pin for pin in reroutes + draft.plan.pins}.values())
     plan = fabric.status.plan
-    if (draft.plan.cuts, draft.plan.pins) != (plan.cuts, plan.pins):
-        plan = draft.plan.replace(generation=plan.generation + 1, since=now)
+    if (draft.plan.cuts, pins) != (plan.cuts, plan.pins):
+        plan = PathPlan(generation=plan.generation + 1, since=now, cuts=draft.plan.cuts, pins=pins)
     status = fabric.status.replace(
-        faults=draft.faults, past_faults=past, collision=draft.collision, jobs=jobs, plan=plan
+        faults=draft.faults,
+        past_faults=past,
+        collision=draft.collision,
+        reroutes=reroutes,
+        jobs=jobs,
+        plan=plan,
     )
     status = with_health(
         fabric.replace(status=status),
@@ -76,7 +86,7 @@ def _with_rollout(status: FabricStatus, outlook: Outlook) -> FabricStatus:
     plan, now = status.plan, outlook.now
     if status.retry_at and now >= status.retry_at:
         status = status.replace(retry_at=None)
-    goes_further = (plan.pins and plan.pins != status.applied.pins) or any(
+    goes_further = not set(plan.pins) <= set(status.applied.pins) or any(
         cut.weight < status.applied.weight(cut.path, cut.nodes) for cut in plan.cuts
     )
     if outlook.in_force:

@@ -128,5 +128,5 @@ def _in_force(status: FabricStatus) -> str:
         f"{cut.path}{''.join(f' at {node}' for node in cut.nodes)} has {cut.weight}% of its share"
         for cut in plan.cuts
     ]
-    changes += [f"flows from {pin.node} to {pin.peer} are pinned" for pin in plan.pins]
+    changes += ["large flows are pinned"] * bool(plan.pins)
     return f"Plan {plan.generation} is in force: {some_of(changes)}."

@@ -1,4 +1,4 @@
-"""Follows a collision of large flows: found, parted, and then judged by the traffic that flows."""
+"""When `Flow` pins large flows to paths: as it drains a path, and when they collide."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -6,13 +6,35 @@ from functools import partial
 
 from paceline.api.diagnosis import PathTrouble
 from paceline.api.fabric import Fabric, StrategyName
-from paceline.api.paths import Collision, PathFault
+from paceline.api.paths import Collision, PathFault, PathPlan, Pin, covers
 from paceline.detect.paths.flows import Traffic
-from paceline.remedies.paths.spreading import spread
+from paceline.remedies.paths.spreading import reroute, spread
 
 # Longer than the reports that loads are averaged over, so that they are all of one plan.
 _SETTLED = timedelta(seconds=15)
 _FUTILE_REMEMBERED = timedelta(minutes=30)
+_MOST_REROUTES = 512  # the status holds each three times
+
+
+def follow_reroutes(
+    fabric: Fabric,
+    traffic: Traffic | None,
+    plan: PathPlan,
+    faults: Sequence[PathFault],
+    jobs: tuple[str, ...],
+) -> tuple[Pin, ...]:
+    """They are made once for each set of drained paths, and go as one starts to come back."""
+
+    def usable(*nodes: str) -> list[str]:
+        moved = any(covers(cut.nodes, nodes) for cut in plan.cuts)  # and so its jobs have agreed
+        return _healthy_paths(fabric, faults, *nodes) if moved else []
+
+    status = fabric.status
+    if fabric.spec.strategy is not StrategyName.FLOW or any(cut.weight for cut in plan.cuts):
+        return ()
+    if plan.cuts == status.plan.cuts:
+        return status.reroutes if jobs == status.jobs else ()
+    return reroute(traffic, usable)[:_MOST_REROUTES] if traffic else ()
 
 
 def follow_collision(
@@ -22,6 +44,7 @@ def follow_collision(
     jobs: tuple[str, ...],
     now: datetime,
 ) -> Collision | None:
+    """It is found, parted, and then judged by the traffic that flows."""
     status, healthy = fabric.status, partial(_healthy_paths, fabric, faults)
     known = status.collision
     if fabric.spec.strategy is not StrategyName.FLOW or (
