@@ -29,7 +29,9 @@ FAULTS: dict[str, Callable[[Site, Spine], None]] = {
 }
 STRATEGIES = "Flow", "Spray"
 _MOST_STEPS, _LEAST_STEPS, _ENOUGH_S = 20, 3, 7.0
-_STEPS_WATCHED_BEFORE = 5
+_STEPS_WATCHED_BEFORE = 30  # some ten seconds, in which the agents learn where the flows are
+_LEAST_COST = 0.1  # a share of a smaller loss than this is mostly noise
+_WORSE = {"lost_time_recovered": min, "over_best_manual": max, "seconds_to_repair": max}
 _PAIRS = [(node, peer) for node in NODES for peer in NODES if node != peer]
 
 
@@ -50,11 +52,13 @@ class Trial:
     def figures(self, strategy: str) -> dict[str, float]:
         repair = self.repairs[strategy]
         lost_ms = self.ecmp_ms - self.healthy_ms
-        return {
-            "lost_time_recovered": (self.ecmp_ms - repair.step_ms) / lost_ms,
+        figures = {
             "over_best_manual": repair.step_ms / self.manual_ms,
             "seconds_to_repair": repair.seconds,
         }
+        if lost_ms >= _LEAST_COST * self.healthy_ms:
+            figures["lost_time_recovered"] = (self.ecmp_ms - repair.step_ms) / lost_ms
+        return figures
 
 
 class Bench:
@@ -157,8 +161,11 @@ def main() -> None:
 
 def _in_words(trial: Trial) -> str:
     times = {"healthy": trial.healthy_ms, "ECMP": trial.ecmp_ms, "by hand": trial.manual_ms}
-    times |= {name: repair.step_ms for name, repair in trial.repairs.items()}
-    return ", ".join(f"{name} {ms:.0f} ms" for name, ms in times.items())
+    words = [f"{name} {ms:.0f} ms" for name, ms in times.items()]
+    words += [
+        f"{name} {r.step_ms:.0f} ms in {r.seconds:.1f} s" for name, r in trial.repairs.items()
+    ]
+    return ", ".join(words)
 
 
 def _report(trials: dict[tuple[str, int], Trial]) -> None:
@@ -177,11 +184,12 @@ def _report(trials: dict[tuple[str, int], Trial]) -> None:
         for strategy in STRATEGIES:
             each = [trial.figures(strategy) for trial in own]
             worst = {
-                name: (min if name == "lost_time_recovered" else max)(f[name] for f in each)
-                for name in each[0]
+                name: worse(values)
+                for name, worse in _WORSE.items()
+                if (values := [one[name] for one in each if name in one])
             }
             times = [trial.repairs[strategy].step_ms for trial in own]
-            add(fault, strategy, times, *(f"{value:.2f}" for value in worst.values()))
+            add(fault, strategy, times, *(f"{worst[n]:.2f}" if n in worst else "" for n in _WORSE))
             prefix = "" if (fault, strategy) == ("slow", "Flow") else f"{fault}_{strategy.lower()}_"
             figures |= {prefix + name: value for name, value in worst.items()}
     publish("paths", figures, "The worst of the placements; compute is paced", rows)
