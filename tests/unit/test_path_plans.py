@@ -121,6 +121,13 @@ def test_a_links_own_queue_is_no_fault():
     assert lab.spoil("b", "n0", rtt_ms=30, loss=0.1).run(8).faults == []
 
 
+def test_heavy_loss_with_no_queue_is_a_fault_however_busy_the_link():
+    lab = SimulatedFabric()
+    lab.flows = [(f"n{n}", f"n{(n + 1) % 4}", 0.5, "b") for n in range(4)]
+
+    assert lab.spoil("b", loss=0.2).run(5).faults == [("b", (), "Lossy")]
+
+
 def test_a_silent_agent_neither_makes_a_fault_nor_ends_one():
     lab = SimulatedFabric(limits={"holdSeconds": 1}).spoil("b", "n1", mbps=20).run(6)
     lab.silent = {"n1"}

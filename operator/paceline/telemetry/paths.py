@@ -10,6 +10,8 @@ from paceline.wire.paths import PathReport, ProbeResult
 
 # A link that carries this share of what trains get through it makes its own delay and loss.
 _LOADED = 0.75
+# But load drops more than a few packets only from a queue that never empties.
+_LOSS_IN_BURSTS, _STANDING_QUEUE_MS = 0.05, 1.0
 
 Pair = tuple[str, str]
 """Two nodes, in order of name."""
@@ -92,9 +94,13 @@ def _both_ways(results: Collection[ProbeResult], load_mbps: float) -> Reading:
         rate_mbps=min(map(median_low, trains), default=0.0),
         least_mbps=min(map(min, trains), default=0.0),
     )
-    if not reading.dead and load_mbps >= _LOADED * reading.least_mbps > 0:
-        return replace(reading, lost=0, least_rtt_ms=0.0)
-    return reading
+    loaded = not reading.dead and load_mbps >= _LOADED * reading.least_mbps > 0
+    return _without_own_queue(reading) if loaded else reading
+
+
+def _without_own_queue(reading: Reading) -> Reading:
+    by_load = reading.loss < _LOSS_IN_BURSTS or reading.least_rtt_ms >= _STANDING_QUEUE_MS
+    return replace(reading, lost=0 if by_load else reading.lost, least_rtt_ms=0.0)
 
 
 def _most(readings: Sequence[Reading]) -> Reading:
