@@ -78,6 +78,29 @@ def test_a_slow_a_lossy_and_a_dead_spine_are_each_named_avoided_and_restored(
     job.assert_never_interrupted()
 
 
+def test_an_agent_whose_way_to_the_operator_is_the_dead_spine_finds_another(
+    job, site, fault, kubectl
+):
+    fabric, node, peers = watched_fabric(kubectl), NODES[0], NODES[1:]
+    # Wherever the operator runs, nearly every hash of one agent or another now takes spine-1.
+    one_sided = "group 1,256/2/3/4 type resilient idle_timer 0"
+    pairs = [(node, peer) for peer in peers] + [(peers[0], node)]
+    for sender, receiver in pairs:
+        site.ip(sender.name, f"nexthop replace id {receiver.path_group} {one_sided}")
+    try:
+        fault("spine", 1, "--dead")
+        fabric.wait_for_cut("spine-1")
+
+        assert fabric.status.rollbacks == 0
+        job.wait_for_steps(3)
+        job.assert_never_interrupted()
+    finally:
+        fault("spine", 1, "--loss=0")
+        kubectl("delete", "fabric", fabric.name)
+        for sender, receiver in pairs:
+            routes.lay_out(site, sender, receiver, SPINES)
+
+
 def test_marks_alone_move_traffic_under_spray_and_not_under_flow(job, site, fault, kubectl):
     fault("spine", 2, "--marks=40")
     fabric = watched_fabric(kubectl)

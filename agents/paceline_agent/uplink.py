@@ -2,11 +2,12 @@
 
 import logging
 import socket
-import ssl
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 
-import httpx
+import urllib3
+from urllib3.exceptions import HTTPError
 
 from paceline.api.orders import Reply
 from paceline.telemetry.codec import encode_report
@@ -16,14 +17,13 @@ from paceline_agent import metrics
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = httpx.Timeout(5.0, connect=0.9)
-_GIVE_UP_UNACKNOWLEDGED = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000
+_TIMEOUT = urllib3.Timeout(connect=2.0, read=5.0)
 
 
 class Uplink:
     def __init__(self, operator_url: str, ca_file: Path, token_file: Path) -> None:
         self._url, self._ca_file, self._token_file = operator_url, ca_file, token_file
-        self._client: httpx.Client | None = None
+        self._pool: urllib3.PoolManager | None = None
         self._last_problem: str | None = None
         self._failures = 0
 
@@ -31,20 +31,20 @@ class Uplink:
         """None unless the operator took it. An outage is logged once, not every second.
 
         The way to the operator may itself hash onto a dead path, every time. So after a failure,
-        the source addresses in `detours` take turns with the usual one, for another hash.
+        the interfaces in `detours` take turns with the usual route.
         """
         reply, problem = None, ""
         try:
-            source = (None, *detours)[self._failures % (1 + len(detours))]
-            self._client = self._client or self._connect(source)
-            reply = Reply.model_validate_json(self._post(self._client, report))
+            interface = (None, *detours)[self._failures % (1 + len(detours))]
+            self._pool = self._pool or self._open(interface)
+            reply = Reply.model_validate_json(self._post(self._pool, report))
             self._failures = 0
-        except (httpx.HTTPError, OSError, ValueError) as error:
-            problem = str(error) or type(error).__name__
+        except (HTTPError, OSError, ValueError) as error:
+            problem = str(error.__cause__ or error) or type(error).__name__
             self._failures += 1
-            if self._client:
-                self._client.close()
-            self._client = None  # the next one reads the CA again, in case it was replaced
+            if self._pool:
+                self._pool.clear()
+            self._pool = None  # the next one reads the CA again, in case it was replaced
 
         if problem and problem != self._last_problem:
             log.warning("Cannot report to %s, and will keep trying: %s", self._url, problem)
@@ -54,25 +54,23 @@ class Uplink:
         metrics.REPORTS.labels("failed" if problem else "delivered").inc()
         return reply
 
-    def _connect(self, source: str | None) -> httpx.Client:
-        return httpx.Client(
-            base_url=self._url,
-            transport=httpx.HTTPTransport(
-                verify=ssl.create_default_context(cafile=self._ca_file),
-                socket_options=[_GIVE_UP_UNACKNOWLEDGED],
-                local_address=source,
-            ),
-            timeout=_TIMEOUT,
-            trust_env=False,  # the token must not pass through a proxy
+    def _open(self, interface: str | None) -> urllib3.PoolManager:
+        """Not httpx, which sets a socket's options only once it has connected."""
+        options: list[tuple[int, int, int | bytes]] = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
+        if interface:
+            options.append((socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode()))
+        return urllib3.PoolManager(
+            ca_certs=str(self._ca_file), socket_options=options, timeout=_TIMEOUT, retries=False
         )
 
-    def _post(self, client: httpx.Client, report: Report) -> bytes:
+    def _post(self, pool: urllib3.PoolManager, report: Report) -> bytes:
         token = self._token_file.read_text().strip()  # the kubelet rotates it
-        response = client.post(
-            REPORT_ROUTE,
-            content=encode_report(report),
+        response = pool.request(
+            "POST",
+            self._url.rstrip("/") + REPORT_ROUTE,
+            body=encode_report(report),
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
         )
-        if not response.is_success:
-            raise httpx.HTTPError(f"{response.status_code}, {response.text[:200]}")
-        return response.content
+        if response.status != HTTPStatus.OK:
+            raise HTTPError(f"{response.status}, {response.data[:200].decode(errors='replace')}")
+        return response.data

@@ -1,6 +1,7 @@
 """The agent's uplink against the operator's endpoint, over real TLS on the loopback."""
 
 import asyncio
+import socket
 import ssl
 import threading
 from types import SimpleNamespace
@@ -57,6 +58,26 @@ def test_a_report_arrives_under_its_tokens_node_once_the_token_is_good(operator)
     operator.token.write_text("good")
     assert operator.uplink.send(REPORT)
     assert operator.received == [("node-1", REPORT)]
+
+
+def test_after_a_failure_each_detour_is_tried_in_turn(operator):
+    operator.token.write_text("expired")
+    assert not operator.uplink.send(REPORT)
+    operator.token.write_text("good")
+
+    replies = [operator.uplink.send(REPORT, ["absent", "lo"]) for _ in range(3)]
+
+    assert replies == [None, Reply(), Reply()]
+
+
+def test_an_operator_that_is_away_is_logged_once_with_the_cause(operator, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"https://127.0.0.1:{closed.getsockname()[1]}"
+        uplink = Uplink(url, operator.ca, operator.token)
+
+        assert [uplink.send(REPORT) for _ in range(3)] == [None] * 3
+    assert caplog.text.count("Connection refused") == 1
 
 
 def test_nothing_is_sent_to_an_unknown_certificate_and_that_is_logged_once(operator, caplog):

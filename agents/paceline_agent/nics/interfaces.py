@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import socket
-from collections.abc import Container
 from pathlib import Path
 
 from paceline.telemetry.counters import Port
@@ -44,14 +42,6 @@ def interfaces() -> list[Port]:
             )
             ports.append(port)
     return ports[:MAX_INTERFACES]
-
-
-def addresses_of(names: Container[str | None]) -> list[str]:
-    from pyroute2 import IPRoute
-
-    with IPRoute() as netlink:
-        found = netlink.get_addr(family=socket.AF_INET)
-        return [entry.get("address") for entry in found if entry.get("label") in names]
 
 
 def _rate_gbps(interface: str) -> float | None:

@@ -11,7 +11,6 @@ from pydantic import TypeAdapter
 from paceline.api.fabric import Driver, StrategyName
 from paceline.api.orders import Orders, Reply
 from paceline.wire.paths import BusyBucket, Flaw, PathReport, ProbeResult
-from paceline_agent.nics.interfaces import addresses_of
 from paceline_agent.paths.expiry import Expiry
 from paceline_agent.paths.loads import LoadMeter
 from paceline_agent.paths.nexthops import RouteError
@@ -41,7 +40,7 @@ class Member:
         self._meter, self._expiry = LoadMeter(), Expiry()
         self._flaw: Flaw | None = None
         self.detours: list[str] = []
-        """While some uplink is dead, the addresses of those that are not."""
+        """While some uplink is dead, those that are not."""
 
     def hear(self, reply: Reply) -> None:
         self._heard_at = time.monotonic()
@@ -134,5 +133,5 @@ class Member:
 
 def _detours(orders: Orders, probes: tuple[ProbeResult, ...]) -> list[str]:
     dead = {result.path for result in probes if result.dead}
-    alive = {path.uplink for path in orders.spec.paths if path.name not in dead}
-    return addresses_of(alive) if dead else []
+    alive = [path.uplink for path in orders.spec.paths if path.uplink and path.name not in dead]
+    return alive if dead else []
