@@ -94,16 +94,6 @@ def test_every_query_runs_and_a_fault_shows_in_all_panels_and_an_alert(
 
     fault("delay", *nodes[2:], "60ms")
     job.wait_for_status(health="Mitigated")
-    fault("throttle", nodes[1], 0.1)
-
-    for expression in panels:
-        wait_until(f"{expression} has data", lambda e=expression: query(e), period_s=1)
-    for expression in alerts:
-        query(expression)
-        for selector in re.findall(
-            r"paceline_\w+(?:\{.*?\})?", expression.replace("Hang", "Network")
-        ):
-            assert query(selector), f"{selector} matches nothing"
     fault("slow-stage", nodes[0], 2)
     wait_until("an alert is raised", lambda: query('ALERTS{namespace!=""}'), period_s=1)
     raised = query("ALERTS")
@@ -112,3 +102,14 @@ def test_every_query_runs_and_a_fault_shows_in_all_panels_and_an_alert(
         ("PacelineFabricNotReady", None),
     }
     assert len(query("up == 1")) == 5
+
+    # Last, since the probes fill so thin a link, and the job may then fall silent.
+    fault("throttle", nodes[1], 0.1)
+    for expression in panels:
+        wait_until(f"{expression} has data", lambda e=expression: query(e), period_s=1)
+    for expression in alerts:
+        query(expression)
+        for selector in re.findall(
+            r"paceline_\w+(?:\{.*?\})?", expression.replace("Hang", "Network")
+        ):
+            assert query(selector), f"{selector} matches nothing"
