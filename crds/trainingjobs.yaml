@@ -192,6 +192,7 @@ spec:
                 enum: &id004
                 - ReplanPipeline
                 - ReweightPaths
+                - InNetworkReduction
                 type: string
                 description: The remedy in force.
               findings:

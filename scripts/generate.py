@@ -13,6 +13,7 @@ from paceline.api.crd import crd_yaml, schema
 from paceline.controller import metrics as operator_metrics
 from paceline.intake import server
 from paceline_agent import metrics as agent_metrics
+from paceline_agent.aggregator import metrics as aggregator_metrics
 
 ROOT = Path(__file__).parents[1]
 UNDESCRIBED = {"apiVersion", "kind", "metadata"}
@@ -40,7 +41,12 @@ def generated_files() -> Iterator[tuple[Path, str]]:
 def metrics_page() -> Iterator[str]:
     yield "# Metrics\n"
     yield "`make generate` writes this page from the code. See also [monitoring](monitoring.md)."
-    for part, modules in ("Operator", (operator_metrics, server)), ("Agent", (agent_metrics,)):
+    parts = {
+        "Operator": [operator_metrics, server],
+        "Agent": [agent_metrics],
+        "Aggregator": [aggregator_metrics],
+    }
+    for part, modules in parts.items():
         yield f"\n## {part}\n"
         yield "| Name | Type | Labels | Meaning |\n|---|---|---|---|"
         for metric in (value for module in modules for value in vars(module).values()):

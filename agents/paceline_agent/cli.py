@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from prometheus_client import start_http_server
 
+from paceline_agent.aggregator.command import aggregate
 from paceline_agent.collector import Collector
 from paceline_agent.nics.command import nics
 from paceline_agent.nics.watch import PortWatch
@@ -17,6 +18,7 @@ from paceline_agent.uplink import Uplink
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(nics)
+app.command()(aggregate)
 
 
 @app.callback()

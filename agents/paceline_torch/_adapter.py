@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -28,13 +26,6 @@ def misfit(stage: Any) -> str | None:
     if getattr(stage.submod, "static_graph", False):
         return "DDP with static_graph=True is not supported"
     return None
-
-
-def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    """How long the user allows for a transfer."""
-    backend: Any = group._get_backend(device)
-    timeout: timedelta = backend.options._timeout
-    return timeout
 
 
 class HookedSchedule(Schedule1F1B):

@@ -10,21 +10,24 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from paceline.pipeline import PlanError, validate
-from paceline.wire.channels import ATTEMPT_ENV, JOB_UID_ENV
+from paceline.pipeline import PlanError
+from paceline.wire.channels import ATTEMPT_ENV, DIRECTIVE_FILE_ENV, JOB_UID_ENV
 from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
 from paceline.wire.records import MAX_TEXT_LENGTH, Refusal
+from paceline_torch._adapter_c10d import new_own_group
 from paceline_torch._background import Background
-from paceline_torch._layout import Layout
 
 LAG_STEPS = 2
 """A round has this long to finish, which keeps it off the critical path even on a slow link."""
+# A round must outlast any pause between steps. Waiting for its outcome has the user's time-out.
+_ROUND_TIMEOUT = timedelta(days=1)
 
 Prepared = TypeVar("Prepared")
 
@@ -51,7 +54,7 @@ class DirectiveFile:
 class Judge:
     """One rank's checks. All ranks make them, since each has its own environment and version."""
 
-    layout: Layout
+    check_content: Callable[[Directive], None]
     generation: int = 0
     job_uid: str | None = field(default_factory=lambda: os.environ.get(JOB_UID_ENV))
     attempt: str | None = field(default_factory=lambda: os.environ.get(ATTEMPT_ENV))
@@ -65,26 +68,27 @@ class Judge:
             raise DirectiveError(
                 f"stale: generation {directive.generation} is not after {self.generation}"
             )
-        if directive.pipeline_order is not None:
-            validate(self.layout.shape, directive.pipeline_order)
-        if unknown := set(directive.delegated_links) - self.layout.senders:
-            raise DirectiveError(f"malformed: rank {min(unknown)} has no link to a later stage")
+        self.check_content(directive)
 
 
 class Agreement(Generic[Prepared]):
     def __init__(
         self,
-        group: dist.ProcessGroup,
-        news: Callable[[], bytes],
-        judge: Judge,
-        prepare: Callable[[Directive], Prepared],
+        check: Callable[[Directive], None],
+        prepare: Callable[[dist.ProcessGroup, Directive], Prepared | Refusal],
     ) -> None:
-        """`prepare` ends the round of an accepted directive, and may use the group too."""
-        rounds = _Rounds(group, news, judge)
+        """A collective call.
+
+        Args:
+            check: Raises DirectiveError or PlanError, to object.
+            prepare: Ends the round of an accepted directive, and may use the round's group.
+        """
+        group, file = new_own_group(_ROUND_TIMEOUT), os.environ.get(DIRECTIVE_FILE_ENV)
+        rounds = _Rounds(group, DirectiveFile(Path(file)).news if file else bytes, Judge(check))
 
         def run_round() -> Prepared | Refusal | None:
             outcome = rounds.run()
-            return prepare(outcome) if isinstance(outcome, Directive) else outcome
+            return prepare(group, outcome) if isinstance(outcome, Directive) else outcome
 
         self._run_round = run_round
         self._pending: deque[Future[Prepared | Refusal | None]] = deque()
@@ -116,7 +120,7 @@ class _Rounds:
     judge: Judge
 
     def run(self) -> Directive | Refusal | None:
-        text = self._share(self.news() if self.group.rank() == 0 else b"")
+        text = _share(self.group, self.news() if self.group.rank() == 0 else b"")
         if not text:
             return None
         directive, objection = None, ""
@@ -126,28 +130,31 @@ class _Rounds:
         except (DirectiveError, PlanError) as error:
             objection = str(error)
 
-        objection = self._share(self._first_objection(objection.encode())).decode(errors="ignore")
+        objection = first_objection(self.group, objection)
         if objection or directive is None:
             return Refusal(reason=objection, remediation=directive.remediation if directive else "")
         self.judge.generation = directive.generation
         return directive
 
-    def _share(self, data: bytes) -> bytes:
-        """Rank 0's bytes, on every rank."""
-        size = torch.tensor([len(data)], dtype=torch.int64, device="cpu")
-        self.group.broadcast(size, 0).wait()
-        if not size:
-            return b""
-        payload = _padded(data, int(size))
-        self.group.broadcast(payload, 0).wait()
-        return bytes(payload.tolist())
 
-    def _first_objection(self, own: bytes) -> bytes:
-        """On rank 0, the objection of the lowest rank that has one."""
-        voters = self.group.size() if self.group.rank() == 0 else 0
-        votes = [_padded(b"", MAX_TEXT_LENGTH) for _ in range(voters)]
-        self.group.gather(votes, _padded(own, MAX_TEXT_LENGTH), 0).wait()
-        return next((bytes(vote.tolist()).rstrip(b"\0") for vote in votes if vote.any()), b"")
+def first_objection(group: dist.ProcessGroup, own: str) -> str:
+    """On every rank, the objection of the lowest rank that has one."""
+    voters = group.size() if group.rank() == 0 else 0
+    votes = [_padded(b"", MAX_TEXT_LENGTH) for _ in range(voters)]
+    group.gather(votes, _padded(own.encode(), MAX_TEXT_LENGTH), 0).wait()
+    first = next((bytes(vote.tolist()).rstrip(b"\0") for vote in votes if vote.any()), b"")
+    return _share(group, first).decode(errors="ignore")
+
+
+def _share(group: dist.ProcessGroup, data: bytes) -> bytes:
+    """Rank 0's bytes, on every rank."""
+    size = torch.tensor([len(data)], dtype=torch.int64, device="cpu")
+    group.broadcast(size, 0).wait()
+    if not size:
+        return b""
+    payload = _padded(data, int(size))
+    group.broadcast(payload, 0).wait()
+    return bytes(payload.tolist())
 
 
 def swap(group: dist.ProcessGroup, peer: int, data: bytes, size: int) -> bytes:

@@ -18,7 +18,13 @@ _next_run = run_names()
 
 
 class Heart:
+    _current: "Heart | None" = None
+    """A process has one count of steps. A new heart starts it afresh."""
+
     def __init__(self) -> None:
+        if Heart._current:
+            Heart._current.stop()
+        Heart._current = self
         self._rank, self._world_size = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         )
@@ -31,9 +37,10 @@ class Heart:
         atexit.register(self.stop)
 
     def step_done(self, step_ms: float | None, sync_ms: float | None) -> None:
-        self._steps_done += 1
-        self._stepped_at = time.monotonic()
-        self._send(step_ms=step_ms, sync_ms=sync_ms)
+        if not self._stopped.is_set():
+            self._steps_done += 1
+            self._stepped_at = time.monotonic()
+            self._send(step_ms=step_ms, sync_ms=sync_ms)
 
     def stop(self) -> None:
         """A rank that has left while another saves the model is not frozen."""

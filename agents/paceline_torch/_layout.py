@@ -1,6 +1,5 @@
 """Finds out how the job's ranks form pipelines, and whether those can be re-planned."""
 
-import contextlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +13,7 @@ from paceline.pipeline import Problem
 from paceline.wire.channels import DIRECTIVE_FILE_ENV
 from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES
 from paceline_torch import _adapter
+from paceline_torch._adapter_c10d import from_every_rank, timeout_of
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
@@ -66,10 +66,7 @@ def survey(stage: PipelineStage, microbatches: int, max_activations: int) -> Lay
         misfit=_adapter.misfit(stage) or _misfit(stage, group, device, microbatches),
         directed=bool(os.environ.get(DIRECTIVE_FILE_ENV)),
     )
-    everyone = [own] * dist.get_world_size()
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        dist.all_gather_object(everyone, own)
-
+    everyone = from_every_rank(own, device)
     if reason := next((facts.misfit for facts in everyone if facts.misfit), None):
         raise CannotReplan(reason)
     if any(facts.shape != own.shape for facts in everyone):
@@ -85,7 +82,7 @@ def survey(stage: PipelineStage, microbatches: int, max_activations: int) -> Lay
         stage=stage.stage_index,
         group=group,
         device=device,
-        timeout=_adapter.timeout_of(group, device),
+        timeout=timeout_of(group, device),
         directed=everyone[0].directed,
     )
 

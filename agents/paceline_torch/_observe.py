@@ -39,7 +39,6 @@ def observe(optimizer: torch.optim.Optimizer) -> None:
 
 class _Observer:
     current: "_Observer | None" = None
-    """A process has one count of steps. Observing again starts it afresh."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         if _Observer.current:
@@ -65,7 +64,6 @@ class _Observer:
     def stop(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._heart.stop()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, _: torch.Tensor) -> None:

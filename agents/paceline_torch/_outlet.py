@@ -43,3 +43,6 @@ def run_names() -> Callable[[], str]:
     """A name for each fresh count of steps, the same on all ranks."""
     numbers = itertools.count()
     return lambda: f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(numbers)}"
+
+
+next_run_of_steps = run_names()

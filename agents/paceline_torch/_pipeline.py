@@ -2,21 +2,17 @@
 
 import itertools
 import logging
-import os
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
-from paceline.pipeline import Order, pairings, plan
-from paceline.wire.channels import DIRECTIVE_FILE_ENV
-from paceline.wire.directive import Directive
+from paceline.pipeline import Order, pairings, plan, validate
+from paceline.wire.directive import Directive, DirectiveError
 from paceline.wire.records import DirectiveState, Refusal
 from paceline_torch import _adapter
-from paceline_torch._agreement import Agreement, DirectiveFile, Judge
+from paceline_torch._agreement import Agreement
 from paceline_torch._executor import Side, execute
 from paceline_torch._layout import BACKENDS, Layout
 from paceline_torch._link import Carrier, Link
@@ -30,8 +26,6 @@ log = logging.getLogger("paceline")
 _PAIRED_BACKENDS = {"nccl"}
 # Equal operations and instant links are an easy problem, and every rank solves it at start-up.
 _OWN_PLAN_EFFORT = 0.25
-# A round must outlast any pause between steps. Waiting for its outcome has the user's time-out.
-_AGREEMENT_TIMEOUT = timedelta(days=1)
 # Far from any tag that the user's code is likely to use. All ranks draw from it in step.
 _tags = itertools.count(0x7ACE_0000)
 
@@ -63,11 +57,8 @@ class ReplannablePipeline:
 
         self._agreement = None
         if layout.directed:
-            control = dist.new_group(backend="gloo", timeout=_AGREEMENT_TIMEOUT)
-            file = os.environ.get(DIRECTIVE_FILE_ENV)
-            news = DirectiveFile(Path(file)).news if file else bytes
-            prepare = partial(_prepare, layout, self._links, self._own_order, control)
-            self._agreement = Agreement(control, news, Judge(layout), prepare)
+            prepare = partial(_prepare, layout, self._links, self._own_order)
+            self._agreement = Agreement(partial(_check, layout), prepare)
 
     def connect(self) -> None:
         """Open the direct transports afresh. All ranks must do so before the same step."""
@@ -120,6 +111,15 @@ def _course(layout: Layout, links: list[Link], order: Order) -> _Course:
         for link in links
     }
     return _Course(0, order, due, {})
+
+
+def _check(layout: Layout, directive: Directive) -> None:
+    if directive.reduction:
+        raise DirectiveError("unfit: a pipeline's gradients cannot be summed in the network")
+    if directive.pipeline_order is not None:
+        validate(layout.shape, directive.pipeline_order)
+    if unknown := set(directive.delegated_links) - layout.senders:
+        raise DirectiveError(f"malformed: rank {min(unknown)} has no link to a later stage")
 
 
 def _prepare(

@@ -19,11 +19,9 @@ from paceline.wire.records import (
 from paceline_torch._executor import Trace, Traffic
 from paceline_torch._layout import Layout
 from paceline_torch._marks import Mark
-from paceline_torch._outlet import Outlet, run_names
+from paceline_torch._outlet import Outlet, next_run_of_steps
 
 _MAX_STEPS_AHEAD = 16
-
-_next_run = run_names()
 
 
 class StageTrace(NamedTuple):
@@ -44,7 +42,7 @@ class StepTrace(NamedTuple):
 
 class Reporter:
     def __init__(self, rank: int, world_size: int, cannot_replan: str) -> None:
-        self._outlet, self._run = Outlet(rank, STEPS_SUFFIX), _next_run()
+        self._outlet, self._run = Outlet(rank, STEPS_SUFFIX), next_run_of_steps()
         self._rank, self._world_size, self._cannot_replan = rank, world_size, cannot_replan
         self._unread = deque[StepTrace](maxlen=_MAX_STEPS_AHEAD)
 

@@ -39,6 +39,22 @@ drivers:
     # A Secret with the bearer token as `token`, and ca.crt unless a public CA signed the server.
     secret: paceline-webhook
 
+# For in-network reduction. A job uses an aggregator only if a Fabric names it.
+aggregator:
+  # Pods named RELEASE-aggregator-0 and so on, each on a node of its own.
+  replicas: 0
+  # The most jobs that a pod serves at one time.
+  jobs: 16
+  # A node's messages in flight, of 64 KiB each. They should cover a round trip.
+  window: 8
+  # A Secret with `key`, which signs the jobs' tickets. When empty, the chart makes one and keeps it
+  # across upgrades. An aggregator outside the cluster needs a copy.
+  existingSecret: ""
+  resources:
+    requests: {cpu: 500m, memory: 192Mi}
+  nodeSelector: {}
+  tolerations: []
+
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, valid for SERVICE.NAMESPACE.svc, where SERVICE is
   # the operator's Service. When empty, the chart makes one and keeps it across upgrades.
@@ -63,4 +79,6 @@ defaultPolicy:
     replanPipeline:
       mode: Auto
     reweightPaths:
+      mode: Auto
+    inNetworkReduction:
       mode: Auto

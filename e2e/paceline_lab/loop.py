@@ -35,9 +35,15 @@ class Loop:
         self.job = self.job.replace(status=outcome.status)
         self.remediations = list(outcome.all_remediations)
         latest = window.steps[-1] if window else None
-        if directive := next_directive(self.job, self.remediations, self.published, latest):
+        if directive := next_directive(
+            self.job, self.remediations, self.published, latest, _no_ticket
+        ):
             self.published = directive.encode()
         return self.remediations != before
+
+
+def _no_ticket(_job: TrainingJob, _seats: int) -> str:
+    return ""
 
 
 class FolderLoop(Loop):

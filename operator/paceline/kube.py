@@ -70,8 +70,9 @@ class Kube:
     async def close(self) -> None:
         await self._client.close()
 
-    async def list_all(self, kind: Kind, label_selector: str) -> Manifest:
-        return await self._request("GET", kind.path(), query={"labelSelector": label_selector})
+    async def list_all(self, kind: Kind, label_selector: str, namespace: str = "") -> Manifest:
+        query = {"labelSelector": label_selector}
+        return await self._request("GET", kind.path(namespace), query=query)
 
     async def names(self, kind: Kind) -> set[str]:
         listing = await self._request("GET", kind.path(), accept=_ONLY_METADATA)

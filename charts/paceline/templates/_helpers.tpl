@@ -10,6 +10,10 @@
 {{ .Values.tls.existingSecret | default (printf "%s-tls" (include "paceline.name" .)) }}
 {{- end }}
 
+{{- define "paceline.aggregatorSecret" -}}
+{{ .Values.aggregator.existingSecret | default (printf "%s-aggregator" (include "paceline.name" .)) }}
+{{- end }}
+
 {{- define "paceline.selector" -}}
 app.kubernetes.io/name: paceline
 app.kubernetes.io/instance: {{ .Release.Name }}
@@ -39,6 +43,10 @@ serviceAccountName: {{ include "paceline.operator" . }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.operator.nodeSelector }}
 tolerations: {{ toJson .Values.operator.tolerations }}
+{{ include "paceline.nonRoot" . }}
+{{- end }}
+
+{{- define "paceline.nonRoot" -}}
 securityContext:
   runAsNonRoot: true
   runAsUser: 65532

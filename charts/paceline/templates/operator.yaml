@@ -28,6 +28,7 @@ spec:
             - --tls-cert=/etc/paceline/tls.crt
             - --tls-key=/etc/paceline/tls.key
             - --agent-account={{ .Release.Namespace }}:{{ include "paceline.agent" . }}
+            - --aggregator-key=/etc/paceline-aggregator/key
             {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
             - --{{ $name }}-credentials=/etc/paceline-{{ $name }}
             {{- end }}{{ end }}
@@ -58,6 +59,7 @@ spec:
           volumeMounts:
             - {name: tls, mountPath: /etc/paceline, readOnly: true}
             - {name: scratch, mountPath: /scratch}
+            - {name: aggregator, mountPath: /etc/paceline-aggregator, readOnly: true}
             {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
             - {name: {{ $name }}, mountPath: /etc/paceline-{{ $name }}, readOnly: true}
             {{- end }}{{ end }}
@@ -66,6 +68,8 @@ spec:
         - name: tls
           secret: {secretName: {{ include "paceline.tlsSecret" . | quote }}}
         # Optional, so that a missing one is a Fabric's condition and does not stop the operator.
+        - name: aggregator
+          secret: {secretName: {{ include "paceline.aggregatorSecret" . | quote }}, optional: true}
         {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
         - name: {{ $name }}
           secret: {secretName: {{ $driver.secret | quote }}, optional: true}

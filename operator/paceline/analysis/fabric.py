@@ -7,6 +7,7 @@ from rich.text import Text
 
 from paceline.api.fabric import Fabric
 from paceline.api.paths import FULL_WEIGHT, Concern, PathFault, PathHealth
+from paceline.api.reduction import AggregatorStatus
 
 _HEALTH_STYLE = {
     PathHealth.HEALTHY: "green",
@@ -20,12 +21,14 @@ _CONDITION_STYLE = {"True": "", "False": "yellow", "Unknown": "dim"}
 
 def print_fabric(fabric: Fabric, console: Console) -> None:
     spec, status = fabric.spec, fabric.status
-    about = f"{len(spec.nodes)} nodes, {spec.driver} driver, {spec.strategy} strategy"
+    about = f"{len(spec.nodes)} nodes"
+    about += f", {spec.driver} driver, {spec.strategy} strategy" if spec.driver else ", no paths"
     console.print(Text.assemble((f"Fabric {fabric.metadata.name}", "bold"), f": {about}"))
     if not status.conditions:
         console.print("The operator has not looked at it yet.\n")
         return
-    console.print(_paths(fabric))
+    if spec.paths:
+        console.print(_paths(fabric))
 
     lines = Table.grid(padding=(0, 2))
     lines.add_column(style="bold")
@@ -36,7 +39,10 @@ def print_fabric(fabric: Fabric, console: Console) -> None:
         lines.add_row(concern.trouble, Text(_concern(concern)))
     for command in status.dry_run:
         lines.add_row("Would do", Text(command))
-    lines.add_row("Jobs", Text(", ".join(status.jobs) or "none"))
+    for aggregator in status.aggregators:
+        lines.add_row("Aggregator", _aggregator(aggregator))
+    if spec.paths:
+        lines.add_row("Jobs", Text(", ".join(status.jobs) or "none"))
     console.print(lines)
     console.print()
 
@@ -61,6 +67,13 @@ def _paths(fabric: Fabric) -> Table:
             *("" if value is None else form.format(value) for value, form in figures),
         )
     return table
+
+
+def _aggregator(state: AggregatorStatus) -> Text:
+    if state.problem:
+        return Text(f"{state.name} cannot be used: {state.problem}.", "yellow")
+    where = state.address if not state.node else f"{state.address} on {state.node}"
+    return Text(f"{state.name} at {where}, used by {', '.join(state.jobs) or 'no job'}.")
 
 
 def _concern(concern: Concern) -> str:

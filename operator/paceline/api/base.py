@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 GROUP = "paceline.dev"
@@ -16,6 +16,7 @@ JOB_UID_LABEL = f"{GROUP}/job-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 
 Manifest = dict[str, Any]
+Address = Annotated[str, WithJsonSchema({"type": "string", "format": "ipv4", "maxLength": 15})]
 
 
 class Model(BaseModel):

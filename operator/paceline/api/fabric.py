@@ -1,19 +1,18 @@
-"""Fabric: the paths between nodes, and what the administrator allows Paceline to do with them."""
+"""Fabric: the network between nodes, and what the administrator allows Paceline to do with it."""
 
 from enum import StrEnum
-from typing import Annotated
 
-from pydantic import ConfigDict, Field, WithJsonSchema
+from pydantic import ConfigDict, Field
 
-from paceline.api.base import GROUP, Column, Model, Resource, immutable, rule, validated_by
+from paceline.api.base import GROUP, Address, Column, Model, Resource, immutable, rule, validated_by
 from paceline.api.paths import FabricStatus
+from paceline.api.reduction import Aggregator
 
 RESTORE_FINALIZER = f"{GROUP}/restore-paths"
 RELEASE_ANNOTATION = f"{GROUP}/released-until"
 
 MAX_PATHS = 16
-
-_Address = Annotated[str, WithJsonSchema({"type": "string", "format": "ipv4", "maxLength": 15})]
+MAX_AGGREGATORS = 32
 
 
 class Driver(StrEnum):
@@ -52,9 +51,9 @@ class Path(Model):
 class Node(Model):
     name: str = Field(min_length=1, max_length=253)
     """The Kubernetes node."""
-    addresses: tuple[_Address, ...] = Field(min_length=1, max_length=MAX_PATHS)
+    addresses: tuple[Address, ...] = Field(default=(), max_length=MAX_PATHS)
     """Where it is probed: one address that every uplink reaches, or one for each path, in order,
-    that is routed over that path alone."""
+    that is routed over that path alone. A Fabric with no paths needs none."""
     group: int | None = Field(default=None, ge=1, le=2**32 - 1)
     """The next-hop group through which the other nodes reach it. The `linux` driver needs it."""
     leaf: str | None = Field(default=None, max_length=63)
@@ -97,22 +96,31 @@ class FabricSpec(Model):
     model_config = ConfigDict(
         json_schema_extra=validated_by(
             rule(
-                "self.driver != 'linux' || self.paths.all(p, has(p.uplink))",
+                "has(self.driver) ? self.paths.size() >= 2 : self.paths.size() == 0",
+                "a driver needs two paths or more, and paths need a driver",
+                ".paths",
+            ),
+            rule(
+                "has(self.driver) || self.aggregators.size() > 0 || self.collnet",
+                "needs a driver and paths, or aggregators, or collnet",
+            ),
+            rule(
+                "self.?driver.orValue('') != 'linux' || self.paths.all(p, has(p.uplink))",
                 "the linux driver needs an uplink for every path",
                 ".paths",
             ),
             rule(
-                "self.driver != 'frr' || self.paths.all(p, has(p.frr))",
+                "self.?driver.orValue('') != 'frr' || self.paths.all(p, has(p.frr))",
                 "the frr driver needs a switch (frr) for every path",
                 ".paths",
             ),
             rule(
-                "(self.driver == 'webhook') == has(self.webhook)",
+                "(self.?driver.orValue('') == 'webhook') == has(self.webhook)",
                 "must be given for the webhook driver, and for no other",
                 ".webhook",
             ),
             rule(
-                "self.limits.minPaths <= self.paths.size()",
+                "!has(self.driver) || self.limits.minPaths <= self.paths.size()",
                 "cannot exceed the number of paths",
                 ".limits.minPaths",
             ),
@@ -123,14 +131,14 @@ class FabricSpec(Model):
         )
     )
 
-    driver: Driver
+    driver: Driver | None = None
     """What moves traffic: the nodes' next-hop groups, BGP on the spines, or a controller."""
     strategy: StrategyName = StrategyName.FLOW
     """`Flow` for a few large flows. `Spray` for many, or for per-packet spraying."""
     dry_run: bool = False
     """Probe and plan, and show in `status.dryRun` what would be done."""
-    paths: tuple[Path, ...] = Field(min_length=2, max_length=MAX_PATHS)
-    """The equal ways from any node to any other, such as spines."""
+    paths: tuple[Path, ...] = Field(default=(), max_length=MAX_PATHS)
+    """The equal ways from any node to any other, such as spines. None, or at least two."""
     nodes: tuple[Node, ...] = Field(min_length=2, max_length=2048)
     """A node may be in one Fabric."""
     probes: Probes = Probes()
@@ -139,6 +147,10 @@ class FabricSpec(Model):
     """What no plan may overstep."""
     webhook: Webhook | None = None
     """For the `webhook` driver."""
+    aggregators: tuple[Aggregator, ...] = Field(default=(), max_length=MAX_AGGREGATORS)
+    """Where jobs on these nodes may have their gradients summed."""
+    collnet: bool = False
+    """Whether the switches can sum, through SHARP. Untested on that hardware."""
 
     @property
     def path_names(self) -> tuple[str, ...]:
@@ -150,7 +162,7 @@ class FabricSpec(Model):
 
 
 class Fabric(Resource):
-    """The paths between nodes, their health, and the one plan for them that all jobs share."""
+    """The paths between nodes, the one plan for them that all jobs share, and the aggregators."""
 
     plural = "fabrics"
     short_name = "fab"

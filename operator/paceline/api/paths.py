@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from paceline.api.base import Condition, Model
 from paceline.api.diagnosis import Finding, FindingKind, PathTrouble
+from paceline.api.reduction import AggregatorStatus
 
 FULL_WEIGHT = 100
 
@@ -168,8 +169,10 @@ class FabricStatus(Model):
     """After a rollback, when the next plan may be tried."""
     dry_run: tuple[str, ...] = ()
     """What the driver would do, under `spec.dryRun`."""
+    aggregators: tuple[AggregatorStatus, ...] = ()
+    """Each aggregator's place and users."""
     conditions: tuple[Condition, ...] = ()
-    """`Ready`, `PathsHealthy` and `Applied`."""
+    """`Ready`; with paths, also `PathsHealthy` and `Applied`."""
 
     @property
     def concerns(self) -> tuple[Concern, ...]:

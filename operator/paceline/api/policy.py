@@ -16,6 +16,7 @@ _PERCENTAGE = r"^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$"
 class RemedyName(StrEnum):
     REPLAN_PIPELINE = "ReplanPipeline"
     REWEIGHT_PATHS = "ReweightPaths"
+    IN_NETWORK_REDUCTION = "InNetworkReduction"
 
 
 class Mode(StrEnum):
@@ -46,6 +47,8 @@ class Remedies(Model):
     """Reorder the pipeline's operations to hide a slow link."""
     reweight_paths: RemedyPolicy = RemedyPolicy()
     """Move traffic off a Fabric's bad path. The strictest mode among the jobs moved decides."""
+    in_network_reduction: RemedyPolicy = RemedyPolicy()
+    """Sum a DDP job's gradients in a Fabric's aggregators or switches."""
 
     def mode(self, remedy: RemedyName) -> Mode:
         policy: RemedyPolicy = getattr(self, remedy.name.lower())
@@ -89,6 +92,7 @@ class StragglerPolicy(Resource):
         Column("Steps", ".spec.persistence.steps", "integer"),
         Column("ReplanPipeline", ".spec.remedies.replanPipeline.mode"),
         Column("ReweightPaths", ".spec.remedies.reweightPaths.mode"),
+        Column("InNetworkReduction", ".spec.remedies.inNetworkReduction.mode"),
     )
 
     spec: StragglerPolicySpec = StragglerPolicySpec()

@@ -6,8 +6,9 @@ from enum import StrEnum
 from pydantic import ConfigDict
 
 from paceline.api.base import Column, Model, Resource, immutable, validated_by
-from paceline.api.diagnosis import Finding
+from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.policy import RemedyName
+from paceline.api.reduction import ReductionPlan
 
 JUST_PLANNED = "Planned"
 
@@ -55,8 +56,15 @@ class Proposal(Model):
     """The step time expected with it. `ReweightPaths` goes by probes, and gives neither."""
     pipeline: PipelinePlan | None = None
     """The plan, for `ReplanPipeline`."""
+    reduction: ReductionPlan | None = None
+    """The plan, for `InNetworkReduction`."""
     fabric: str | None = None
-    """The Fabric that holds the plan, for `ReweightPaths`."""
+    """The Fabric that holds the plan of `ReweightPaths`, or the aggregators."""
+
+    def answers(self, finding: Finding) -> bool:
+        if self.reduction:  # it lightens every link, also one that is found slow later
+            return finding.kind is FindingKind.NETWORK and not finding.path
+        return any(finding.identity == own.identity for own in self.findings)
 
 
 class RemediationSpec(Model):
@@ -85,7 +93,7 @@ class Result(Model):
     step_ms: int
     """The step time measured with the remedy."""
     without_remedy_ms: int
-    """What the old setting would have given over the same steps; an estimate."""
+    """What the old setting would give now: a trial of the ring, or else an estimate."""
 
 
 class RemediationStatus(Model):

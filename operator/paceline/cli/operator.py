@@ -26,6 +26,9 @@ def operator(
     webhook_credentials: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Enables the webhook driver, likewise.")
     ] = None,
+    aggregator_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The key that it shares with aggregators.")
+    ] = None,
 ) -> None:
     """Run the operator until stopped. The chart runs this, as one replica."""
     # Imported here because the Kubernetes client takes a second to load.
@@ -34,6 +37,7 @@ def operator(
 
     from kubernetes.aio.config import ConfigException
 
+    from paceline.controller.aggregators import Aggregators
     from paceline.controller.drivers import DriverSettings
     from paceline.controller.main import run_operator
     from paceline.kube import ApiError
@@ -54,6 +58,7 @@ def operator(
                 drivers=DriverSettings(
                     frr_credentials, tuple(frr_allow or ()), webhook_credentials
                 ),
+                aggregators=Aggregators(aggregator_key, agent_account.partition(":")[0]),
                 agent_user=f"system:serviceaccount:{agent_account}",
                 report_port=report_port,
                 metrics_port=metrics_port,

@@ -9,6 +9,7 @@ from paceline.api.base import API_VERSION, JOB_UID_LABEL, Manifest, Notice, Reso
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
+from paceline.api.remediation import Remediation
 from paceline.controller import metrics
 from paceline.controller.cache import Cache
 from paceline.kube import ApiError, Kind, Kube
@@ -55,6 +56,9 @@ class Cluster:
 
     def training_jobs(self) -> list[TrainingJob]:
         return self._models(kube.TRAINING_JOBS, TrainingJob)
+
+    def remediations(self) -> list[Remediation]:
+        return self._models(kube.REMEDIATIONS, Remediation)
 
     def _models(self, kind: Kind, model: type[R]) -> list[R]:
         """By age. Each version of an object is parsed once."""

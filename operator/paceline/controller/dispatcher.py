@@ -11,6 +11,7 @@ from paceline import kube
 from paceline.api.base import Manifest
 from paceline.api.orders import Reply
 from paceline.controller import metrics
+from paceline.controller.aggregators import Aggregators
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.controller.fabrics import Fabrics
@@ -26,8 +27,8 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 15.0
 
 
 class Worker:
-    def __init__(self, cluster: Cluster, uid: str) -> None:
-        self.reconciler = Reconciler(cluster)
+    def __init__(self, cluster: Cluster, reconciler: Reconciler, uid: str) -> None:
+        self.reconciler = reconciler
         self.due = asyncio.Event()
         self.task = asyncio.create_task(self._run(cluster, uid))
 
@@ -54,8 +55,8 @@ class Worker:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, fabrics: Fabrics) -> None:
-        self._cluster, self._fabrics = cluster, fabrics
+    def __init__(self, cluster: Cluster, fabrics: Fabrics, aggregators: Aggregators) -> None:
+        self._cluster, self._fabrics, self._aggregators = cluster, fabrics, aggregators
         self._workers: dict[str, Worker] = {}
 
     async def resync(self) -> None:
@@ -107,7 +108,8 @@ class Dispatcher:
         if worker := self._workers.get(uid):
             worker.due.set()
         elif self._cluster[kube.TRAINING_JOBS].get(uid):
-            worker = self._workers[uid] = Worker(self._cluster, uid)
+            reconciler = Reconciler(self._cluster, self._aggregators)
+            worker = self._workers[uid] = Worker(self._cluster, reconciler, uid)
             worker.task.add_done_callback(lambda _: self._workers.pop(uid))
 
 

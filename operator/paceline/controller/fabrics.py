@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 from paceline import kube
 from paceline.api.orders import Reply
 from paceline.controller import metrics
 from paceline.controller.cluster import Cluster
-from paceline.controller.drivers import DriverSettings
 from paceline.controller.keeper import Keeper
 from paceline.kube import ApiError
 from paceline.wire.paths import PathReport
@@ -21,8 +21,8 @@ _REST_OVER_WORK, _LONGEST_REST_S = 3, 3.0
 
 
 class Fabrics:
-    def __init__(self, cluster: Cluster, drivers: DriverSettings, secret: bytes) -> None:
-        self._cluster, self._drivers, self._secret = cluster, drivers, secret
+    def __init__(self, cluster: Cluster, new_keeper: Callable[[], Keeper]) -> None:
+        self._cluster, self._new_keeper = cluster, new_keeper
         self._keepers: dict[str, Keeper] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._owners: dict[str, str] = {}
@@ -36,7 +36,7 @@ class Fabrics:
             for node in fabric.spec.nodes
         }
         for uid in {fabric.metadata.uid for fabric in fabrics} - self._keepers.keys():
-            self._keepers[uid] = Keeper(self._cluster, self._drivers, self._secret)
+            self._keepers[uid] = self._new_keeper()
             task = asyncio.create_task(self._keep(uid))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)

@@ -16,13 +16,14 @@ from paceline.api.fabric import RELEASE_ANNOTATION, RESTORE_FINALIZER, Fabric
 from paceline.api.orders import Orders
 from paceline.api.paths import FabricStatus
 from paceline.controller import metrics
+from paceline.controller.aggregators import Aggregators
 from paceline.controller.cluster import Cluster
 from paceline.controller.drivers import DriverSettings
 from paceline.controller.tenancy import tenants_of
 from paceline.detect.paths.watch import Watch
 from paceline.policy.fabric.decision import Outlook, decide
 from paceline.policy.fabric.flaws import some_of, written_flaw
-from paceline.policy.fabric.health import fabric_notices
+from paceline.policy.fabric.health import fabric_notices, with_readiness
 from paceline.policy.fabric.tenants import Tenant, partners, probe_peers
 from paceline.remedies.paths import STRATEGIES
 from paceline.wire.paths import Flaw, PathReport
@@ -32,7 +33,10 @@ _AGENTS_ANSWER_IN = timedelta(seconds=10)
 
 
 class Keeper:
-    def __init__(self, cluster: Cluster, drivers: DriverSettings, secret: bytes) -> None:
+    def __init__(
+        self, cluster: Cluster, drivers: DriverSettings, aggregators: Aggregators, secret: bytes
+    ) -> None:
+        self._aggregators = aggregators
         self._cluster, self._drivers, self._secret = cluster, drivers, secret
         self._watch, self._started = Watch(), datetime.now(UTC)
         self._rollout: tuple[int, Rollout] | None = None
@@ -76,10 +80,17 @@ class Keeper:
             return True
 
         mistake = written_flaw(fabric.spec, elders)
-        if not mistake or not fabric.status.restored:
-            self._brief(fabric, mistake)
-        progress = await self._drive(fabric, mistake)
-        status = await self._decide(fabric, progress)
+        if fabric.spec.paths:
+            if not mistake or not fabric.status.restored:
+                self._brief(fabric, mistake)
+            status = await self._decide(fabric, await self._drive(fabric, mistake))
+        else:
+            flaw, now = mistake or await self._unknown(fabric), datetime.now(UTC)
+            status = with_readiness(fabric.status, flaw, now.replace(microsecond=0))
+        if not mistake:
+            status = status.replace(
+                aggregators=await self._aggregators.survey(self._cluster, fabric)
+            )
         metrics.show_fabric(fabric.replace(status=status))
         if status == fabric.status:
             return False

@@ -11,10 +11,12 @@ import kopf
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from paceline.controller.aggregators import Aggregators
 from paceline.controller.cluster import WATCHED, Cluster
 from paceline.controller.dispatcher import Dispatcher
 from paceline.controller.drivers import DriverSettings
 from paceline.controller.fabrics import Fabrics
+from paceline.controller.keeper import Keeper
 from paceline.intake.auth import NodeAuthenticator
 from paceline.intake.server import report_app
 from paceline.kube import ApiError, Kind, Kube
@@ -29,6 +31,7 @@ async def run_operator(
     tls: ssl.SSLContext,
     secret: bytes,
     drivers: DriverSettings,
+    aggregators: Aggregators,
     agent_user: str,
     report_port: int,
     metrics_port: int,
@@ -40,7 +43,8 @@ async def run_operator(
         api = await Kube.connect()
         stack.push_async_callback(api.close)
         cluster = Cluster(api)
-        dispatcher = Dispatcher(cluster, Fabrics(cluster, drivers, secret))
+        fabrics = Fabrics(cluster, lambda: Keeper(cluster, drivers, aggregators, secret))
+        dispatcher = Dispatcher(cluster, fabrics, aggregators)
         stack.push_async_callback(dispatcher.stop)
 
         # Nothing is decided before everything is listed: a remedy that is not yet known would

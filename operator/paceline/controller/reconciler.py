@@ -11,6 +11,7 @@ from paceline.api.base import ATTEMPT_LABEL, Manifest, with_condition
 from paceline.api.job import TrainingJob, TrainingJobStatus
 from paceline.api.remediation import Remediation
 from paceline.controller import metrics, render
+from paceline.controller.aggregators import Aggregators
 from paceline.controller.attempts import pods_of_attempt, run_attempt
 from paceline.controller.cluster import Cluster
 from paceline.controller.step_time import with_step_time
@@ -26,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Reconciler:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, aggregators: Aggregators) -> None:
+        self._cluster, self._aggregators = cluster, aggregators
         self._attempt = 0
         self._history, self._gang = History(), GangHistory()
         self._step_time_shown: datetime | None = None
@@ -118,7 +119,8 @@ class Reconciler:
                 continue
             published = annotations.get(DIRECTIVE_ANNOTATION, "")
             latest = window.steps[-1] if window else None
-            if directive := next_directive(job, remediations, published, latest):
+            ticket = self._aggregators.ticket
+            if directive := next_directive(job, remediations, published, latest, ticket):
                 await self._cluster.annotate(
                     kube.PODS, pod, DIRECTIVE_ANNOTATION, directive.encode()
                 )

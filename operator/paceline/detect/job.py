@@ -33,6 +33,9 @@ def diagnose_job(
         diagnosis = diagnose_pipeline(window, status.baseline, known, policy, now)
     elif gang and not was_a_pipeline:
         diagnosis = diagnose_gang(gang, diagnosis, policy, now)
+        if status.baseline and window and window.steps[-1].directive.generation:
+            # A remedy's pace is not the job's own, which would look slow when it is withdrawn.
+            diagnosis = replace(diagnosis, baseline=status.baseline)
 
     if hang := gang and find_hang(gang, known_hang, policy, now):
         return replace(diagnosis, findings=(hang, *diagnosis.findings), heard=True, step_ms=None)

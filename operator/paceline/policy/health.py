@@ -19,8 +19,8 @@ class Verdict:
 _NO_TELEMETRY = Verdict(
     Health.UNKNOWN,
     "NoTelemetry",
-    "No recent step has been heard from every rank. That takes NCCL Inspector, observe() or "
-    "AdaptiveSchedule in the job, and an agent on each of its nodes.",
+    "No recent step has been heard from every rank. That takes NCCL Inspector or "
+    "paceline_torch in the job, and an agent on each of its nodes.",
 )
 NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
 _PLACE_UNKNOWN = Verdict(
@@ -43,18 +43,15 @@ def judge(
     if not diagnosis.judged and not findings:
         return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
 
-    answered = {
-        finding.identity
-        for remediation in remediations
-        if remediation.phase is RemediationPhase.ACTIVE
-        for finding in remediation.spec.proposal.findings
-    }
-    if unanswered := [f for f in findings if f.identity not in answered]:
+    active = [r.spec.proposal for r in remediations if r.phase is RemediationPhase.ACTIVE]
+    if unanswered := [f for f in findings if not any(each.answers(f) for each in active)]:
         worst = max(unanswered, key=lambda f: (bool(f.path), f.cost_ms or 0))
         return Verdict(Health.DEGRADED, finding_reason(worst), describe(worst))
     if findings:
         places = " and ".join(finding.place for finding in findings)
-        return Verdict(Health.MITIGATED, "Mitigated", f"A verified remedy is hiding {places}.")
+        return Verdict(
+            Health.MITIGATED, "Mitigated", f"A verified remedy answers the fault on {places}."
+        )
 
     already = any(condition.reason == _PLACE_UNKNOWN.reason for condition in before)
     if diagnosis.slow_at_times if already else diagnosis.slow_throughout:

@@ -2,10 +2,12 @@
 
 from paceline.api.policy import RemedyName
 from paceline.remedies.base import Remedy
+from paceline.remedies.in_network_reduction import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
 from paceline.remedies.reweight_paths import ReweightPaths
 
 REMEDIES: dict[RemedyName, Remedy] = {
     RemedyName.REPLAN_PIPELINE: ReplanPipeline(),
     RemedyName.REWEIGHT_PATHS: ReweightPaths(),
+    RemedyName.IN_NETWORK_REDUCTION: InNetworkReduction(),
 }

@@ -33,6 +33,8 @@ class ReweightPaths:
         if not (placement := situation.placement):
             return "no Fabric names two of the job's nodes"
         fabric, ready = placement.fabric, placement.fabric.status.condition("Ready")
+        if not fabric.spec.paths:
+            return f"Fabric {fabric.metadata.name} has no paths"
         if ready and ready.status != "True":
             return f"Fabric {fabric.metadata.name} is not ready ({ready.reason})"
         return immovable(placement)

@@ -16,6 +16,7 @@ from paceline.api.remediation import RemediationPhase as Phase
 from paceline.remedies.base import CAUSE_GONE, LEAST_GAIN, Declined, Move, Situation
 from paceline.telemetry.steps import Step
 
+SWITCH_REQUEST = "Asked all ranks to switch at one step."
 VERIFICATION_STEPS = 5
 # A busy kubelet may take a minute to project an annotation, and the ranks a few steps to agree.
 _APPLY_TIME, _APPLY_STEPS = timedelta(minutes=2), 10
@@ -23,7 +24,7 @@ _REMEMBERED, _REMEMBERED_STEPS = timedelta(minutes=10), 200
 
 
 class StepwiseRemedy(ABC):
-    request = "Asked all ranks to switch at one step."
+    request = SWITCH_REQUEST
 
     @abstractmethod
     def propose(
@@ -96,7 +97,9 @@ class StepwiseRemedy(ABC):
         ):
             message = "Withdrawn, since the fault is no longer the one that it was made for."
             return Move(Phase.WITHDRAWN, "CauseChanged", message)
-        return self._observe(remediation, situation) if phase is Phase.APPLYING else None
+        if phase is Phase.APPLYING:
+            return await_switch(remediation, situation, self.observed(proposal, recent[-1]))
+        return None
 
     def _comparable(self, steps: Sequence[Step], history: Sequence[Remediation]) -> bool:
         """A proposal is judged against the job as it runs unaided, or under a verified remedy."""
@@ -108,23 +111,6 @@ class StepwiseRemedy(ABC):
 
     def _tried_on_this_cause(self, proposal: Proposal, situation: Situation) -> bool:
         return _still_found(proposal, situation) and self.same_cause(proposal, situation.steps[-1])
-
-    def _observe(self, remediation: Remediation, situation: Situation) -> Move | None:
-        latest = situation.steps[-1]
-        if self.observed(remediation.spec.proposal, latest):
-            step = latest.directive.since_step
-            message = f"All ranks switched at step {step}, with no restart."
-            return Move(Phase.VERIFYING, "Observed", message, applied_at_step=step)
-
-        refusal = latest.directive.refusal
-        if refusal and refusal.remediation == remediation.metadata.name:
-            return Move(Phase.FAILED, "Refused", f"The ranks refused it ({refusal.reason}).")
-        patience = max(_APPLY_TIME, _APPLY_STEPS * timedelta(milliseconds=latest.duration_ms))
-        if remediation.time_in_phase(situation.now) > patience and (
-            len(situation.steps) >= _APPLY_STEPS
-        ):
-            return Move(Phase.FAILED, "NeverObserved", "Telemetry never showed it in force.")
-        return None
 
     def _verify(self, proposal: Proposal, steps: Sequence[Step]) -> Move | None:
         # The step of the switch overlaps the old plan's last one, so it is left out.
@@ -138,16 +124,31 @@ class StepwiseRemedy(ABC):
         if sum(not self.same_cause(proposal, step) for step in trial) > 1:
             message = "The fault changed during verification, so the gain cannot be told."
             return Move(Phase.INCONCLUSIVE, "CauseChanged", message)
-        if len(trial) < VERIFICATION_STEPS:
-            return None
+        return verdict(self.measure(proposal, trial)) if len(trial) == VERIFICATION_STEPS else None
 
-        result = self.measure(proposal, trial)
-        times = (
-            f"a step takes {result.step_ms} ms, against {result.without_remedy_ms} ms without it"
-        )
-        if result.step_ms <= result.without_remedy_ms * (1 - LEAST_GAIN / 2):
-            return Move(Phase.ACTIVE, "Verified", f"It helps: {times}.", result=result)
-        return Move(Phase.REVERTED, "NoGain", f"No gain: {times}.", result=result)
+
+def await_switch(remediation: Remediation, situation: Situation, observed: bool) -> Move | None:
+    """`observed` is whether the latest step shows the proposal in force."""
+    latest = situation.steps[-1]
+    if observed:
+        step = latest.directive.since_step
+        message = f"All ranks switched at step {step}, with no restart."
+        return Move(Phase.VERIFYING, "Observed", message, applied_at_step=step)
+
+    refusal = latest.directive.refusal
+    if refusal and refusal.remediation == remediation.metadata.name:
+        return Move(Phase.FAILED, "Refused", f"The ranks refused it ({refusal.reason}).")
+    patience = max(_APPLY_TIME, _APPLY_STEPS * timedelta(milliseconds=latest.duration_ms))
+    if remediation.time_in_phase(situation.now) > patience and len(situation.steps) >= _APPLY_STEPS:
+        return Move(Phase.FAILED, "NeverObserved", "Telemetry never showed it in force.")
+    return None
+
+
+def verdict(result: Result) -> Move:
+    times = f"a step takes {result.step_ms} ms, against {result.without_remedy_ms} ms without it"
+    if result.step_ms <= result.without_remedy_ms * (1 - LEAST_GAIN / 2):
+        return Move(Phase.ACTIVE, "Verified", f"It helps: {times}.", result=result)
+    return Move(Phase.REVERTED, "NoGain", f"No gain: {times}.", result=result)
 
 
 def _still_found(proposal: Proposal, situation: Situation) -> bool:

@@ -59,7 +59,7 @@ class History:
 
         self._partial = {n: partial for n, partial in self._partial.items() if n > record.step}
         step = join(list(ranks.values()))
-        if self._steps and _pipeline_shape(step) != _pipeline_shape(self._steps[-1]):
+        if self._steps and _layout(step) != _layout(self._steps[-1]):
             self._steps.clear()
         self._steps.append(step)
         self._last_heard = now
@@ -94,6 +94,7 @@ def typical_timings(steps: Sequence[Step]) -> Problem:
     return combined(typical_replicas(steps), max)
 
 
-def _pipeline_shape(step: Step) -> object:
+def _layout(step: Step) -> object:
     pipeline = step.pipeline
-    return pipeline and (pipeline.own_order, [replica.ranks for replica in pipeline.replicas])
+    stages = pipeline and (pipeline.own_order, [replica.ranks for replica in pipeline.replicas])
+    return stages, bool(step.reduction)

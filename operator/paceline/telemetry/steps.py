@@ -9,7 +9,14 @@ from statistics import median
 
 from paceline.pipeline import Gaps, Order, Problem, validate
 from paceline.telemetry.links import link_timing
-from paceline.wire.records import Delegation, DirectiveState, StageRecord, StepRecord
+from paceline.wire.records import (
+    Delegation,
+    DirectiveState,
+    ReductionMode,
+    ReductionRecord,
+    StageRecord,
+    StepRecord,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +60,18 @@ class PipelineStep:
 @dataclass(frozen=True, kw_only=True)
 class Step:
     number: int
+    ranks: int
     duration_ms: float
     directive: DirectiveState
     pipeline: PipelineStep | None
     cannot_replan: str
     """Why there is no pipeline."""
+    reduction: ReductionRecord | None
+    """As the rank that waited least saw it. The others also waited for that one."""
+
+    @property
+    def reduction_mode(self) -> ReductionMode:
+        return self.reduction.mode if self.reduction else "ring"
 
     @property
     def directed_order(self) -> Order | None:
@@ -65,8 +79,10 @@ class Step:
         pipeline = self.pipeline
         return pipeline.order if pipeline and pipeline.order != pipeline.own_order else None
 
-    def follows(self, order: Order | None, delegated_links: Sequence[int]) -> bool:
-        return self.directed_order == order and (
+    def follows(
+        self, order: Order | None, delegated_links: Sequence[int], reduction: ReductionMode = "ring"
+    ) -> bool:
+        return (self.directed_order, self.reduction_mode) == (order, reduction) and (
             self.pipeline is None or self.pipeline.delegates(delegated_links)
         )
 
@@ -79,10 +95,12 @@ def join(records: Sequence[StepRecord]) -> Step:
     stages = {record.rank: record.stage for record in records if record.stage}
     return Step(
         number=first.step,
+        ranks=len(records),
         duration_ms=median(record.step_ms for record in records),
         directive=first.directive,
         pipeline=_join_replicas(stages) if len(stages) == len(records) else None,
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
+        reduction=_join_reductions([r.reduction for r in records]),
     )
 
 
@@ -100,6 +118,18 @@ def combined(problems: Sequence[Problem], pick: Callable[[Iterable[float]], floa
         weight_ms=picked(problem.weight_ms for problem in problems),
         link_delay_ms=picked(problem.link_delay_ms for problem in problems),
         link_gap_ms=tuple(Gaps(*picked(gaps)) for gaps in gaps_by_link),
+    )
+
+
+def _join_reductions(each: Sequence[ReductionRecord | None]) -> ReductionRecord | None:
+    if len({record and (record.mode, record.trial, record.lost) for record in each}) > 1:
+        raise ValueError("the ranks disagree on how their gradients were summed")
+    if not (records := list(filter(None, each))):
+        return None
+    return replace(
+        min(records, key=lambda record: record.exposed_ms),
+        latency_ms=min(filter(None, (record.latency_ms for record in records)), default=None),
+        why_lost=next(filter(None, (record.why_lost for record in records)), ""),
     )
 
 

@@ -1,19 +1,50 @@
 """Operator to process: the complete desired state of one attempt of one job."""
 
+import contextlib
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, Self, TypeVar
+from ipaddress import IPv4Address
+from typing import Any, Literal, Self, TypeVar
 
 from paceline.wire.records import MAX_COUNT, MAX_TEXT_LENGTH
 
 VERSION = 1
 MAX_DIRECTIVE_BYTES = 128 * 1024
+MAX_AGGREGATORS = 32
+MAX_SEATS = 256
+MAX_SHARE = 100
+
+STEPS_BEFORE_TRIAL = 6
+_TRIAL_STEPS = 2
 
 T = TypeVar("T")
 
 
 class DirectiveError(ValueError):
     """A directive that must not be followed. The message says why."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    port: int
+    share: int = 1
+    """Its part of the messages, against the others'."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction:
+    mode: Literal["aggregator", "collnet"]
+    aggregators: tuple[Endpoint, ...] = ()
+    ticket: str = ""
+    stall_ms: int = 5000
+    """How long the aggregators may keep a bucket waiting for its next sum."""
+    trial_every: int = 30
+    """Two steps in this many run on the ring, to show what it would give now. 0 for none."""
+
+    def tries_ring(self, steps_since_switch: int) -> bool:
+        due = steps_since_switch - STEPS_BEFORE_TRIAL
+        return self.trial_every > 0 and due >= 0 and due % self.trial_every < _TRIAL_STEPS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +57,8 @@ class Directive:
     """Each stage's operations. None returns the job to its own plan."""
     delegated_links: tuple[int, ...] = ()
     """The global ranks whose links to the next stage go through host memory and CPU threads."""
+    reduction: Reduction | None = None
+    """Where gradients are summed. None returns the job to the ring."""
     remediation: str = ""
     """Who asks. A refusal repeats it."""
 
@@ -61,8 +94,37 @@ class Directive:
             generation=_field(fields, "generation", int),
             pipeline_order=order,
             delegated_links=links,
+            reduction=_reduction(_field(fields, "reduction", dict))
+            if fields.get("reduction") is not None
+            else None,
             remediation=_field(fields, "remediation", str) if "remediation" in fields else "",
         )
+
+
+def _reduction(fields: dict[str, Any]) -> Reduction:
+    mode, aggregators = fields.get("mode"), _field(fields, "aggregators", list)
+    if mode not in ("aggregator", "collnet"):
+        raise DirectiveError("malformed: mode must be aggregator or collnet")
+    if mode == "aggregator" and not 1 <= len(aggregators) <= MAX_AGGREGATORS:
+        raise DirectiveError(f"malformed: there must be from 1 to {MAX_AGGREGATORS} aggregators")
+    return Reduction(
+        mode=mode,
+        aggregators=tuple(map(_endpoint, aggregators)),
+        ticket=_field(fields, "ticket", str),
+        stall_ms=_field(fields, "stall_ms", int),
+        trial_every=_field(fields, "trial_every", int),
+    )
+
+
+def _endpoint(fields: object) -> Endpoint:
+    match fields:
+        case {"address": str(address), "port": int(port), "share": int(share)} if (
+            0 < port < 2**16 and 0 < share <= MAX_SHARE
+        ):
+            # No names: a resolver that hangs would hold up the job.
+            with contextlib.suppress(ValueError):
+                return Endpoint(str(IPv4Address(address)), port, share)
+    raise DirectiveError("malformed: an aggregator needs an IPv4 address, a port and a share")
 
 
 def _field(fields: dict[str, Any], name: str, kind: type[T]) -> T:

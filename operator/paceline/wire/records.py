@@ -13,12 +13,15 @@ MAX_TEXT_LENGTH = 256
 MAX_STAGES = 64
 MAX_MICROBATCHES = 512
 MAX_LINK_SAMPLES = 16
+MAX_BUCKET_SAMPLES = 32
 MAX_COUNT = 2**53
 
 _MAX_MS = 7 * 24 * 3600 * 1000
 
 Delegation = Literal["Off", "On", "Unreachable", "FailedOver"]
 """A link that is `Unreachable` stays direct, and one that has `FailedOver` stays delegated."""
+
+ReductionMode = Literal["ring", "aggregator", "collnet"]
 
 
 def _check_range(name: str, low: float, high: float, *values: float) -> None:
@@ -89,6 +92,52 @@ class StageRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReductionRecord:
+    """How one rank's gradients were averaged in one step."""
+
+    mode: ReductionMode = "ring"
+    """What the directive in force asks for."""
+    trial: bool = False
+    """This step ran on the ring all the same, for comparison."""
+    lost: bool = False
+    """The aggregators have been given up, and the ring stands in until the next directive."""
+    why_lost: str = ""
+    redone: int = 0
+    """Buckets that had to be done again on the ring."""
+
+    nodes: int
+    bits: int
+    has_collnet: bool = False
+    """Whether NCCL was seen to run CollNet."""
+    fits_fixed_point: bool = True
+    latency_ms: float | None = None
+    """Of an all-reduce of one value between the nodes, in the steps that measure it."""
+
+    buckets: int
+    values: int
+    # One entry a bucket, or a run of buckets if they are many. Times are from the step's start.
+    bucket_bytes: tuple[int, ...]
+    ready_ms: tuple[float, ...]
+    done_ms: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        samples = len(self.bucket_bytes)
+        _check_range("bucket samples", 1, MAX_BUCKET_SAMPLES, samples)
+        _check_range("bucket times", samples, samples, len(self.ready_ms), len(self.done_ms))
+        counts = self.nodes, self.buckets, self.values, sum(self.bucket_bytes)
+        _check_range("counts", 1, MAX_COUNT, *counts)
+        _check_range("counts", 0, MAX_COUNT, self.redone, *self.bucket_bytes)
+        _check_range("bits", 16, 32, self.bits)
+        _check_range("times", 0, _MAX_MS, self.latency_ms or 0, *self.ready_ms, *self.done_ms)
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.why_lost))
+
+    @property
+    def exposed_ms(self) -> float:
+        """The wait after the last gradient, which no computation hides."""
+        return max(0.0, max(self.done_ms) - self.ready_ms[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
 class Refusal:
     reason: str
     remediation: str = ""
@@ -124,6 +173,7 @@ class StepRecord:
     stage: StageRecord | None = None
     cannot_replan: str = ""
     """Why there is no stage record."""
+    reduction: ReductionRecord | None = None
     directive: DirectiveState = DirectiveState()
 
     def __post_init__(self) -> None:

@@ -49,7 +49,7 @@ spec:
       priority: 0
     schema:
       openAPIV3Schema:
-        description: The paths between nodes, their health, and the one plan for them that all jobs share.
+        description: The paths between nodes, the one plan for them that all jobs share, and the aggregators.
         properties:
           metadata:
             type: object
@@ -75,7 +75,9 @@ spec:
                 description: Probe and plan, and show in `status.dryRun` what would be done.
                 type: boolean
               paths:
-                description: The equal ways from any node to any other, such as spines.
+                default: []
+                description: The equal ways from any node to any other, such as spines. None, or at least
+                  two.
                 items:
                   properties:
                     name:
@@ -117,7 +119,6 @@ spec:
                   - name
                   type: object
                 maxItems: 16
-                minItems: 2
                 type: array
               nodes:
                 description: A node may be in one Fabric.
@@ -129,14 +130,15 @@ spec:
                       minLength: 1
                       type: string
                     addresses:
+                      default: []
                       description: 'Where it is probed: one address that every uplink reaches, or one
-                        for each path, in order, that is routed over that path alone.'
+                        for each path, in order, that is routed over that path alone. A Fabric with no
+                        paths needs none.'
                       items:
                         format: ipv4
                         maxLength: 15
                         type: string
                       maxItems: 16
-                      minItems: 1
                       type: array
                     group:
                       maximum: 4294967295
@@ -150,7 +152,6 @@ spec:
                       description: Nodes behind one leaf cross no spine, and so do not probe one another.
                   required:
                   - name
-                  - addresses
                   type: object
                 maxItems: 2048
                 minItems: 2
@@ -233,24 +234,78 @@ spec:
                 - url
                 type: object
                 description: For the `webhook` driver.
+              aggregators:
+                default: []
+                description: Where jobs on these nodes may have their gradients summed.
+                items:
+                  properties:
+                    name:
+                      description: As it appears in plans.
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-.\w]*$
+                      type: string
+                    address:
+                      format: ipv4
+                      maxLength: 15
+                      type: string
+                      description: Where the jobs' pods reach it, if it runs outside the cluster.
+                    pod:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: One of the chart's, such as `paceline-aggregator-0`.
+                    port:
+                      default: 9420
+                      description: Its TCP port.
+                      maximum: 65535
+                      minimum: 1
+                      type: integer
+                    linkMbps:
+                      description: The rate of its own link, each way, which every node's gradients cross.
+                      maximum: 10000000
+                      minimum: 1
+                      type: integer
+                    sumMbps:
+                      default: 5000
+                      description: The most that its CPU core can take in. `make bench-reduction` measures
+                        it.
+                      maximum: 10000000
+                      minimum: 1
+                      type: integer
+                  required:
+                  - name
+                  - linkMbps
+                  type: object
+                  x-kubernetes-validations:
+                  - message: needs either an address or a pod
+                    rule: has(self.address) != has(self.pod)
+                maxItems: 32
+                type: array
+              collnet:
+                default: false
+                description: Whether the switches can sum, through SHARP. Untested on that hardware.
+                type: boolean
             required:
-            - driver
-            - paths
             - nodes
             type: object
             x-kubernetes-validations:
             - fieldPath: .paths
+              message: a driver needs two paths or more, and paths need a driver
+              rule: 'has(self.driver) ? self.paths.size() >= 2 : self.paths.size() == 0'
+            - message: needs a driver and paths, or aggregators, or collnet
+              rule: has(self.driver) || self.aggregators.size() > 0 || self.collnet
+            - fieldPath: .paths
               message: the linux driver needs an uplink for every path
-              rule: self.driver != 'linux' || self.paths.all(p, has(p.uplink))
+              rule: self.?driver.orValue('') != 'linux' || self.paths.all(p, has(p.uplink))
             - fieldPath: .paths
               message: the frr driver needs a switch (frr) for every path
-              rule: self.driver != 'frr' || self.paths.all(p, has(p.frr))
+              rule: self.?driver.orValue('') != 'frr' || self.paths.all(p, has(p.frr))
             - fieldPath: .webhook
               message: must be given for the webhook driver, and for no other
-              rule: (self.driver == 'webhook') == has(self.webhook)
+              rule: (self.?driver.orValue('') == 'webhook') == has(self.webhook)
             - fieldPath: .limits.minPaths
               message: cannot exceed the number of paths
-              rule: self.limits.minPaths <= self.paths.size()
+              rule: '!has(self.driver) || self.limits.minPaths <= self.paths.size()'
             - fieldPath: .driver
               message: 'cannot change: delete the Fabric, which restores its paths, and apply it again'
               rule: 'has(self.driver) ? has(oldSelf.driver) && self.driver == oldSelf.driver : !has(oldSelf.driver)'
@@ -668,8 +723,33 @@ spec:
                 items:
                   type: string
                 type: array
+              aggregators:
+                description: Each aggregator's place and users.
+                items:
+                  properties:
+                    name:
+                      description: The aggregator.
+                      type: string
+                    address:
+                      type: string
+                      description: Where it is, if it can be used.
+                    node:
+                      type: string
+                      description: Its pod's node, whose link it shares with any job there.
+                    problem:
+                      type: string
+                      description: Why it cannot be used.
+                    jobs:
+                      description: The jobs that use it, as `namespace/name`.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - name
+                  type: object
+                type: array
               conditions:
-                description: '`Ready`, `PathsHealthy` and `Applied`.'
+                description: '`Ready`; with paths, also `PathsHealthy` and `Applied`.'
                 items:
                   properties:
                     type:

@@ -73,6 +73,7 @@ spec:
                 enum:
                 - ReplanPipeline
                 - ReweightPaths
+                - InNetworkReduction
                 type: string
                 description: The remedy.
               proposal:
@@ -216,9 +217,53 @@ spec:
                     - oldModelMs
                     type: object
                     description: The plan, for `ReplanPipeline`.
+                  reduction:
+                    properties:
+                      mode:
+                        description: Where gradients are summed.
+                        enum:
+                        - aggregator
+                        - collnet
+                        type: string
+                      aggregators:
+                        default: []
+                        description: Those that share the work.
+                        items:
+                          properties:
+                            name:
+                              description: The aggregator.
+                              type: string
+                            address:
+                              description: Its address.
+                              type: string
+                            port:
+                              description: Its port.
+                              type: integer
+                            share:
+                              description: Its part of the job's messages, against the others'.
+                              type: integer
+                          required:
+                          - name
+                          - address
+                          - port
+                          - share
+                          type: object
+                        type: array
+                      nodes:
+                        description: How many nodes the job's ranks are on.
+                        type: integer
+                      linkMbps:
+                        description: The rate at which the ring was seen to move over its slowest link.
+                        type: number
+                    required:
+                    - mode
+                    - nodes
+                    - linkMbps
+                    type: object
+                    description: The plan, for `InNetworkReduction`.
                   fabric:
                     type: string
-                    description: The Fabric that holds the plan, for `ReweightPaths`.
+                    description: The Fabric that holds the plan of `ReweightPaths`, or the aggregators.
                 required:
                 - summary
                 - findings
@@ -281,7 +326,8 @@ spec:
                     description: The step time measured with the remedy.
                     type: integer
                   withoutRemedyMs:
-                    description: What the old setting would have given over the same steps; an estimate.
+                    description: 'What the old setting would give now: a trial of the ring, or else an
+                      estimate.'
                     type: integer
                 required:
                 - stepMs

@@ -38,6 +38,10 @@ spec:
       type: string
       jsonPath: .spec.remedies.reweightPaths.mode
       priority: 0
+    - name: InNetworkReduction
+      type: string
+      jsonPath: .spec.remedies.inNetworkReduction.mode
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -108,6 +112,18 @@ spec:
                     default: {}
                     description: Move traffic off a Fabric's bad path. The strictest mode among the jobs
                       moved decides.
+                  inNetworkReduction:
+                    properties:
+                      mode:
+                        default: Auto
+                        description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
+                          for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
+                          withdraw a remedy in force.'
+                        enum: *id001
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    default: {}
+                    description: Sum a DDP job's gradients in a Fabric's aggregators or switches.
                 type: object
                 default: {}
                 description: A mode for each remedy.

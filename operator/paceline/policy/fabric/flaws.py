@@ -33,12 +33,14 @@ def _mistakes(spec: FabricSpec) -> Iterator[str]:
         "nodes have the name": (node.name for node in nodes),
         "nodes have the group": (node.group for node in nodes),
         "addresses are": (address for node in nodes for address in node.addresses),
+        "aggregators have the name": (each.name for each in spec.aggregators),
+        "aggregators are": (each.pod or f"{each.address}:{each.port}" for each in spec.aggregators),
     }
     for what, values in must_differ.items():
         yield from (f"Two {what} {v}." for v, times in Counter(values).items() if v and times > 1)
 
     by_uplink = all(path.uplink for path in paths)
-    for node in nodes:
+    for node in nodes if paths else ():
         if len(node.addresses) != len(paths) and not (by_uplink and len(node.addresses) == 1):
             yield (
                 f"Node {node.name} needs an address for each of the {len(paths)} paths. "

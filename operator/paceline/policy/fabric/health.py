@@ -1,6 +1,7 @@
 """A Fabric's conditions and the health of its paths, and the story of how they change."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from datetime import datetime, timedelta
 from math import isfinite
 
@@ -47,6 +48,15 @@ def with_health(
     return status.replace(conditions=conditions)
 
 
+def with_readiness(status: FabricStatus, flaw: Flaw | None, now: datetime) -> FabricStatus:
+    """For a Fabric with no paths."""
+    reason, message = astuple(flaw) if flaw else ("Ready", "It offers in-network reduction alone.")
+    conditions = with_condition(
+        status.conditions, "Ready", not flaw, reason=reason, message=message, now=now
+    )
+    return status.replace(conditions=conditions)
+
+
 def fabric_notices(old: FabricStatus, new: FabricStatus) -> Iterator[Notice]:
     before = {(concern.finding.identity, concern.trouble) for concern in old.concerns}
     for concern in new.concerns:
@@ -63,6 +73,11 @@ def fabric_notices(old: FabricStatus, new: FabricStatus) -> Iterator[Notice]:
         )
         if warning and (c.type, c.reason) not in said:
             yield Notice(c.reason, c.message, warning=True)
+    known = {(aggregator.name, aggregator.problem) for aggregator in old.aggregators}
+    for aggregator in new.aggregators:
+        if aggregator.problem and (aggregator.name, aggregator.problem) not in known:
+            message = f"Aggregator {aggregator.name} cannot be used: {aggregator.problem}."
+            yield Notice("AggregatorUnusable", message, warning=True)
     if new.applied != old.applied:
         yield Notice("PlanApplied", _in_force(new))
 

@@ -1,0 +1,1 @@
+"""A software reference for in-network reduction, after NetReduce."""

@@ -1,0 +1,1 @@
+"""DDP's gradients, averaged on the ring or in the network."""

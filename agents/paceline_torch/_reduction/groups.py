@@ -1,0 +1,50 @@
+"""How the ranks lie on nodes, and the CPU groups over which they agree on each bucket."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from paceline_torch._adapter_c10d import new_own_group
+
+_MAX, _SUM = dist.AllreduceOptions(), dist.AllreduceOptions()
+_MAX.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+
+
+class Groups:
+    """A node's first rank leads it. Only leaders speak to the aggregators.
+
+    It calls the groups' own methods, which still work after destroy_process_group().
+    """
+
+    def __init__(self, node_of_rank: Sequence[str], timeout: timedelta) -> None:
+        """A collective call."""
+        by_node: dict[str, list[int]] = {}
+        for rank, node in enumerate(node_of_rank):
+            by_node.setdefault(node, []).append(rank)
+        leaders, own = [ranks[0] for ranks in by_node.values()], dist.get_rank()
+
+        self.ranks, self.nodes = len(node_of_rank), len(by_node)
+        self.seat = leaders.index(own) if own in leaders else None
+        self._leaders = self._everyone = new_own_group(timeout)
+        self._local = None
+        if self.nodes < self.ranks:
+            self._leaders = new_own_group(timeout, leaders)
+            for ranks in (ranks for ranks in by_node.values() if len(ranks) > 1):
+                group = new_own_group(timeout, ranks)
+                self._local = group if own in ranks else self._local
+
+    def sum_on_leader(self, tensor: torch.Tensor) -> None:
+        if self._local:
+            self._local.reduce(tensor, 0).wait()
+
+    def copy_from_leader(self, tensor: torch.Tensor) -> None:
+        if self._local:
+            self._local.broadcast(tensor, 0).wait()
+
+    def greatest_of_leaders(self, tensor: torch.Tensor) -> None:
+        self._leaders.allreduce([tensor], _MAX).wait()
+
+    def sum_on_ring(self, tensor: torch.Tensor) -> None:
+        self._everyone.allreduce([tensor], _SUM).wait()

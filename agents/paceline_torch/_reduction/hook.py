@@ -1,0 +1,214 @@
+"""adapt_reduction(), and the communication hook that it registers."""
+
+import logging
+import os
+import socket
+import time
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline.wire.channels import DIRECTIVE_FILE_ENV
+from paceline.wire.records import DirectiveState, Refusal
+from paceline_torch._adapter_c10d import count_diverted_collective, from_every_rank, timeout_of
+from paceline_torch._agreement import Agreement
+from paceline_torch._background import Background
+from paceline_torch._marks import Lane, Mark
+from paceline_torch._reduction.aggregation import Aggregation
+from paceline_torch._reduction.collnet import NoCollNet, proven_collnet_group
+from paceline_torch._reduction.course import Course, Means
+from paceline_torch._reduction.fixed_point import FLOATS, INTEGERS
+from paceline_torch._reduction.groups import Groups
+from paceline_torch._reduction.telemetry import BucketTrace, Reporter, StepTrace
+
+log = logging.getLogger("paceline")
+
+_LATENCY_EVERY_STEPS = 8
+
+
+class _Facts(NamedTuple):
+    node: str
+    options: tuple[int, bool]
+    spans_all_ranks: bool
+    directed: bool
+
+
+def adapt_reduction(
+    model: DistributedDataParallel, *, bits: Literal[16, 32] = 32, collnet: bool = False
+) -> None:
+    """Let Paceline move this model's all-reduce into the network, and back, while the job runs.
+
+    Call it on every rank, before the first backward pass. Gradients go round the ring until all
+    ranks agree otherwise. It also gives Paceline all that `observe()` does. Outside a TrainingJob
+    it does nothing. Of several models, only the last is adapted.
+
+    Args:
+        model: Its process group must hold all ranks, and it must have no communication hook.
+        bits: The size of a value on its way to an aggregator. 16 halves the traffic, and is
+            much coarser.
+        collnet: Also make an NCCL group for SHARP. It is untested on that hardware.
+    """
+    inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if not isinstance(inner, DistributedDataParallel):
+        raise TypeError(
+            f"adapt_reduction() takes a DistributedDataParallel, not {type(inner).__name__}"
+        )
+    if bits not in INTEGERS:
+        raise ValueError(f"bits must be 16 or 32, not {bits!r}")
+
+    group, device = inner.process_group, torch.device(inner.device)
+    own = _Facts(
+        node=os.environ.get("GROUP_RANK") or socket.gethostname(),
+        options=(bits, collnet),
+        spans_all_ranks=group.size() == dist.get_world_size(),
+        directed=bool(os.environ.get(DIRECTIVE_FILE_ENV)),
+    )
+    everyone = from_every_rank(own, device)
+    if any(facts.options != own.options for facts in everyone):
+        raise ValueError("all ranks must give adapt_reduction() the same bits and collnet")
+    if not all(facts.spans_all_ranks for facts in everyone):
+        log.warning("Training with plain DDP, since the model's group does not hold all ranks.")
+    elif everyone[0].directed:
+        timeout, collnet_group = timeout_of(group, device), None
+        if collnet:
+            try:
+                dtypes = {weight.dtype for weight in inner.parameters() if weight.requires_grad}
+                collnet_group = proven_collnet_group(device, dtypes, timeout)
+            except NoCollNet as reason:
+                log.warning("Training without CollNet: %s.", reason)
+        means = Means(Groups([facts.node for facts in everyone], timeout), bits, collnet_group)
+        inner.register_comm_hook(_Hook(group, device, timeout, means), _Hook.on_bucket)
+
+
+class _Hook:
+    _latest: "_Hook | None" = None
+    """A job has one directive and one count of steps, so earlier hooks keep to the ring."""
+
+    def __init__(
+        self, ring: dist.ProcessGroup, device: torch.device, timeout: timedelta, means: Means
+    ) -> None:
+        self._ring, self._device, self._timeout, self._means = ring, device, timeout, means
+        self._agreement = Agreement(means.check, means.prepare)
+        self._worker, self._lane = Background("paceline-reduction"), Lane(device)
+        self._reporter = Reporter(device, means.groups.nodes, means.bits, bool(means.collnet))
+        self._course, self._directive = Course(), DirectiveState()
+        self._step: StepTrace | None = None
+        self._last_index = 0
+        self._latency_ms: float | None = None
+        if _Hook._latest:
+            _Hook._latest._switch(Course(), 0)
+        _Hook._latest = self
+
+    def on_bucket(self, bucket: GradBucket) -> Future[torch.Tensor]:
+        gradients = bucket.buffer()
+        if self is not _Hook._latest:
+            return _all_reduce(gradients, self._ring).then(_value)
+
+        step, ended = self._step, None
+        if step is None or bucket.index() <= self._last_index:
+            ended, step = step, self._begin_step(step)
+        self._step, self._last_index = step, bucket.index()
+
+        fits = gradients.dtype in FLOATS and not gradients.is_sparse
+        count = gradients.numel()
+        trace = BucketTrace(count, count * gradients.element_size(), fits, Mark(self._device))
+        step.buckets.append(trace)
+        probe = bucket.is_last() and step.number % _LATENCY_EVERY_STEPS == 0
+        future = self._launch(gradients, step, trace).then(partial(self._finish, trace, probe))
+        if ended:  # only now, so that the transfer hides it
+            self._reporter.report(ended)
+        return future
+
+    def _begin_step(self, last: StepTrace | None) -> StepTrace:
+        """All buckets of the last step are done, since DDP has waited for them."""
+        number = last.number + 1 if last else 0
+        if last:
+            last.latency_ms, self._latency_ms = self._latency_ms, None
+        match self._agreement.next_step(self._timeout.total_seconds()):
+            case Course() as course:
+                self._switch(course, number)
+                mode = course.reduction.mode if course.reduction else "ring"
+                log.info("Step %d: switching the all-reduce to %s.", number, mode)
+            case Refusal() as refusal:
+                self._directive = replace(self._directive, refusal=refusal)
+                log.warning("Refused a directive (%s). Training goes on.", refusal.reason)
+
+        _, reduction, aggregation = self._course
+        if not reduction:
+            return StepTrace(number, self._directive, "ring", trial=False)
+        trial = reduction.tries_ring(number - self._directive.since_step)
+        step = StepTrace(number, self._directive, reduction.mode, trial)
+        if aggregation:
+            step.lost, step.why_lost = aggregation.lost, aggregation.why_lost
+        return step
+
+    def _switch(self, course: Course, step: int) -> None:
+        if self._course.aggregation:
+            self._course.aggregation.close()
+        self._course = course
+        self._directive = DirectiveState(generation=course.generation, since_step=step)
+
+    def _launch(
+        self, gradients: torch.Tensor, step: StepTrace, trace: BucketTrace
+    ) -> Future[torch.Tensor]:
+        """The way rests only on what all ranks knew when the step began."""
+        if step.mode == "ring" or step.trial or step.lost or not trace.fits_fixed_point:
+            return _all_reduce(gradients, self._ring)
+        count_diverted_collective()
+        if not (aggregation := self._course.aggregation):
+            assert self._means.collnet, "every rank has checked the directive"
+            return _all_reduce(gradients, self._means.collnet)
+        future: Future[torch.Tensor] = Future(devices=[self._device] * gradients.is_cuda)
+        self._worker.submit(partial(self._aggregate, aggregation, gradients, trace, future))
+        return future
+
+    def _aggregate(
+        self,
+        aggregation: Aggregation,
+        gradients: torch.Tensor,
+        trace: BucketTrace,
+        future: Future[torch.Tensor],
+    ) -> None:
+        try:
+            with self._lane.after(trace.ready):
+                lost_before = aggregation.lost
+                trace.redone = not aggregation.average(gradients) and not lost_before
+                if aggregation.lost and not lost_before:
+                    why = aggregation.why_lost or "another rank has lost an aggregator"
+                    log.warning("Going on with the ring: %s.", why)
+                future.set_result(gradients)
+        except Exception as error:  # a dead peer, which fails plain DDP too
+            future.set_exception(error)  # type: ignore[arg-type]
+
+    def _finish(self, trace: BucketTrace, probe: bool, done: Future[torch.Tensor]) -> torch.Tensor:
+        result = _value(done)
+        trace.done = Mark(self._device)
+        if probe and self._means.groups.seat is not None:
+            self._worker.submit(self._measure_latency)
+        return result
+
+    def _measure_latency(self) -> None:
+        """Just after a step's last bucket, when the nodes are together and the links idle."""
+        began = time.perf_counter()
+        self._means.groups.greatest_of_leaders(torch.zeros(1, device="cpu"))
+        self._latency_ms = round((time.perf_counter() - began) * 1000, 3)
+
+
+def _all_reduce(gradients: torch.Tensor, group: dist.ProcessGroup) -> Future[torch.Tensor]:
+    """Scaled first, as DDP does it, so that the results are the same to the bit."""
+    work = dist.all_reduce(gradients.mul_(1 / group.size()), group=group, async_op=True)
+    future: Future[torch.Tensor] = work.get_future()
+    return future
+
+
+def _value(done: Future[torch.Tensor]) -> torch.Tensor:
+    """A collective's future holds a list."""
+    result = done.value()
+    return result[0] if isinstance(result, list) else result

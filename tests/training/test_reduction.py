@@ -1,0 +1,355 @@
+"""The DDP hook, with real ranks and real aggregators."""
+
+import copy
+import hashlib
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import closing, nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from aggregators import Processes, reduction_directive, ticket, to_aggregators
+from paceline.telemetry.codec import decode_pulse
+from paceline.wire import channels
+from paceline.wire.directive import Endpoint, Reduction
+from paceline_torch import adapt_reduction, observe
+from paceline_torch._reduction import hook
+from paceline_torch._reduction.aggregation import Aggregation
+from ranks import STEPS_TO_AGREE, directive, one_at_a_time, publish
+
+WIDTH = 200
+BUCKETS, MESSAGES_A_BUCKET = 3, 3
+
+
+@pytest.fixture
+def aggregators(tmp_path):
+    with closing(Processes(tmp_path)) as processes:
+        yield processes
+
+
+def as_nodes(rank, ranks_a_node=1):
+    os.environ["GROUP_RANK"] = str(rank // ranks_a_node)
+
+
+def digest(tensors):
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+    return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()
+
+
+class Training:
+    """Each step's gradients are also made by plain DDP, from the same weights."""
+
+    def __init__(self, dtype=torch.float32, ddp=None, **options):
+        torch.manual_seed(0)
+        layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(BUCKETS))).to(dtype)
+        settings = {"bucket_cap_mb": 0.15 * dtype.itemsize / 4, **(ddp or {})}
+        self.plain = DistributedDataParallel(copy.deepcopy(layers), **settings)
+        self.model = DistributedDataParallel(layers, **settings)
+        adapt_reduction(self.model, **options)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self._data, self._dtype = torch.Generator().manual_seed(dist.get_rank()), dtype
+        self.digests, self.errors = [], []
+
+    def run(self, steps, batches=1):
+        for _ in range(steps):
+            self.plain.load_state_dict(self.model.state_dict())
+            inputs = torch.randn(batches, 4, WIDTH, generator=self._data).to(self._dtype)
+            for model in self.plain, self.model:
+                model.zero_grad()
+                for left, batch in zip(reversed(range(batches)), inputs, strict=True):
+                    with model.no_sync() if left else nullcontext():
+                        model(batch).square().sum().backward()
+            ours, theirs = (
+                torch.cat([weight.grad.flatten().double() for weight in model.parameters()])
+                for model in (self.model, self.plain)
+            )
+            self.errors.append(float((ours - theirs).abs().max() / theirs.abs().max()))
+            self.optimizer.step()
+            self.digests.append(digest(self.model.parameters()))
+
+    def follow(self, text, steps=3):
+        publish(text)
+        self.run(STEPS_TO_AGREE + steps)
+
+    @property
+    def outcome(self):
+        return self.digests, self.errors
+
+
+def assert_in_step(outcomes, tolerance):
+    assert all(digests == outcomes[0][0] for digests, _ in outcomes)
+    assert max(outcomes[0][1]) <= tolerance
+
+
+def modes(steps):
+    seen = [step.reduction_mode for step in steps]
+    return [mode for mode, before in zip(seen, [None, *seen], strict=False) if mode != before]
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks_a_node", "tolerance"),
+    [
+        pytest.param({}, 1, 1e-6, id="float32"),
+        pytest.param({"bits": 16}, 1, 1e-3, id="16 bits"),
+        pytest.param({"dtype": torch.float16}, 1, 4e-3, id="float16"),
+        pytest.param({"dtype": torch.bfloat16, "bits": 16}, 1, 3e-2, id="bfloat16"),
+        pytest.param({"ddp": {"gradient_as_bucket_view": True}}, 2, 1e-6, id="two ranks a node"),
+        pytest.param({"ddp": {"find_unused_parameters": True}}, 3, 1e-6, id="uneven nodes"),
+    ],
+)
+def test_parameters_stay_bit_identical_through_ring_aggregator_ring(
+    gang, aggregators, options, ranks_a_node, tolerance
+):
+    endpoints = aggregators.start(), replace(aggregators.start(), share=2)
+
+    def work(rank):
+        as_nodes(rank, ranks_a_node)
+        training = Training(**options)
+        training.run(2)
+        training.follow(to_aggregators(1, endpoints, seats=-(-4 // ranks_a_node)))
+        training.run(1, batches=2)
+        training.follow(reduction_directive(2))
+        return training.outcome
+
+    outcomes = gang.run(work, ranks=4)
+
+    assert_in_step(outcomes, tolerance)
+    steps, errors = gang.steps(), outcomes[0][1]
+    assert modes(steps) == ["ring", "aggregator", "ring"]
+    assert not any(step.reduction.redone or step.reduction.lost for step in steps)
+    # The ring is plain DDP to the bit, and fixed point is not.
+    assert [errors[s.number] > 0 for s in steps] == [s.reduction_mode != "ring" for s in steps]
+
+
+def test_an_aggregator_killed_at_any_point_costs_one_bucket(gang, aggregators):
+    dice, sums_a_bucket = random.Random(6), 4 * MESSAGES_A_BUCKET
+    # After the first of these, some ranks have all of a bucket's sums and the others never will.
+    points = [(2 * sums_a_bucket - missing, part) for missing in (1, 3) for part in (0, 0.5)]
+    points += [(dice.randrange(2 * BUCKETS * sums_a_bucket), dice.random()) for _ in range(8)]
+    doomed = [aggregators.start(*point) for point in [(0, 0), *points]]
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training()
+        training.run(2)
+        for generation, endpoint in enumerate(doomed, 1):
+            training.follow(to_aggregators(generation, [endpoint], seats=4, stall_ms=60_000))
+        training.run(2)
+        return training.outcome
+
+    assert_in_step(gang.run(work, ranks=4), 1e-6)
+    for generation in range(1, len(doomed) + 1):
+        own = [step.reduction for step in gang.steps() if step.directive.generation == generation]
+        assert sum(record.redone for record in own) == 1
+        assert own[-1].lost
+        assert own[-1].why_lost.startswith("the aggregator at 127.0.0.1")
+
+
+def test_a_frozen_aggregator_is_given_up_and_a_late_rank_is_waited_for(gang, aggregators):
+    sound, frozen = aggregators.start(), aggregators.start(17, 0.5, signal.SIGSTOP)
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training()
+        training.follow(to_aggregators(1, [sound], seats=3, stall_ms=500))
+        weight = next(training.model.parameters())
+        with weight.register_hook(lambda _: time.sleep(1.0 * (rank == 1))):
+            training.run(1)
+        training.follow(to_aggregators(2, [frozen], seats=3, stall_ms=500))
+        return training.outcome
+
+    assert_in_step(gang.run(work), 1e-6)
+    steps = gang.steps()
+    assert [step.directive.generation for step in steps if step.reduction.redone] == [2]
+    assert "no sum has come for 0.5 s" in steps[-1].reduction.why_lost
+
+
+@pytest.mark.parametrize("ranks_a_node", [1, 2])
+def test_loss_scaling_skips_the_same_steps_as_on_the_ring(gang, aggregators, ranks_a_node):
+    endpoint, spoilt = aggregators.start(), {5: torch.inf, 7: torch.nan}
+
+    def work(rank):
+        as_nodes(rank, ranks_a_node)
+        publish(to_aggregators(1, [endpoint], seats=4 // ranks_a_node))
+        training, scaler, seen = Training(), torch.amp.GradScaler("cpu", init_scale=1024), []
+        first = next(training.model.parameters())
+        for step in range(10):
+            factor = spoilt.get(step, 1) if rank == 3 else 1
+            with first.register_hook(lambda gradient, factor=factor: gradient * factor):
+                training.optimizer.zero_grad()
+                scaler.scale(
+                    training.model(torch.randn(4, WIDTH) + rank).square().mean()
+                ).backward()
+            scaler.step(training.optimizer)
+            scaler.update()
+            seen.append((scaler.get_scale(), digest(training.model.parameters())))
+        return seen
+
+    first, *others = gang.run(work, ranks=4)
+
+    assert all(seen == first for seen in others)
+    assert [scale for scale, _ in first] == [1024] * 5 + [512] * 2 + [256] * 3
+    assert [step for step in range(1, 10) if first[step][1] == first[step - 1][1]] == [5, 7]
+    assert {s.number: s.reduction.redone for s in gang.steps() if s.reduction.redone} == {
+        5: 1,
+        7: 1,
+    }
+    assert not gang.steps()[-1].reduction.lost
+
+
+def test_transfer_overlaps_the_backward_pass(gang, aggregators, monkeypatch):
+    endpoint, average = aggregators.start(), Aggregation.average
+
+    def work(rank):
+        as_nodes(rank)
+        training, summed = Training(), threading.Event()
+        training.follow(to_aggregators(1, [endpoint], seats=3))
+        monkeypatch.setattr(Aggregation, "average", lambda *args: (average(*args), summed.set())[0])
+        in_time = []
+        first = next(training.model.parameters())
+        with first.register_hook(lambda _: in_time.append(summed.wait(20))):
+            training.run(1)
+        return in_time
+
+    assert gang.run(work) == [[True]] * 3
+
+
+def test_the_ring_is_tried_at_the_same_steps_on_all_ranks(gang, aggregators):
+    endpoint = aggregators.start()
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training()
+        training.follow(to_aggregators(1, [endpoint], seats=3, trial_every=5), steps=14)
+        return training.outcome
+
+    outcomes = gang.run(work)
+
+    assert_in_step(outcomes, 1e-6)
+    since = gang.steps()[-1].directive.since_step
+    assert [s.number - since for s in gang.steps() if s.reduction.trial] == [6, 7, 11, 12]
+    assert [n for n, error in enumerate(outcomes[0][1][since:]) if not error] == [6, 7, 11, 12]
+
+
+def test_what_cannot_be_followed_is_refused_by_all_ranks_and_training_goes_on(gang, aggregators):
+    endpoint = aggregators.start()
+    refusals = {
+        to_aggregators(1, [endpoint], 3, ticket=ticket(3, key=b"other")): "not signed with",
+        to_aggregators(2, [endpoint], seats=2): "no seat 2",
+        to_aggregators(
+            3, [endpoint, Endpoint("127.0.0.1", aggregators.unused_port())], 3
+        ): "refused",
+        to_aggregators(4, [Endpoint("a.name", 9420)], seats=3): "needs an IPv4 address",
+        reduction_directive(5, Reduction(mode="collnet")): "not been seen to run CollNet",
+        directive(6, one_at_a_time()): "this job has no pipeline",
+    }
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training(collnet=True)
+        for text in refusals:
+            training.follow(text, steps=1)
+        return training.outcome
+
+    assert_in_step(gang.run(work), 0)
+    steps = gang.steps()
+    reasons = dict.fromkeys(s.directive.refusal.reason for s in steps if s.directive.refusal)
+    assert all(words in reason for words, reason in zip(refusals.values(), reasons, strict=True))
+    assert (modes(steps), steps[-1].reduction.has_collnet) == (["ring"], False)
+
+
+def test_collnet_mode_uses_the_second_group(gang, monkeypatch):
+    """A gloo group stands in for NCCL's."""
+
+    def work(rank):
+        second = dist.new_group()
+        monkeypatch.setattr(hook, "proven_collnet_group", lambda *_: second)
+        training = Training(collnet=True)
+        training.follow(reduction_directive(1, Reduction(mode="collnet")))
+        training.follow(reduction_directive(2))
+        return training.outcome, second._get_sequence_number_for_group()
+
+    outcomes, counts = zip(*gang.run(work), strict=True)
+
+    assert_in_step(outcomes, 0)
+    steps = gang.steps()
+    assert modes(steps) == ["ring", "collnet", "ring"]
+    assert set(counts) == {sum(s.reduction.buckets for s in steps if s.reduction_mode == "collnet")}
+
+
+def test_float64_stays_on_the_ring_and_says_so(gang, aggregators):
+    endpoint = aggregators.start()
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training(dtype=torch.float64)
+        training.follow(to_aggregators(1, [endpoint], seats=3))
+        return training.outcome
+
+    assert_in_step(gang.run(work), 0)
+    assert not gang.steps()[-1].reduction.fits_fixed_point
+
+
+def test_outside_a_trainingjob_it_is_plain_ddp(gang):
+    gang.environment = {}
+
+    def work(_):
+        training = Training()
+        training.run(2)
+        return training.outcome
+
+    assert_in_step(gang.run(work), 0)
+    assert not gang.records()
+
+
+@pytest.mark.parametrize("observes", [False, True])
+def test_it_sends_one_run_of_pulses_with_or_without_observe(gang, observes):
+    def work(_):
+        training = Training()
+        if observes:
+            observe(training.optimizer)
+        training.run(5)
+
+    gang.run(work)
+
+    lines = (gang.folder / f"rank-1{channels.PULSES_SUFFIX}").read_bytes().splitlines()
+    pulses = [pulse for pulse in map(decode_pulse, lines) if pulse.step_ms]
+    assert len({pulse.run for pulse in pulses}) == 1
+    assert len(pulses) == 4
+    assert all(pulse.sync_ms for pulse in pulses)
+
+
+def test_mistakes_in_the_call_are_named(gang):
+    def work(rank):
+        with pytest.raises(TypeError, match="takes a DistributedDataParallel, not Linear"):
+            adapt_reduction(nn.Linear(1, 1))
+        model = DistributedDataParallel(nn.Linear(1, 1))
+        with pytest.raises(ValueError, match="bits must be 16 or 32, not 8"):
+            adapt_reduction(model, bits=8)
+        with pytest.raises(ValueError, match="the same bits"):
+            adapt_reduction(model, bits=16 if rank else 32)
+
+    gang.run(work, ranks=2)
+
+
+def test_a_dead_rank_fails_the_others_as_it_would_on_the_ring(gang, aggregators):
+    endpoint, gang.meet_at_the_end = aggregators.start(), False
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training()
+        training.follow(to_aggregators(1, [endpoint], seats=2))
+        if rank:
+            return
+        with pytest.raises(RuntimeError, match=r"(?i)connection (closed|reset)"):
+            training.model(torch.ones(WIDTH)).sum().backward()
+
+    gang.run(work, ranks=2)
