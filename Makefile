@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 .PHONY: demo test unit e2e check generate constraints tools
 
-demo: $(READY)  ## Watch a slow link being found and repaired; SCENARIO=paths for a bad spine
+demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=paths, or reduction
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
 test: tools  ## Unit, training-process and cluster tests

@@ -13,7 +13,7 @@ from star import INTERFACE, SWITCH, Star, star
 
 RANKS, MORE_RANKS, PODS = 4, 8, 4
 MEGABITS, OTHER_MEGABITS = 200, (100, 500, 1000, 2000, 5000, None)
-ROUNDS, MANY_ROUNDS, TURNS = 15, 100, 5
+ROUNDS, MANY_ROUNDS, TURNS = 15, 60, 3
 
 
 def measure(
@@ -66,6 +66,17 @@ class Table:
             setting = ""
 
 
+def _compare_hooks(network: Star, table: Table) -> None:
+    """On the ring. The differences are small, so the arms take turns."""
+    arms = {"ring": Arm("ring"), "idle_hook": Arm("ring-hook"), "torch_hook": Arm("torch-hook")}
+    turns = {f"{name}{turn}": arm for turn in range(TURNS) for name, arm in arms.items()}
+    for megabits, setting in (MEGABITS, "DDP step"), (None, "DDP step, no cap"):
+        each = measure(network, turns, megabits, whole_steps=True)
+        times = {name: median(each[f"{name}{turn}"] for turn in range(TURNS)) for name in arms}
+        ways = {"idle_hook": "the hook, on the ring", "torch_hook": "torch's plain hook"}
+        table.add(setting, f"_at_{megabits or 'no_cap'}", times, **ways)
+
+
 def main() -> None:
     table, ring = Table(), Arm("ring")
     ways = {"fixed32": "32 bits", "fixed16": "16 bits", "fp16": "torch's fp16 hook"}
@@ -91,16 +102,7 @@ def main() -> None:
             table.add(setting, f"_at_{rate}", times, fixed32=ways["fixed32"])
         table.figures["aggregator_gbps_a_core"] = times["fixed32_gbps_a_core"]
 
-        # The difference is small, so the two take turns.
-        turns = {f"{way}{n}": Arm(way) for n in range(TURNS) for way in ("ring", "ring-hook")}
-        for megabits, setting in (MEGABITS, "DDP step"), (None, "DDP step, no cap"):
-            each = measure(network, turns, megabits, whole_steps=True)
-            times = {
-                name: median(each[f"{way}{n}"] for n in range(TURNS))
-                for name, way in (("ring", "ring"), ("hook_on_ring", "ring-hook"))
-            }
-            suffix = f"_at_{megabits or 'no_cap'}"
-            table.add(setting, suffix, times, hook_on_ring="the hook, on the ring")
+        _compare_hooks(network, table)
 
     core = table.figures["aggregator_gbps_a_core"]
     title = f"{RANKS} ranks at {MEGABITS} Mbit/s, unless said. A core sums {core:.1f} Gbit/s."

@@ -16,7 +16,10 @@ import torch
 import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
+    allreduce_hook,
+    fp16_compress_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire import channels
@@ -37,7 +40,7 @@ Run = Callable[[], object]
 
 @dataclass(frozen=True)
 class Arm:
-    way: Literal["ring", "ring-hook", "fp16", "aggregator"]
+    way: Literal["ring", "torch-hook", "ring-hook", "fp16", "aggregator"]
     bits: Literal[16, 32] = 32
     aggregators: tuple[Endpoint, ...] = ()
 
@@ -81,6 +84,8 @@ def _step(name: str, arm: Arm, orders: Orders) -> Run:
     model = DistributedDataParallel(layers)
     if arm.way == "fp16":
         model.register_comm_hook(None, fp16_compress_hook)
+    elif arm.way == "torch-hook":
+        model.register_comm_hook(None, allreduce_hook)
     elif arm.way != "ring":
         reduction = Reduction(
             mode="aggregator", aggregators=arm.aggregators, ticket=_ticket(name, orders)

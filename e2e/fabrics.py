@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import Job
+from harness import example_job
 from paceline.api import Fabric
 from paceline_lab.host import LabError, run, wait_until
 from paceline_lab.kubectl import Kubectl
@@ -23,12 +23,7 @@ def fabric_manifest(example="linux", **spec):
 
 
 def all_reduce_job(kubectl, edit=lambda spec: None):
-    for manifest in yaml.safe_load_all(kubectl("kustomize", ALL_REDUCE_EXAMPLE)):
-        if manifest["kind"] == "TrainingJob":
-            edit(manifest["spec"])
-        kubectl.apply(manifest)
-    job = Job(kubectl, "allreduce")
-    job.wait_for_status(phase="Running")
+    job = example_job(kubectl, ALL_REDUCE_EXAMPLE, edit=edit)
     job.wait_for_steps(2)
     return job
 

@@ -52,6 +52,17 @@ def manifest_running(*command, nodes=2, **spec):
     return manifest
 
 
+def example_job(kubectl, example, *flags, edit=lambda spec: None):
+    for manifest in yaml.safe_load_all(kubectl("kustomize", example)):
+        if manifest["kind"] == "TrainingJob":
+            manifest["spec"]["template"]["spec"]["containers"][0]["command"] += flags
+            edit(manifest["spec"])
+        kubectl.apply(manifest)
+    job = Job(kubectl, example.name)
+    job.wait_for_status(phase="Running")
+    return job
+
+
 def operator_metric(kubectl, name, **labels):
     service = f"/api/v1/namespaces/{NAMESPACE}/services/paceline-operator:metrics"
     families = text_string_to_metric_families(kubectl("get", f"--raw={service}/proxy/metrics"))
@@ -148,4 +159,6 @@ class Job:
         assert steps == list(range(len(steps)))
         assert (self.status.phase, self.status.restarts) == ("Running", 0)
         containers = [c for pod in self.pods() for c in pod["status"]["containerStatuses"]]
-        assert [container["restartCount"] for container in containers] == [0] * 4
+        assert [container["restartCount"] for container in containers] == [0] * self.body["spec"][
+            "nodes"
+        ]

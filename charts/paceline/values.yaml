@@ -45,8 +45,8 @@ aggregator:
   replicas: 0
   # The most jobs that a pod serves at one time.
   jobs: 16
-  # A node's messages in flight, of 64 KiB each. They should cover a round trip.
-  window: 8
+  # A node's messages in flight, of 128 KiB each. They should cover a round trip.
+  window: 4
   # A Secret with `key`, which signs the jobs' tickets. When empty, the chart makes one and keeps it
   # across upgrades. An aggregator outside the cluster needs a copy.
   existingSecret: ""

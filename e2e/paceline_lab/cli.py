@@ -13,6 +13,7 @@ from rich.console import Console
 
 from paceline_lab import paths
 from paceline_lab.cluster import faults, startup
+from paceline_lab.cluster.aggregator import start_aggregator
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import NODES, SPINES, Spine
 from paceline_lab.host import LabError
@@ -27,6 +28,7 @@ _MAX_DELAY_MS = 10_000
 class ScenarioName(StrEnum):
     PIPELINE = "pipeline"
     PATHS = "paths"
+    REDUCTION = "reduction"
 
 
 app = typer.Typer(
@@ -81,7 +83,7 @@ def down() -> None:
 @app.command()
 def demo(
     scenario: Annotated[
-        ScenarioName, typer.Option(help="A pipeline's slow link, or an all-reduce's bad spine.")
+        ScenarioName, typer.Option(help="A slow link, a bad spine, or a slow fabric.")
     ] = ScenarioName.PIPELINE,
     local: Annotated[
         bool, typer.Option("--local", help="Four processes and no cluster. Needs no root.")
@@ -95,16 +97,23 @@ def demo(
 
     if summary and not summary.resolve().parent.is_dir():
         raise typer.BadParameter(f"there is no folder {summary.parent}", param_hint="--summary")
-    if scenario is ScenarioName.PATHS and (
+    if scenario is not ScenarioName.PIPELINE and (
         reason := "--local has none" * local or startup.lack_of_privilege()
     ):
-        raise LabError(f"the paths scenario needs spines, and {reason}.")
+        raise LabError(f"the {scenario} scenario needs spines, and {reason}.")
     if not local and (reason := startup.lack_of_privilege()):
         _say(f"No cluster this time: {reason}. Running `paceline-lab demo --local`.")
         local = True
     figures = run_demo(Console(highlight=False), scenario, local=local)
     if summary:
         summary.write_text(figures.to_json())
+
+
+@app.command()
+def aggregator() -> None:
+    """Start an aggregator inside spine-1, with the key of the chart that is installed."""
+    start_aggregator(_running_site())
+    _say(f"It is up. Offer it with: kubectl apply -f {paths.FABRIC_EXAMPLES / 'aggregator.yaml'}")
 
 
 @app.command()
@@ -147,6 +156,15 @@ def throttle(
     """Limit the rate at which a node sends into the fabric."""
     faults.throttle(_running_site(), faults.node_named(node), megabits)
     _say(f"{node} now sends at most {megabits:g} Mbit/s to each spine.")
+
+
+@fault.command()
+def links(
+    megabits: Annotated[float, typer.Argument(min=0.1, max=100_000, help="A second, each way.")],
+) -> None:
+    """Limit every link of the fabric."""
+    faults.throttle_links(_running_site(), megabits)
+    _say(f"Every link now carries at most {megabits:g} Mbit/s each way.")
 
 
 @fault.command("spine")

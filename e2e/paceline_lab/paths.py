@@ -9,6 +9,7 @@ _SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE
 CHART = _SOURCES / "charts/paceline"
 EXAMPLE = _SOURCES / "examples/pipeline"
 ALL_REDUCE_EXAMPLE = _SOURCES / "examples/allreduce"
+REDUCTION_EXAMPLE = _SOURCES / "examples/reduction"
 FABRIC_EXAMPLES = _SOURCES / "examples/fabric"
 
 

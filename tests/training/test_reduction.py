@@ -25,7 +25,7 @@ from paceline_torch._reduction import hook
 from paceline_torch._reduction.aggregation import Aggregation
 from ranks import STEPS_TO_AGREE, directive, one_at_a_time, publish
 
-WIDTH = 200
+WIDTH = 300
 BUCKETS, MESSAGES_A_BUCKET = 3, 3
 
 
@@ -50,7 +50,7 @@ class Training:
     def __init__(self, dtype=torch.float32, ddp=None, **options):
         torch.manual_seed(0)
         layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(BUCKETS))).to(dtype)
-        settings = {"bucket_cap_mb": 0.15 * dtype.itemsize / 4, **(ddp or {})}
+        settings = {"bucket_cap_mb": 0.33 * dtype.itemsize / 4, **(ddp or {})}
         self.plain = DistributedDataParallel(copy.deepcopy(layers), **settings)
         self.model = DistributedDataParallel(layers, **settings)
         adapt_reduction(self.model, **options)

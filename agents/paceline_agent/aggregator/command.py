@@ -25,8 +25,8 @@ def aggregate(
     jobs: Annotated[int, typer.Option(min=1, max=1024, help="The most at one time.")] = 16,
     window: Annotated[
         int,
-        typer.Option(min=1, max=MAX_WINDOW, help="A node's messages in flight, of 64 KiB each."),
-    ] = 8,
+        typer.Option(min=1, max=MAX_WINDOW, help="A node's messages in flight, of 128 KiB each."),
+    ] = 4,
     stall_seconds: Annotated[
         float, typer.Option(min=0.1, help="How long one node may hold up the others.")
     ] = 10,

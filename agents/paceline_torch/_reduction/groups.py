@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from paceline_torch._adapter_c10d import new_own_group
 
-_MAX, _SUM = dist.AllreduceOptions(), dist.AllreduceOptions()
-_MAX.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+_FAN_IN = 4
 
 
 class Groups:
@@ -44,7 +43,22 @@ class Groups:
             self._local.broadcast(tensor, 0).wait()
 
     def greatest_of_leaders(self, tensor: torch.Tensor) -> None:
-        self._leaders.allreduce([tensor], _MAX).wait()
+        """Up a tree and down again. For so few bytes, a ring would be all latency."""
+        assert self.seat is not None, "only leaders take part"
+        group, first = self._leaders, self.seat * _FAN_IN + 1
+        children = range(first, min(first + _FAN_IN, self.nodes))
+        theirs = [torch.empty_like(tensor) for _ in children]
+        arrivals = [group.recv([part], c, 0) for part, c in zip(theirs, children, strict=True)]
+        for part, arrival in zip(theirs, arrivals, strict=True):
+            arrival.wait()
+            torch.maximum(tensor, part, out=tensor)
+        if self.seat:
+            parent, greatest = (self.seat - 1) // _FAN_IN, torch.empty_like(tensor)
+            for work in group.recv([greatest], parent, 0), group.send([tensor], parent, 0):
+                work.wait()
+            tensor.copy_(greatest)
+        for departure in [group.send([tensor], child, 0) for child in children]:
+            departure.wait()
 
     def sum_on_ring(self, tensor: torch.Tensor) -> None:
-        self._everyone.allreduce([tensor], _SUM).wait()
+        self._everyone.allreduce([tensor]).wait()

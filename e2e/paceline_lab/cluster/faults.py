@@ -59,6 +59,14 @@ def throttle_spine(site: Site, spine: Spine, megabits: float) -> None:
     _limit(site, spine.name, {site.spine_port(node) for node in NODES}, megabits)
 
 
+def throttle_links(site: Site, megabits: float) -> None:
+    """Limit every link of the fabric, both ways."""
+    for node in NODES:
+        throttle(site, node, megabits)
+    for spine in SPINES:
+        throttle_spine(site, spine, megabits)
+
+
 def clear_throttles(site: Site) -> None:
     for host in [node.name for node in NODES] + [spine.name for spine in SPINES]:
         queues = json.loads(run(*site.inside(host), "tc", "-json", "qdisc", "show"))

@@ -6,16 +6,20 @@ from paceline_lab.demo.bad_spine import play_bad_spine
 from paceline_lab.demo.local import local_testbed
 from paceline_lab.demo.on_cluster import cluster_testbed
 from paceline_lab.demo.scenario import play
-from paceline_lab.demo.script import PATHS
+from paceline_lab.demo.script import PATHS, REDUCTION
+from paceline_lab.demo.slow_fabric import play_slow_fabric
 from paceline_lab.demo.summary import Summary, summarize
 from paceline_lab.demo.view import View
 
+_ACROSS_SPINES = {"paths": (PATHS, play_bad_spine), "reduction": (REDUCTION, play_slow_fabric)}
+
 
 def run_demo(console: Console, scenario: str, *, local: bool) -> Summary:
-    if scenario == "paths":
-        view = View(console, PATHS)
+    if scenario in _ACROSS_SPINES:
+        script, play_on = _ACROSS_SPINES[scenario]
+        view = View(console, script)
         with cluster_testbed(view) as cluster, view.live():
-            run = play_bad_spine(cluster, view)
+            run = play_on(cluster, view)
     else:
         view = View(console)
         with (local_testbed if local else cluster_testbed)(view) as testbed, view.live():

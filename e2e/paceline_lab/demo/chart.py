@@ -8,7 +8,7 @@ from paceline.api.diagnosis import Health
 from paceline.detect.pipeline.baseline import WARM_UP_STEPS
 from paceline_lab.cluster.topology import SPINES
 from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, Run, Step
-from paceline_lab.demo.script import PIPELINE
+from paceline_lab.demo.script import PATHS, PIPELINE, REDUCTION, SLOW_FABRIC_MEGABITS
 
 _ROWS = 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -25,7 +25,7 @@ _STYLE = {
 def panel(run: Run, width: int) -> RenderableType:
     room = max(1, width - _FRAME_WIDTH - _AXIS_WIDTH)
     steps = [step for step in run.steps if step.number >= WARM_UP_STEPS][-room:]
-    wiring = _pipeline(run) if run.script is PIPELINE else _spines(run)
+    wiring = {PIPELINE: _pipeline, PATHS: _spines, REDUCTION: _links}[run.script](run)
     lines = wiring, Text(), *_bars(run, steps), Text(), _status(run)
     return Panel(Group(*lines), title="Step time", title_align="left", border_style="dim")
 
@@ -51,9 +51,15 @@ def _spines(run: Run) -> Text:
     return line
 
 
+def _links(run: Run) -> Text:
+    way = " ⇄ aggregator" if run.job.status.remedy else ", in a ring"
+    cap = f"   every link at {SLOW_FABRIC_MEGABITS} Mbit/s" * run.fault_is_on
+    return Text.assemble(("  ".join(run.hosts) + way, "bold"), (cap, "bold red"))
+
+
 def _bars(run: Run, steps: list[Step]) -> list[Text]:
     """The axis starts at zero, so that heights can be compared."""
-    row_ms = 200 * max(1, -(-max((step.ms for step in steps), default=0) // (200 * _ROWS)))
+    row_ms = 50 * max(1, -(-max((step.ms for step in steps), default=0) // (50 * _ROWS)))
     styles = [_STYLE[_condition(run, step)] for step in steps]
     rows = []
     for row in reversed(range(_ROWS)):

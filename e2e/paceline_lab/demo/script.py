@@ -5,6 +5,8 @@ from pathlib import Path
 
 from paceline_lab import paths
 
+SLOW_FABRIC_MEGABITS = 200
+
 
 @dataclass(frozen=True, kw_only=True)
 class Script:
@@ -30,4 +32,11 @@ PATHS = Script(
     trouble="slow spine",
     repair="spine drained",
     helm_flags=("--set=drivers.linux.enabled=true",),
+)
+REDUCTION = Script(
+    job="a PyTorch DDP job",
+    example=paths.REDUCTION_EXAMPLE,
+    paced="Compute time",
+    trouble="slow fabric",
+    repair="summed in the network",
 )

@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import NamedTuple, Self
 
-MESSAGE_BYTES = 64 * 1024
+MESSAGE_BYTES = 128 * 1024
 TEXT_BYTES = 1024
 MAX_WINDOW = 256
 
@@ -75,6 +75,10 @@ class FrameSocket:
         self.socket = connection
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # With data both ways, acknowledgements queue, and BBR halves the rate. Credits already
+        # keep the queues short, and Reno is the one algorithm that every process may choose.
+        if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self.payload = memoryview(bytearray(capacity))
         """The last frame's, until the next is read."""
         self.frames_sent = 0

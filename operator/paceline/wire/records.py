@@ -5,7 +5,7 @@ durations, each taken on one host's clock, and never timestamps.
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 MAX_RECORD_BYTES = 16 * 1024
@@ -218,4 +218,4 @@ class Pulse:
 
 
 def _line(record: StepRecord | Pulse) -> bytes:
-    return json.dumps(asdict(record), separators=(",", ":")).encode() + b"\n"
+    return json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
