@@ -41,16 +41,21 @@ def test_the_demo_runs_on_a_cluster(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_of_paths_runs_on_a_cluster(tmp_path):
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [("paths", "Trouble on path spine-"), ("reduction", "the ring is held to")],
+)
+def test_the_demos_across_spines_run_on_a_cluster(tmp_path, scenario, cause):
     skip_without_privilege()
     summary = tmp_path / "summary.json"
 
-    output = " ".join(run(LAB_COMMAND, "demo", "--scenario=paths", f"--summary={summary}").split())
+    flags = f"--scenario={scenario}", f"--summary={summary}"
+    output = " ".join(run(LAB_COMMAND, "demo", *flags).split())
 
     figures = json.loads(summary.read_text())
     assert figures["repaired_step_ms"] < figures["degraded_step_ms"]
     assert figures["pod_restarts"] == 0
-    for words in "is paced", "Trouble on path spine-", "It helps", "Withdrawn", "won back":
+    for words in "is paced", cause, "It helps", "Withdrawn", "won back":
         assert words in output
 
 

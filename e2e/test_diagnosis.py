@@ -26,7 +26,7 @@ time.sleep(600)
 
 
 def found(job):
-    job.wait_for("something is found", lambda: job.status.findings)
+    job.wait_for("something is placed", lambda: any(f.nodes for f in job.status.findings))
     job.wait_for_steps(8)
     (finding,) = job.status.findings
     return finding

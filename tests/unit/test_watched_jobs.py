@@ -143,6 +143,16 @@ def test_a_counter_that_moves_on_all_nodes_places_nothing(job):
     assert job.train(6, (110,) * 4).places == [("Network",)]
 
 
+def test_neither_the_first_nor_the_last_node_to_show_a_shared_fault_is_blamed(job):
+    job.train(6, (110,) * 4)
+    seen = []
+    for showing in [2], [2], [0, 2], *[range(4)] * 6, [1, 3], [3], [3]:
+        job.symptoms = {node: pauses(1000) for node in showing}
+        seen += job.train(1, (110,) * 4).places
+
+    assert set(seen) == {("Network",)}
+
+
 def test_a_frozen_rank_is_named_and_let_go(job):
     assert job.stall(30, silent=[3]).places == [("Hang", "node3")]
     assert job.status.health == "Degraded"

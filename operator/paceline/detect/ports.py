@@ -38,9 +38,10 @@ def with_port(fault: Fault, gang: GangWindow) -> Fault:
 
 def _odd_one(node: str, involved: set[str], gang: GangWindow) -> Symptom | None:
     def rate(other: str, counter: str) -> float:
-        return max((s.per_second for s in gang.symptoms[other] if s.counter == counter), default=0)
+        recent = gang.symptoms[other].recent
+        return max((s.per_second for s in recent if s.counter == counter), default=0)
 
-    for symptom in gang.symptoms.get(node, ()):
+    for symptom in gang.symptoms[node].settled if node in gang.symptoms else ():
         others = [rate(other, symptom.counter) for other in involved - {node}]
         if others and symptom.per_second > _STANDS_OUT * median(others):
             return symptom

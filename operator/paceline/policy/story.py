@@ -49,8 +49,12 @@ def job_notices(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Noti
                 finding_reason(finding), f"{describe(finding)} It has ended.", warning=True
             )
     # Without telemetry, a finding that goes has only expired.
+    placed = {finding.kind for finding in new.findings if finding.identity not in before}
     for finding in old.findings:
-        if finding.identity not in after and (finding.path or new.health is not Health.UNKNOWN):
+        ended = finding.identity not in after and (
+            finding.nodes or finding.path or finding.kind not in placed
+        )
+        if ended and (finding.path or new.health is not Health.UNKNOWN):
             yield Notice("Recovered", f"The fault on {finding.place} has ended.")
     declined = [
         f"{remedy.name} is not tried: {remedy.reason}."

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.telemetry.codec import unpack
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, count, merge
+from paceline.telemetry.symptoms import NodeSymptoms, SymptomLog
 from paceline.wire.records import Pulse
 from paceline.wire.reports import PodReport, Symptom
 
@@ -43,7 +44,7 @@ class GangWindow:
     """From the pod that has been silent longest. None if one has never been heard."""
     watched_pods: frozenset[str]
     """Those whose agents are reporting, so that their silence is their own."""
-    symptoms: Mapping[str, Sequence[Symptom]]
+    symptoms: Mapping[str, NodeSymptoms]
     """By node."""
 
 
@@ -56,11 +57,11 @@ class GangHistory:
         self._pulses: dict[int, Heard] = {}
         self._steps: defaultdict[int, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
         self._heard: dict[str, datetime] = {}
-        self._reported: dict[Host, tuple[datetime, Sequence[Symptom]]] = {}
+        self._symptoms: defaultdict[Host, SymptomLog] = defaultdict(SymptomLog)
 
     def add(self, report: PodReport, symptoms: Sequence[Symptom], host: Host, now: datetime) -> int:
         """Returns how many of its parts were unsound, or over a limit."""
-        self._reported[host] = now, symptoms
+        self._symptoms[host].add(symptoms, now)
         if report.pulses or report.operations:
             self._heard[host.pod] = now
         dropped, arrived = 0, defaultdict(list)
@@ -92,7 +93,11 @@ class GangHistory:
         for process in {stream.process for stream in operations}:
             if (rank := by_pid.get((self._hosts[process.host].pod, process.pid))) is not None:
                 ranks[process] = rank
-        fresh = {h: seen for h, (at, seen) in self._reported.items() if now - at <= _AGENT_SILENCE}
+        fresh = {
+            host: log.summary()
+            for host, log in self._symptoms.items()
+            if log.reported_at and now - log.reported_at <= _AGENT_SILENCE
+        }
         return GangWindow(
             operations=operations,
             hosts=dict(self._hosts),
