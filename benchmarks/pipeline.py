@@ -130,7 +130,7 @@ class Bench:
 def _check(arm: Arm, loop: FolderLoop) -> None:
     """Applied means observed, here too. An arm with no order takes on the job's own."""
     loop.listen()
-    window = loop.history.window(datetime.now(UTC))
+    window = loop.recorder.history.window(datetime.now(UTC))
     pipeline = window and window.steps[-1].pipeline
     assert pipeline, "its ranks have reported"
     arm.order = arm.order or pipeline.own_order

@@ -30,17 +30,21 @@ spec:
       type: integer
       jsonPath: .spec.persistence.steps
       priority: 0
-    - name: ReplanPipeline
+    - name: Replan
       type: string
       jsonPath: .spec.remedies.replanPipeline.mode
       priority: 0
-    - name: ReweightPaths
+    - name: Reweight
       type: string
       jsonPath: .spec.remedies.reweightPaths.mode
       priority: 0
-    - name: InNetworkReduction
+    - name: Reduce
       type: string
       jsonPath: .spec.remedies.inNetworkReduction.mode
+      priority: 0
+    - name: Evacuate
+      type: string
+      jsonPath: .spec.remedies.evacuate.mode
       priority: 0
     - name: Age
       type: date
@@ -48,21 +52,29 @@ spec:
       priority: 0
     schema:
       openAPIV3Schema:
-        description: Thresholds and remedy modes for the jobs that name it. An edit applies to running
+        description: Thresholds, modes and brakes for the jobs that name it. An edit applies to running
           jobs.
         properties:
           metadata:
             type: object
           spec:
             properties:
+              namespaces:
+                default: []
+                description: Those whose jobs may use it, by name or as `team-*`. By default, all.
+                items:
+                  maxLength: 63
+                  type: string
+                maxItems: 256
+                type: array
               slowdownThreshold:
                 default: 10%
                 description: How far above its healthy time a step must be to count as slow.
-                maxLength: 16
-                type: string
+                maxLength: 32
+                x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: must be a percentage from 1% to 999%, as 15%
-                  rule: self.matches('^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$')
+                  rule: type(self) == string && self.matches('^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$')
               persistence:
                 properties:
                   steps:
@@ -74,12 +86,41 @@ spec:
                 type: object
                 default: {}
                 description: How long a slowdown must last to be acted on, and a recovery to be believed.
-              hangSeconds:
-                default: 600
+              hangTimeout:
+                default: 10m
                 description: How long live ranks may go without a step or a collective. Allow for checkpoints.
-                maximum: 86400
-                minimum: 10
-                type: integer
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+              leastGain:
+                default: 5%
+                description: The share of a step that a remedy must promise. To stay, it must deliver
+                  half of that.
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a percentage from 1% to 999%, as 15%
+                  rule: type(self) == string && self.matches('^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$')
+              approvalTimeout:
+                default: 1h
+                description: How long a proposal stands under `Approve`. It then expires, and is made
+                  afresh.
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+              keepRemediations:
+                default: 7d
+                description: How long an ended Remediation is kept, unless a budget or a cause still needs
+                  it.
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
               remedies:
                 properties:
                   replanPipeline:
@@ -96,6 +137,34 @@ spec:
                         - Auto
                         - false
                         x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: &id002
+                        - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                          rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: &id003
+                            - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                              rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                        type: object
+                        default: {}
+                        description: A limit for each job.
                     type: object
                     default: {}
                     description: Reorder the pipeline's operations to hide a slow link.
@@ -108,6 +177,30 @@ spec:
                           withdraw a remedy in force.'
                         enum: *id001
                         x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id002
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                        type: object
+                        default: {}
+                        description: A limit for each job.
                     type: object
                     default: {}
                     description: Move traffic off a Fabric's bad path. The strictest mode among the jobs
@@ -121,12 +214,161 @@ spec:
                           withdraw a remedy in force.'
                         enum: *id001
                         x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id002
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                        type: object
+                        default: {}
+                        description: A limit for each job.
                     type: object
                     default: {}
                     description: Sum a DDP job's gradients in a Fabric's aggregators or switches.
+                  evacuate:
+                    properties:
+                      mode:
+                        default: Approve
+                        description: As for the other remedies.
+                        enum:
+                        - 'Off'
+                        - Observe
+                        - Approve
+                        - Auto
+                        - false
+                        x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 30m
+                        description: How long after one begins, or fails, the next must wait.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                          rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                      budget:
+                        properties:
+                          actions:
+                            default: 2
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1d
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                              rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                        type: object
+                        default: {}
+                        description: A limit for each job.
+                      restartCost:
+                        default: 5m
+                        description: What a checkpoint and a restart take. It is proposed once a fault
+                          has cost as much.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                          rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                      checkpointTimeout:
+                        default: 10m
+                        description: How long to wait for the checkpoint. After that it has failed, and
+                          the job trains on.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                          rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                      startTimeout:
+                        default: 15m
+                        description: How long the new attempt may take to start. After that it may use
+                          any node.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                          rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                    type: object
+                    default: {}
+                    description: Take a checkpoint, and start a new attempt away from the culprit.
                 type: object
                 default: {}
-                description: A mode for each remedy.
+                description: What each remedy may do.
+              guards:
+                default: []
+                description: No remedy starts while one of these returns a series, or cannot be evaluated.
+                items:
+                  properties:
+                    name:
+                      description: As it appears in the job's status.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    query:
+                      description: PromQL. It may use `$namespace` and `$job`, and `$nodes` and `$culprits`
+                        after `=~`.
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                    remedies:
+                      default: []
+                      description: Those that it holds. By default, all.
+                      items:
+                        enum:
+                        - ReplanPipeline
+                        - ReweightPaths
+                        - InNetworkReduction
+                        - Evacuate
+                        type: string
+                      maxItems: 4
+                      type: array
+                  required:
+                  - name
+                  - query
+                  type: object
+                maxItems: 16
+                type: array
+              evidence:
+                default: []
+                description: Shown beside a job's findings. They raise none, and start or hold nothing.
+                items:
+                  properties:
+                    name:
+                      description: As it appears in the job's status.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    query:
+                      description: PromQL. It may use `$namespace` and `$job`, and `$nodes` and `$culprits`
+                        after `=~`.
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  - query
+                  type: object
+                maxItems: 16
+                type: array
             type: object
             default: {}
           apiVersion:

@@ -76,7 +76,8 @@ spec:
                 type: integer
               policy:
                 default: default
-                description: The StragglerPolicy to follow. While it is missing, no new remedy starts.
+                description: The StragglerPolicy to follow. While it is missing or forbidden, the job
+                  is only observed.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -168,8 +169,16 @@ spec:
                 type: string
                 description: Where the job is in its life.
               restarts:
-                description: How many times the gang has been restarted.
+                description: How many times a failure has restarted the gang.
                 type: integer
+              evacuations:
+                description: How many times `Evacuate` has. These do not count towards the restart limit.
+                type: integer
+              avoidedNodes:
+                description: The nodes that it was evacuated from, which later attempts keep off.
+                items:
+                  type: string
+                type: array
               ready:
                 type: string
                 description: Ready pods out of all, as `3/4`.
@@ -193,8 +202,9 @@ spec:
                 - ReplanPipeline
                 - ReweightPaths
                 - InNetworkReduction
+                - Evacuate
                 type: string
-                description: The remedy in force.
+                description: The latest remedy in force.
               findings:
                 description: What is slow now.
                 items:
@@ -266,6 +276,9 @@ spec:
                       description: When it was found.
                       format: date-time
                       type: string
+                    foundAfterMs:
+                      type: integer
+                      description: How long it had lasted by then, going by the steps' times.
                     until:
                       format: date-time
                       type: string
@@ -343,6 +356,9 @@ spec:
                       description: When it was found.
                       format: date-time
                       type: string
+                    foundAfterMs:
+                      type: integer
+                      description: How long it had lasted by then, going by the steps' times.
                     until:
                       format: date-time
                       type: string
@@ -379,6 +395,94 @@ spec:
                   - available
                   type: object
                 type: array
+              signals:
+                description: The telemetry and the means that the job has.
+                items:
+                  enum:
+                  - StepTimes
+                  - Inspector
+                  - Pipeline
+                  - Buckets
+                  - PathProbes
+                  - Checkpoints
+                  type: string
+                type: array
+              evidence:
+                description: The policy's extra evidence, while there are findings.
+                items:
+                  properties:
+                    name:
+                      description: The policy's query.
+                      type: string
+                    answer:
+                      enum:
+                      - Series
+                      - Empty
+                      - Unknown
+                      type: string
+                      description: '`Unknown` for an error, a time-out or NaN.'
+                    detail:
+                      description: The first series, or what went wrong.
+                      type: string
+                  required:
+                  - name
+                  - answer
+                  type: object
+                type: array
+              decisions:
+                description: The last 32, those to do nothing included.
+                items:
+                  properties:
+                    time:
+                      description: When it was taken.
+                      format: date-time
+                      type: string
+                    action:
+                      description: '`Skipped`, `Held`, or the phase that a Remediation entered.'
+                      type: string
+                    remedy:
+                      enum: *id004
+                      type: string
+                      description: The remedy, unless it is about all of them.
+                    remediation:
+                      type: string
+                      description: The Remediation, if one was made.
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                  required:
+                  - time
+                  - action
+                  - reason
+                  - message
+                  type: object
+                type: array
+              timeAccount:
+                properties:
+                  asOf:
+                    description: When the totals were last brought up to date. They grow at the rates
+                      from then on.
+                    format: date-time
+                    type: string
+                  lostSeconds:
+                    description: What faults have cost, against the healthy step time. An estimate.
+                    type: number
+                  wonSeconds:
+                    description: What they would also have cost with no remedy. An estimate.
+                    type: number
+                  losing:
+                    description: Seconds lost in each second.
+                    type: number
+                  winning:
+                    description: Seconds won back in each second.
+                    type: number
+                required:
+                - asOf
+                type: object
+                description: The time lost and won back, over all attempts.
               baseline:
                 properties:
                   stepMs:

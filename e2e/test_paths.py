@@ -245,7 +245,7 @@ def test_a_wrong_fabric_names_its_flaw_and_changes_nothing(job, site, fault, kub
 
     fabric.edit(nodes=[*nodes[:3], nodes[3] | {"group": 444}])
     fabric.wait_for("the group is named", lambda s: "group 444" in s.condition("Ready").message)
-    assert "not ready" in job.status.remedies[-1].reason
+    assert "not ready" in job.status.standing("ReweightPaths").reason
     twin = LiveFabric.apply(kubectl, fabric_manifest() | {"metadata": {"name": "twin"}})
     assert "Fabric lab already has" in twin.wait_for_reason("Ready", "Overlap").message
 
@@ -267,7 +267,7 @@ def test_an_rdma_job_is_told_that_host_routes_cannot_move_it(site, fault, kubect
     job, fabric = all_reduce_job(kubectl, mount_rdma_devices), watched_fabric(kubectl)
     fault("spine", 2, "--loss=10")
 
-    remedy = job.wait_for_status(health="Degraded").remedies[-1]
+    remedy = job.wait_for_status(health="Degraded").standing("ReweightPaths")
     assert not remedy.available
     assert "RoCE" in remedy.reason
     assert fabric.status.plan.generation == 0

@@ -91,6 +91,8 @@ def type_name(field: Manifest) -> str:
         return f"list of {type_name(field['items'])}s"
     if "minimum" in field:
         return f"{field['minimum']} to {field['maximum']}"
+    if field.get("x-kubernetes-int-or-string"):
+        return "percentage" if "%" in json.dumps(field["x-kubernetes-validations"]) else "duration"
     return "time" if field.get("format") == "date-time" else str(field["type"])
 
 

@@ -103,5 +103,5 @@ class SimulatedDdp(Loop):
             record = StepRecord(
                 step_ms=done[-1], reduction=reduction, directive=self._state, **facts
             )
-            self.history.add(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+            self.recorder.hear_record(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
         self.step += 1

@@ -8,7 +8,7 @@ from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.pipeline import Gaps, makespan, peak_activations, plan
-from paceline.telemetry.history import History, Host
+from paceline.telemetry.history import Host
 from paceline.wire.directive import Directive
 from paceline.wire.records import DirectiveState, Refusal, StageRecord
 from paceline_lab.loop import Loop
@@ -67,7 +67,7 @@ class SimulatedJob(Loop):
 
     def restart_operator(self):
         """Only what is in Kubernetes objects survives."""
-        self.history = History()
+        self.recorder.forget()
         self.job = TrainingJob.model_validate(self.job.to_manifest())
         self.remediations = [Remediation.model_validate(r.to_manifest()) for r in self.remediations]
         self.turn()
@@ -114,7 +114,7 @@ class SimulatedJob(Loop):
                 cannot_replan=self.cannot_replan,
                 directive=self.directive,
             )
-            self.history.add(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+            self.recorder.hear_record(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
         self.orders.append(self.order)
         self.step += 1
 

@@ -76,15 +76,18 @@ class Agreement(Generic[Prepared]):
         self,
         check: Callable[[Directive], None],
         prepare: Callable[[dist.ProcessGroup, Directive], Prepared | Refusal],
+        file_name: str | None = None,
     ) -> None:
         """A collective call.
 
         Args:
             check: Raises DirectiveError or PlanError, to object.
             prepare: Ends the round of an accepted directive, and may use the round's group.
+            file_name: Another file to follow, beside the usual one.
         """
         group, file = new_own_group(_ROUND_TIMEOUT), os.environ.get(DIRECTIVE_FILE_ENV)
-        rounds = _Rounds(group, DirectiveFile(Path(file)).news if file else bytes, Judge(check))
+        path = file and (Path(file).with_name(file_name) if file_name else Path(file))
+        rounds = _Rounds(group, DirectiveFile(path).news if path else bytes, Judge(check))
 
         def run_round() -> Prepared | Refusal | None:
             outcome = rounds.run()

@@ -8,7 +8,7 @@ import time
 import torch.distributed as dist
 
 from paceline.wire.channels import PULSES_SUFFIX
-from paceline.wire.records import Pulse
+from paceline.wire.records import Checkpoint, Pulse
 from paceline_torch._adapter_c10d import collectives_begun
 from paceline_torch._outlet import Outlet, run_names
 
@@ -20,6 +20,8 @@ _next_run = run_names()
 class Heart:
     _current: "Heart | None" = None
     """A process has one count of steps. A new heart starts it afresh."""
+    checkpoint: Checkpoint | None = None
+    """The process's, whichever heart beats for it."""
 
     def __init__(self) -> None:
         if Heart._current:
@@ -62,5 +64,10 @@ class Heart:
 
     def _send(self, **news: object) -> None:
         known = {"run": self._run, "rank": self._rank, "world_size": self._world_size}
-        facts = known | {"pid": os.getpid(), "steps_done": self._steps_done} | news
+        facts = (
+            known
+            | {"checkpoint": Heart.checkpoint}
+            | {"pid": os.getpid(), "steps_done": self._steps_done}
+            | news
+        )
         self._outlet.write(lambda: Pulse(**facts).encode())  # type: ignore[arg-type]

@@ -3,11 +3,13 @@
 import logging
 import os
 from collections import deque
+from collections.abc import Callable
 
 import torch
 
 from paceline.wire.channels import TELEMETRY_DIR_ENV
 from paceline_torch._adapter_c10d import collectives_begun
+from paceline_torch._checkpoint import Checkpointer
 from paceline_torch._heart import Heart
 from paceline_torch._marks import Mark
 
@@ -17,30 +19,39 @@ _WATCHED_PARAMETERS = 4
 _MAX_STEPS_AHEAD = 64
 
 
-def observe(optimizer: torch.optim.Optimizer) -> None:
+def observe(
+    optimizer: torch.optim.Optimizer, *, checkpoint: Callable[[], object] | None = None
+) -> None:
     """Give Paceline this job's step times and ranks, and let it notice a hang.
 
     Call it on every rank, after `init_process_group`. It works with any parallelism and backend,
-    sends nothing over the network, and never makes the host wait for the GPU. Outside a
-    TrainingJob it does nothing.
+    and never makes the host wait for the GPU. Without `checkpoint` it sends nothing over the
+    network. Outside a TrainingJob it does nothing.
 
     Args:
         optimizer: The one whose `step()` ends a training step. A wrapper that keeps it in
             `.optimizer`, as Megatron's does, will do.
+        checkpoint: Saves what the job resumes from, and returns once that is durable. Before an
+            evacuation, all ranks call it at the end of the same `optimizer.step()`, so it may
+            use collectives. If it raises, the job trains on and is not restarted.
     """
     inner = optimizer
     while not isinstance(inner, torch.optim.Optimizer) and hasattr(inner, "optimizer"):
         inner = inner.optimizer
     if not isinstance(inner, torch.optim.Optimizer):
         raise TypeError(f"observe() takes a torch optimizer, not {type(optimizer).__name__}")
+    if checkpoint is not None and not callable(checkpoint):
+        raise TypeError(f"checkpoint must be a function, not {type(checkpoint).__name__}")
     if TELEMETRY_DIR_ENV in os.environ:
-        _Observer(inner)
+        _Observer(inner, checkpoint)
 
 
 class _Observer:
     current: "_Observer | None" = None
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, checkpoint: Callable[[], object] | None
+    ) -> None:
         if _Observer.current:
             _Observer.current.stop()
         _Observer.current = self
@@ -60,8 +71,11 @@ class _Observer:
         watched = {id(w): w for w in firsts + weights[-_WATCHED_PARAMETERS:] if w.requires_grad}
         self._hooks = [weight.register_hook(self._on_gradient) for weight in watched.values()]
         self._hooks.append(optimizer.register_step_pre_hook(self._on_step))
+        if checkpoint:
+            self._hooks.append(optimizer.register_step_post_hook(Checkpointer(checkpoint).on_step))
 
     def stop(self) -> None:
+        Heart.checkpoint = None
         for hook in self._hooks:
             hook.remove()
 

@@ -69,16 +69,32 @@ monitoring:
   # For all three, as your Prometheus's selectors require.
   labels: {}
 
-# The spec of the StragglerPolicy named "default". An upgrade puts it back to these values.
-defaultPolicy:
-  slowdownThreshold: 10%
-  persistence:
-    steps: 3
-  hangSeconds: 600
-  remedies:
-    replanPipeline:
-      mode: Auto
-    reweightPaths:
-      mode: Auto
-    inNetworkReduction:
-      mode: Auto
+# For the policies' guards and evidence. Without it, every guard holds.
+prometheus:
+  url: ""
+  # A Secret with a bearer token as `token`, a CA as `ca.crt`, or both. It may be missing.
+  secret: paceline-prometheus
+  timeoutSeconds: 5
+
+# No remedy starts, on any job, from when one of these is met until none has been for the window.
+breaker:
+  windowMinutes: 30
+  # Jobs that became degraded within the window. Both this many, and this share of those running.
+  degradedJobs: 5
+  degradedPercent: 50
+  # Remedies that were reverted within the window, for want of gain.
+  reverts: 5
+
+# What `paceline record` saves. The oldest goes first.
+recordings:
+  jobMiB: 128
+  totalMiB: 512
+  # Without one, they are lost with the operator's pod. For a longer history, raise both limits.
+  volume:
+    enabled: false
+    storageClass: ""
+    existingClaim: ""
+
+# Changes to the spec of the StragglerPolicy named "default", as {slowdownThreshold: 15%}.
+# An upgrade puts all three presets back, so keep other policies under names of their own.
+defaultPolicy: {}

@@ -8,28 +8,32 @@ from paceline.api.base import Metadata, Notice
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
-from paceline.policy.assessment import assess
+from paceline.policy.circumstances import Circumstances
 from paceline.policy.story import job_notices, remediation_notice
+from paceline.recording.recorder import Recorder
 from paceline.remedies.base import Placement
 from paceline.telemetry.codec import decode_record
-from paceline.telemetry.history import History, Host
+from paceline.telemetry.history import Host
 from paceline.wire import channels
 from paceline_agent.tailing import FolderTail
 
 
 class Loop:
     def __init__(self, job: TrainingJob) -> None:
-        self.job, self.history = job, History()
+        self.job, self.recorder = job, Recorder()
         self.policy: StragglerPolicySpec | None = StragglerPolicySpec()
         self.remediations: list[Remediation] = []
         self.notices: list[Notice] = []
         self.published = ""
         self.placement: Placement | None = None
+        self.circumstances = Circumstances()
 
     def turn(self, now: datetime) -> bool:
         """Whether any remediation has moved. In a cluster, that wakes the operator again."""
-        window, before = self.history.window(now), self.remediations
-        outcome = assess(self.job, window, self.policy, before, now, placement=self.placement)
+        window, before = self.recorder.history.window(now), self.remediations
+        surroundings = self.policy, self.placement, self.circumstances
+        outcome = self.recorder.turn(self.job, before, surroundings, now)()
+        self.recorder.conclude(outcome)
         self.notices += job_notices(self.job.status, outcome.status)
         self.notices += (remediation_notice(r) for r in outcome.remediations if r not in before)
         self.job = self.job.replace(status=outcome.status)
@@ -71,7 +75,7 @@ class FolderLoop(Loop):
         now, stepped = datetime.now(UTC), False
         for record in map(decode_record, b"".join(self._telemetry.poll().values()).splitlines()):
             name = self.hosts[record.rank]
-            stepped |= self.history.add(record, Host(pod=name, node=name), now)
+            stepped |= self.recorder.hear_record(record, Host(pod=name, node=name), now)
         return stepped
 
     def catch_up(self) -> None:

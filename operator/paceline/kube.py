@@ -1,4 +1,4 @@
-"""The operator's one door to the API server.
+"""The one door to the API server, for the operator and the command.
 
 Objects stay plain JSON. The client's typed models cost several times the CPU, and would drop any
 pod field that is newer than they are.
@@ -6,6 +6,7 @@ pod field that is newer than they are.
 
 import json
 import os
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,7 +17,8 @@ from kubernetes.aio.client import ApiClient
 from paceline.api import Fabric, Remediation, StragglerPolicy, TrainingJob
 from paceline.api.base import API_VERSION, Manifest
 
-_TIMEOUT_S = 20.0
+_TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 20.0, 600.0
+_PAGE = 500
 _JSON = "application/json"
 _ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -44,8 +46,13 @@ JOBS = Kind("batch/v1", "Job", "jobs")
 PODS = Kind("v1", "Pod", "pods")
 NODES = Kind("v1", "Node", "nodes")
 SERVICES = Kind("v1", "Service", "services")
+CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps")
 EVENTS = Kind("v1", "Event", "events")
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
+ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
+OWN_ACCESS_REVIEWS = Kind(
+    "authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews"
+)
 
 
 class ApiError(Exception):
@@ -56,16 +63,19 @@ class ApiError(Exception):
 
 
 class Kube:
-    def __init__(self, client: ApiClient) -> None:
+    def __init__(self, client: ApiClient, namespace: str = "default") -> None:
         self._client = client
+        self.namespace = namespace
+        """The context's own."""
 
     @classmethod
-    async def connect(cls) -> Self:
-        if "KUBERNETES_SERVICE_HOST" in os.environ:
+    async def connect(cls, context: str | None = None, kubeconfig: str | None = None) -> Self:
+        chosen = context or kubeconfig or os.environ.get("KUBECONFIG")
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not chosen:
             config.load_incluster_config()
-        else:
-            await config.load_kube_config()
-        return cls(ApiClient())
+            return cls(ApiClient())
+        loader = await config.load_kube_config(kubeconfig, context)
+        return cls(ApiClient(), loader.current_context["context"].get("namespace") or "default")
 
     async def close(self) -> None:
         await self._client.close()
@@ -73,6 +83,17 @@ class Kube:
     async def list_all(self, kind: Kind, label_selector: str, namespace: str = "") -> Manifest:
         query = {"labelSelector": label_selector}
         return await self._request("GET", kind.path(namespace), query=query)
+
+    async def each(self, kind: Kind, field_selector: str = "") -> AsyncIterator[Manifest]:
+        """A page at a time, for a kind that may be too much to hold."""
+        query = {"fieldSelector": field_selector, "limit": _PAGE}
+        while True:
+            page = await self._request("GET", kind.path(), query=query)
+            for body in page["items"]:
+                yield body
+            if not (rest := page["metadata"].get("continue")):
+                return
+            query["continue"] = rest
 
     async def names(self, kind: Kind) -> set[str]:
         listing = await self._request("GET", kind.path(), accept=_ONLY_METADATA)
@@ -104,14 +125,21 @@ class Kube:
         """Replace the whole status, if the object is still as it was read."""
         return await self._request("PUT", f"{kind.path_of(of)}/status", {**of, "status": status})
 
-    async def annotate(self, kind: Kind, of: Manifest, key: str, value: str) -> Manifest:
+    async def patch(self, kind: Kind, of: Manifest, changes: Manifest) -> Manifest:
+        return await self._request("PATCH", kind.path_of(of), changes)
+
+    async def annotate(self, kind: Kind, of: Manifest, key: str, value: str | None) -> Manifest:
+        """None removes it."""
         patch = {"uid": of["metadata"]["uid"], "annotations": {key: value}}
-        return await self._request("PATCH", kind.path_of(of), {"metadata": patch})
+        return await self.patch(kind, of, {"metadata": patch})
 
     async def set_finalizers(self, kind: Kind, of: Manifest, finalizers: list[str]) -> Manifest:
         """If the object is still as it was read."""
         patch = {"resourceVersion": of["metadata"]["resourceVersion"], "finalizers": finalizers}
-        return await self._request("PATCH", kind.path_of(of), {"metadata": patch})
+        return await self.patch(kind, of, {"metadata": patch})
+
+    async def download(self, path: str, headers: Mapping[str, str]) -> bytes:
+        return await self._exchange("GET", path, headers, timeout_s=_DOWNLOAD_TIMEOUT_S)
 
     async def _request(
         self,
@@ -122,23 +150,35 @@ class Kube:
         accept: str = _JSON,
     ) -> Manifest:
         content_type = "application/merge-patch+json" if method == "PATCH" else _JSON
+        headers = {"Accept": accept, "Content-Type": content_type}
+        return _parse(await self._exchange(method, path, headers, body, query))
+
+    async def _exchange(
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: Manifest | None = None,
+        query: Manifest | None = None,
+        timeout_s: float = _TIMEOUT_S,
+    ) -> bytes:
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Accept": accept, "Content-Type": content_type},
+            header_params=dict(headers),
             body=body,
             auth_settings=["BearerToken"],
         )
         try:
-            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_S)
-            data = await response.read()
+            response = await self._client.call_api(*request, _request_timeout=timeout_s)
+            data: bytes = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ApiError(None, f"no answer from the API server: {error!r}") from error
-        answer = _parse(data)
+            why = str(error) or type(error).__name__
+            raise ApiError(None, f"no answer from the API server: {why}") from error
         if response.status >= 400:
-            raise ApiError(response.status, answer.get("message", f"HTTP {response.status}"))
-        return answer
+            raise ApiError(response.status, _parse(data).get("message", f"HTTP {response.status}"))
+        return data
 
 
 def _parse(data: bytes) -> dict[str, Any]:

@@ -23,6 +23,6 @@ def test_the_chart_and_the_example_name_this_version():
 
 
 def test_the_charts_default_policy_is_the_models_default():
-    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    preset = yaml.safe_load((CHART / "policies/default.yaml").read_text())
 
-    assert values["defaultPolicy"] == StragglerPolicySpec().to_manifest()
+    assert StragglerPolicySpec.model_validate(preset["spec"]) == StragglerPolicySpec()

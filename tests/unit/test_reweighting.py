@@ -31,7 +31,7 @@ class JobOnFabric(Loop):
 
     def run(self, seconds):
         for _ in range(seconds):
-            agreed = (r for r in self.remediations if r.spec.approved or r.phase.in_force)
+            agreed = (r for r in self.remediations if r.phase.in_force)
             tenant = replace(
                 self.lab.tenants[0],
                 mode=self.policy.remedies.reweight_paths.mode,
@@ -80,7 +80,7 @@ def test_a_plan_that_is_ignored_fails():
     job.lab.obeys = False
 
     assert job.run(30).ends == [("Failed", "NeverObserved")]
-    assert job.job.status.remedies[-1].reason == "the last plan could not be applied"
+    assert job.job.status.standing("ReweightPaths").reason == "the last plan could not be applied"
 
 
 @pytest.mark.parametrize(("mode", "proposals"), [("Off", 0), ("Observe", 1), ("Approve", 1)])
@@ -111,5 +111,5 @@ def test_parted_flows_are_judged_by_what_they_send(helps, end):
 def test_host_routes_are_not_offered_to_an_rdma_job():
     job = on_a_bad_path(rdma=True).run(6)
 
-    assert "RoCE" in job.job.status.remedies[-1].reason
+    assert "RoCE" in job.job.status.standing("ReweightPaths").reason
     assert (job.remediations, job.lab.plans) == ([], [])

@@ -6,14 +6,21 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} stands still."
-          description: "See: kubectl -n {{ $labels.namespace }} describe tjob {{ $labels.trainingjob }}"
+          description: "Run: paceline explain {{ $labels.trainingjob }} -n {{ $labels.namespace }}"
       - alert: PacelineJobDegraded
         expr: max by (namespace, trainingjob) (paceline_job_health{health="Degraded"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} is slow, and nothing repairs it."
-          description: "See: kubectl -n {{ $labels.namespace }} describe tjob {{ $labels.trainingjob }}"
+          description: "Run: paceline explain {{ $labels.trainingjob }} -n {{ $labels.namespace }}"
+      - alert: PacelineBreakerOpen
+        expr: paceline_breaker_open == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Paceline's breaker is open, so no remedy starts on any job.
+          description: "`paceline status -A` says why."
       - alert: PacelineTelemetryLost
         # A job that never sent any has no baseline, and raises nothing.
         expr: >-

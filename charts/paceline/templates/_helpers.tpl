@@ -44,7 +44,11 @@ imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.operator.nodeSelector }}
 tolerations: {{ toJson .Values.operator.tolerations }}
 {{ include "paceline.nonRoot" . }}
+  fsGroup: 65532
 {{- end }}
+
+{{/* With room for the file system's own use. */}}
+{{- define "paceline.recordingsSize" -}}{{ div (mul .Values.recordings.totalMiB 5) 4 | add 64 }}Mi{{- end }}
 
 {{- define "paceline.nonRoot" -}}
 securityContext:

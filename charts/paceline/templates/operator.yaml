@@ -29,6 +29,18 @@ spec:
             - --tls-key=/etc/paceline/tls.key
             - --agent-account={{ .Release.Namespace }}:{{ include "paceline.agent" . }}
             - --aggregator-key=/etc/paceline-aggregator/key
+            - --recordings=/var/lib/paceline
+            - --recordings-mib={{ int .Values.recordings.totalMiB }}
+            - --recordings-job-mib={{ int .Values.recordings.jobMiB }}
+            - --breaker-minutes={{ .Values.breaker.windowMinutes }}
+            - --breaker-jobs={{ .Values.breaker.degradedJobs }}
+            - --breaker-percent={{ .Values.breaker.degradedPercent }}
+            - --breaker-reverts={{ .Values.breaker.reverts }}
+            {{- with .Values.prometheus }}{{ if .url }}
+            - {{ printf "--prometheus-url=%s" .url | quote }}
+            - --prometheus-credentials=/etc/paceline-prometheus
+            - --prometheus-timeout={{ .timeoutSeconds }}
+            {{- end }}{{ end }}
             {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
             - --{{ $name }}-credentials=/etc/paceline-{{ $name }}
             {{- end }}{{ end }}
@@ -59,12 +71,25 @@ spec:
           volumeMounts:
             - {name: tls, mountPath: /etc/paceline, readOnly: true}
             - {name: scratch, mountPath: /scratch}
+            - {name: recordings, mountPath: /var/lib/paceline}
+            - {name: prometheus, mountPath: /etc/paceline-prometheus, readOnly: true}
             - {name: aggregator, mountPath: /etc/paceline-aggregator, readOnly: true}
             {{- range $name, $driver := $remote }}{{ if $driver.enabled }}
             - {name: {{ $name }}, mountPath: /etc/paceline-{{ $name }}, readOnly: true}
             {{- end }}{{ end }}
       volumes:
         - {name: scratch, emptyDir: {sizeLimit: 16Mi}}
+        - name: recordings
+          {{- with .Values.recordings.volume }}
+          {{- if or .enabled .existingClaim }}
+          persistentVolumeClaim:
+            claimName: {{ .existingClaim | default (printf "%s-recordings" (include "paceline.name" $)) }}
+          {{- else }}
+          emptyDir: {sizeLimit: {{ include "paceline.recordingsSize" $ }}}
+          {{- end }}
+          {{- end }}
+        - name: prometheus
+          secret: {secretName: {{ quote .Values.prometheus.secret }}, optional: true}
         - name: tls
           secret: {secretName: {{ include "paceline.tlsSecret" . | quote }}}
         # Optional, so that a missing one is a Fabric's condition and does not stop the operator.

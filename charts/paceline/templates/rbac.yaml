@@ -27,7 +27,7 @@ rules:
   # It cannot edit a Remediation's spec, and so cannot approve its own proposals.
   - apiGroups: [paceline.dev]
     resources: [remediations]
-    verbs: [list, watch, create]
+    verbs: [list, watch, create, delete]
   # Finalizers: the right that blockOwnerDeletion asks for. None is ever added.
   - apiGroups: [paceline.dev]
     resources: [trainingjobs/status, remediations/status, trainingjobs/finalizers]

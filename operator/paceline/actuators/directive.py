@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from paceline.api.job import TrainingJob
-from paceline.api.remediation import Remediation
+from paceline.api.remediation import Remediation, RemediationPhase
 from paceline.telemetry.steps import Step
 from paceline.wire.directive import Directive, DirectiveError, Endpoint, Reduction
 
@@ -59,6 +59,20 @@ def next_directive(
         if not unheard or unheard.remediation not in ended or latest.directive.refusal:
             return None
     return wanted
+
+
+def checkpoint_request(job: TrainingJob, remediations: Sequence[Remediation]) -> str | None:
+    """What to publish while an evacuation waits for a checkpoint."""
+    for remediation in remediations:
+        plan = remediation.spec.proposal.evacuation
+        if plan and plan.checkpoint and remediation.phase is RemediationPhase.APPLYING:
+            return Directive(
+                job_uid=job.metadata.uid,
+                attempt=job.status.attempt,
+                generation=remediation.number,
+                remediation=remediation.metadata.name,
+            ).encode()
+    return None
 
 
 def _own_directive(job: TrainingJob, text: str) -> Directive | None:

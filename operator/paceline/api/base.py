@@ -35,6 +35,11 @@ class Model(BaseModel):
         return self.model_copy(update=changes)
 
 
+def switched_on(value: str | None) -> bool:
+    """Of a brake that is set by hand. A typo leaves it on."""
+    return value is not None and value.strip().lower() not in ("", "false", "no", "off", "0")
+
+
 def rule(expression: str, message: str, field: str | None = None) -> dict[str, JsonValue]:
     """A CEL rule, which the API server checks at `kubectl apply`."""
     return {"rule": expression, "message": message, **({"fieldPath": field} if field else {})}

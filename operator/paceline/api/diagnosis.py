@@ -1,6 +1,6 @@
 """What the detector has learned about a job. It is stored, so that it outlives the operator."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 
 from paceline.api.base import Model
@@ -62,6 +62,8 @@ class Finding(Model):
     """The last, once it has ended."""
     since: datetime
     """When it was found."""
+    found_after_ms: int | None = None
+    """How long it had lasted by then, going by the steps' times."""
     until: datetime | None = None
     """When it was found to have ended."""
     cost_ms: int | None = None
@@ -76,6 +78,10 @@ class Finding(Model):
         names = (self.path, *self.nodes) if self.path else self.pods
         # One pod may hold the same stage of several replicas.
         return self.kind, self.stages and self.stages + self.ranks, names, self.since
+
+    @property
+    def began(self) -> datetime:
+        return self.since - timedelta(milliseconds=self.found_after_ms or 0)
 
     def cost_is_near(self, cost_ms: float, share: float) -> bool:
         return self.cost_ms is not None and abs(cost_ms - self.cost_ms) <= share * self.cost_ms

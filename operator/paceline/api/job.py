@@ -2,11 +2,13 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, WithJsonSchema
 
+from paceline.api.account import Decision, Reading, Signal, TimeAccount
 from paceline.api.base import (
+    GROUP,
     Column,
     Condition,
     Manifest,
@@ -14,10 +16,15 @@ from paceline.api.base import (
     Resource,
     immutable,
     rule,
+    switched_on,
     validated_by,
 )
 from paceline.api.diagnosis import Baseline, Finding, Health
 from paceline.api.policy import DEFAULT_POLICY, RemedyName
+
+PAUSED_ANNOTATION = f"{GROUP}/paused"
+REVERT_ANNOTATION = f"{GROUP}/revert"
+RECORD_ANNOTATION = f"{GROUP}/record-grant"
 
 # A pod's hostname is NAME-ATTEMPT-INDEX, and must fit in 63 characters.
 MAX_NAME_LENGTH = 50
@@ -76,7 +83,7 @@ class TrainingJobSpec(Model):
     processes_per_node: int = Field(default=1, ge=1, le=64)
     """The number of training processes in each pod."""
     policy: str = Field(default=DEFAULT_POLICY, min_length=1, max_length=253)
-    """The StragglerPolicy to follow. While it is missing, no new remedy starts."""
+    """The StragglerPolicy to follow. While it is missing or forbidden, the job is only observed."""
     restart_limit: int = Field(default=3, ge=0, le=1000)
     """How many times a failure may restart the whole gang."""
     trainer_container: str | None = Field(default=None, max_length=63)
@@ -112,7 +119,11 @@ class TrainingJobStatus(Model):
     phase: JobPhase = JobPhase.PENDING
     """Where the job is in its life."""
     restarts: int = 0
-    """How many times the gang has been restarted."""
+    """How many times a failure has restarted the gang."""
+    evacuations: int = 0
+    """How many times `Evacuate` has. These do not count towards the restart limit."""
+    avoided_nodes: tuple[str, ...] = ()
+    """The nodes that it was evacuated from, which later attempts keep off."""
     ready: str | None = None
     """Ready pods out of all, as `3/4`."""
     health: Health = Health.UNKNOWN
@@ -122,13 +133,21 @@ class TrainingJobStatus(Model):
     slowdown: str | None = None
     """The step time's excess over the baseline, as `54%`."""
     remedy: RemedyName | None = None
-    """The remedy in force."""
+    """The latest remedy in force."""
     findings: tuple[Finding, ...] = ()
     """What is slow now."""
     past_findings: tuple[Finding, ...] = ()
     """The last few that ended within the hour, outside `AdaptiveSchedule`."""
     remedies: tuple[RemedyAvailability, ...] = ()
     """What could be done for this job."""
+    signals: tuple[Signal, ...] = ()
+    """The telemetry and the means that the job has."""
+    evidence: tuple[Reading, ...] = ()
+    """The policy's extra evidence, while there are findings."""
+    decisions: tuple[Decision, ...] = ()
+    """The last 32, those to do nothing included."""
+    time_account: TimeAccount | None = None
+    """The time lost and won back, over all attempts."""
     baseline: Baseline | None = None
     """This attempt's healthy timings."""
     last_failure: str | None = None
@@ -143,7 +162,18 @@ class TrainingJobStatus(Model):
 
     @property
     def attempt(self) -> int:
-        return self.restarts + 1
+        return self.restarts + self.evacuations + 1
+
+    def standing(self, remedy: RemedyName) -> RemedyAvailability | None:
+        return next((standing for standing in self.remedies if standing.name == remedy), None)
+
+    def afresh(self) -> Self:
+        """For the next attempt. What was learned is dropped, as that may run on other nodes."""
+        lasting = "restarts", "evacuations", "avoided_nodes", "decisions", "time_account"
+        kept = {name: getattr(self, name) for name in (*lasting, "last_failure", "start_time")}
+        conditions = tuple(c for c in self.conditions if c.type != "DirectiveAccepted")
+        ready = self.ready and f"0/{self.ready.partition('/')[2]}"
+        return type(self)(phase=JobPhase.RESTARTING, ready=ready, conditions=conditions, **kept)
 
 
 class TrainingJob(Resource):
@@ -173,3 +203,12 @@ class TrainingJob(Resource):
 
     spec: TrainingJobSpec
     status: TrainingJobStatus = TrainingJobStatus()
+
+    @property
+    def paused(self) -> bool:
+        return switched_on(self.metadata.annotations.get(PAUSED_ANNOTATION))
+
+    @property
+    def reverts(self) -> list[str]:
+        """The Remediations that are to be undone."""
+        return self.metadata.annotations.get(REVERT_ANNOTATION, "").replace(",", " ").split()

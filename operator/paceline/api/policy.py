@@ -1,22 +1,23 @@
 """StragglerPolicy: when a job counts as slow, and what may be done about it."""
 
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from paceline.api.base import Column, Model, Resource, rule, validated_by
+from paceline.api.base import Column, Model, Resource
+from paceline.api.units import Duration, Percentage, share
 
 DEFAULT_POLICY = "default"
 MAX_PERSISTENCE_STEPS = 50
-
-_PERCENTAGE = r"^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$"
 
 
 class RemedyName(StrEnum):
     REPLAN_PIPELINE = "ReplanPipeline"
     REWEIGHT_PATHS = "ReweightPaths"
     IN_NETWORK_REDUCTION = "InNetworkReduction"
+    EVACUATE = "Evacuate"
 
 
 class Mode(StrEnum):
@@ -36,10 +37,43 @@ _YamlMode = Annotated[
 ]
 
 
+class Budget(Model):
+    actions: int = Field(default=20, ge=0, le=1000)
+    """How often it may be started on one job."""
+    per: Duration = "1h"
+    """Within any stretch of this length."""
+
+
 class RemedyPolicy(Model):
     mode: _YamlMode = Mode.AUTO
     """`Off` proposes nothing. `Observe` only proposes. `Approve` waits for the Remediation's
     `spec.approved`. `Auto` acts. `Off` and `Observe` also withdraw a remedy in force."""
+    cooldown: Duration = "0s"
+    """How long after one ends the next must wait, unless it takes over from that one."""
+    budget: Budget = Budget()
+    """A limit for each job."""
+
+
+class EvacuationBudget(Budget):
+    actions: int = Field(default=2, ge=0, le=1000)
+    """How often it may be started on one job."""
+    per: Duration = "1d"
+    """Within any stretch of this length."""
+
+
+class EvacuationPolicy(RemedyPolicy):
+    mode: _YamlMode = Mode.APPROVE
+    """As for the other remedies."""
+    cooldown: Duration = "30m"
+    """How long after one begins, or fails, the next must wait."""
+    budget: EvacuationBudget = EvacuationBudget()
+    """A limit for each job."""
+    restart_cost: Duration = "5m"
+    """What a checkpoint and a restart take. It is proposed once a fault has cost as much."""
+    checkpoint_timeout: Duration = "10m"
+    """How long to wait for the checkpoint. After that it has failed, and the job trains on."""
+    start_timeout: Duration = "15m"
+    """How long the new attempt may take to start. After that it may use any node."""
 
 
 class Remedies(Model):
@@ -49,10 +83,15 @@ class Remedies(Model):
     """Move traffic off a Fabric's bad path. The strictest mode among the jobs moved decides."""
     in_network_reduction: RemedyPolicy = RemedyPolicy()
     """Sum a DDP job's gradients in a Fabric's aggregators or switches."""
+    evacuate: EvacuationPolicy = EvacuationPolicy()
+    """Take a checkpoint, and start a new attempt away from the culprit."""
+
+    def of(self, remedy: RemedyName) -> RemedyPolicy:
+        policy: RemedyPolicy = getattr(self, remedy.name.lower())
+        return policy
 
     def mode(self, remedy: RemedyName) -> Mode:
-        policy: RemedyPolicy = getattr(self, remedy.name.lower())
-        return policy.mode
+        return self.of(remedy).mode
 
 
 class Persistence(Model):
@@ -60,29 +99,53 @@ class Persistence(Model):
     """The number of steps in a row."""
 
 
+class Query(Model):
+    name: str = Field(min_length=1, max_length=63)
+    """As it appears in the job's status."""
+    query: str = Field(min_length=1, max_length=2048)
+    """PromQL. It may use `$namespace` and `$job`, and `$nodes` and `$culprits` after `=~`."""
+
+
+class Guard(Query):
+    remedies: tuple[RemedyName, ...] = Field(default=(), max_length=len(RemedyName))
+    """Those that it holds. By default, all."""
+
+    def covers(self, remedy: RemedyName) -> bool:
+        return not self.remedies or remedy in self.remedies
+
+
 class StragglerPolicySpec(Model):
-    slowdown_threshold: str = Field(
-        default="10%",
-        max_length=16,
-        json_schema_extra=validated_by(
-            rule(f"self.matches('{_PERCENTAGE}')", "must be a percentage from 1% to 999%, as 15%")
-        ),
-    )
+    namespaces: tuple[Annotated[str, Field(max_length=63)], ...] = Field(default=(), max_length=256)
+    """Those whose jobs may use it, by name or as `team-*`. By default, all."""
+    slowdown_threshold: Percentage = "10%"
     """How far above its healthy time a step must be to count as slow."""
     persistence: Persistence = Persistence()
     """How long a slowdown must last to be acted on, and a recovery to be believed."""
-    hang_seconds: int = Field(default=600, ge=10, le=86_400)
+    hang_timeout: Duration = "10m"
     """How long live ranks may go without a step or a collective. Allow for checkpoints."""
+    least_gain: Percentage = "5%"
+    """The share of a step that a remedy must promise. To stay, it must deliver half of that."""
+    approval_timeout: Duration = "1h"
+    """How long a proposal stands under `Approve`. It then expires, and is made afresh."""
+    keep_remediations: Duration = "7d"
+    """How long an ended Remediation is kept, unless a budget or a cause still needs it."""
     remedies: Remedies = Remedies()
-    """A mode for each remedy."""
+    """What each remedy may do."""
+    guards: tuple[Guard, ...] = Field(default=(), max_length=16)
+    """No remedy starts while one of these returns a series, or cannot be evaluated."""
+    evidence: tuple[Query, ...] = Field(default=(), max_length=16)
+    """Shown beside a job's findings. They raise none, and start or hold nothing."""
 
     @property
     def slowdown_share(self) -> float:
-        return float(self.slowdown_threshold.removesuffix("%")) / 100
+        return share(self.slowdown_threshold)
+
+    def admits(self, namespace: str) -> bool:
+        return not self.namespaces or any(fnmatchcase(namespace, p) for p in self.namespaces)
 
 
 class StragglerPolicy(Resource):
-    """Thresholds and remedy modes for the jobs that name it. An edit applies to running jobs."""
+    """Thresholds, modes and brakes for the jobs that name it. An edit applies to running jobs."""
 
     plural = "stragglerpolicies"
     short_name = "spol"
@@ -90,9 +153,10 @@ class StragglerPolicy(Resource):
     columns = (
         Column("Threshold", ".spec.slowdownThreshold"),
         Column("Steps", ".spec.persistence.steps", "integer"),
-        Column("ReplanPipeline", ".spec.remedies.replanPipeline.mode"),
-        Column("ReweightPaths", ".spec.remedies.reweightPaths.mode"),
-        Column("InNetworkReduction", ".spec.remedies.inNetworkReduction.mode"),
+        Column("Replan", ".spec.remedies.replanPipeline.mode"),
+        Column("Reweight", ".spec.remedies.reweightPaths.mode"),
+        Column("Reduce", ".spec.remedies.inNetworkReduction.mode"),
+        Column("Evacuate", ".spec.remedies.evacuate.mode"),
     )
 
     spec: StragglerPolicySpec = StragglerPolicySpec()

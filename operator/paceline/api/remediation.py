@@ -10,7 +10,7 @@ from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.policy import RemedyName
 from paceline.api.reduction import ReductionPlan
 
-JUST_PLANNED = "Planned"
+JUST_PLANNED, REJECTED, BY_HAND = "Planned", "Rejected", "ByHand"
 
 
 class RemediationPhase(StrEnum):
@@ -26,6 +26,10 @@ class RemediationPhase(StrEnum):
     @property
     def in_force(self) -> bool:
         return self in (self.APPLYING, self.VERIFYING, self.ACTIVE)
+
+    @property
+    def on_trial(self) -> bool:
+        return self in (self.APPLYING, self.VERIFYING)
 
     @property
     def ended(self) -> bool:
@@ -45,6 +49,17 @@ class PipelinePlan(Model):
     """The pipeline model's step time for the job's own plan under those delays."""
 
 
+class EvacuationPlan(Model):
+    nodes: tuple[str, ...]
+    """Those to leave."""
+    checkpoint: bool
+    """Whether the job is first asked for one."""
+    cost_seconds: int
+    """What the policy takes a restart to cost."""
+    work_lost_seconds: int
+    """With no checkpoint, the most work that is lost: all since the attempt began."""
+
+
 class Proposal(Model):
     summary: str
     """The action, in words."""
@@ -58,6 +73,8 @@ class Proposal(Model):
     """The plan, for `ReplanPipeline`."""
     reduction: ReductionPlan | None = None
     """The plan, for `InNetworkReduction`."""
+    evacuation: EvacuationPlan | None = None
+    """The plan, for `Evacuate`."""
     fabric: str | None = None
     """The Fabric that holds the plan of `ReweightPaths`, or the aggregators."""
 
@@ -71,7 +88,7 @@ class RemediationSpec(Model):
     model_config = ConfigDict(
         json_schema_extra=validated_by(
             *(
-                immutable(field, "only approved may be edited")
+                immutable(field, "only approved and rejected may be edited")
                 for field in ("job", "attempt", "remedy", "proposal")
             )
         )
@@ -87,6 +104,8 @@ class RemediationSpec(Model):
     """The evidence and the prediction."""
     approved: bool = False
     """Set it to let the action go ahead under the `Approve` mode."""
+    rejected: bool = False
+    """Set it to turn the action down, or undo it. It is not proposed again for this cause."""
 
 
 class Result(Model):
@@ -105,6 +124,8 @@ class RemediationStatus(Model):
     """Why, in a sentence."""
     last_transition_time: datetime
     """When the phase began."""
+    started_at: datetime | None = None
+    """When it went ahead. Budgets count these."""
     applied_at_step: int | None = None
     """The first step that ran with it, counted from 0."""
     result: Result | None = None
@@ -132,6 +153,17 @@ class Remediation(Resource):
     @property
     def phase(self) -> RemediationPhase:
         return self.status.phase if self.status else RemediationPhase.PROPOSED
+
+    @property
+    def number(self) -> int:
+        suffix = self.metadata.name.rpartition("-r")[2]
+        return int(suffix) if suffix.isdecimal() else 0
+
+    @property
+    def ruled_out(self) -> bool:
+        """Whether it must not be tried again on the same cause."""
+        rejected = self.status is not None and self.status.reason == REJECTED
+        return rejected or self.phase is RemediationPhase.REVERTED
 
     def time_in_phase(self, now: datetime) -> timedelta:
         return now - self.status.last_transition_time if self.status else timedelta(0)

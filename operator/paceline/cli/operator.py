@@ -1,6 +1,7 @@
 """`paceline operator`."""
 
 import logging
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,28 @@ def operator(
     aggregator_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The key that it shares with aggregators.")
     ] = None,
+    prometheus_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="For the policies' guards and evidence.")
+    ] = None,
+    prometheus_credentials: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="It may hold `token` and `ca.crt`.")
+    ] = None,
+    prometheus_timeout: Annotated[float, typer.Option(min=0.1, help="In seconds.")] = 5,
+    recordings: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where it keeps the jobs' recordings.")
+    ] = Path("recordings"),
+    recordings_mib: Annotated[int, typer.Option(min=1, help="For all jobs.")] = 512,
+    recordings_job_mib: Annotated[int, typer.Option(min=1, help="For one job.")] = 128,
+    breaker_jobs: Annotated[
+        int, typer.Option(min=1, help="The breaker opens when this many jobs degrade,")
+    ] = 5,
+    breaker_percent: Annotated[
+        int, typer.Option(min=0, max=100, help="if they are this much of all running jobs,")
+    ] = 50,
+    breaker_reverts: Annotated[
+        int, typer.Option(min=1, help="or when this many remedies give no gain,")
+    ] = 5,
+    breaker_minutes: Annotated[int, typer.Option(min=1, help="within this time.")] = 30,
 ) -> None:
     """Run the operator until stopped. The chart runs this, as one replica."""
     # Imported here because the Kubernetes client takes a second to load.
@@ -40,7 +63,10 @@ def operator(
     from paceline.controller.aggregators import Aggregators
     from paceline.controller.drivers import DriverSettings
     from paceline.controller.main import run_operator
+    from paceline.intake.promql import Prometheus, PrometheusSettings
     from paceline.kube import ApiError
+    from paceline.policy.breaker import BreakerLimits
+    from paceline.recording.archive import Archive
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in "kopf.objects", "httpx", "asyncssh":
@@ -50,6 +76,8 @@ def operator(
         tls.load_cert_chain(tls_cert, tls_key)
     except OSError as error:
         fail(f"{tls_cert} and {tls_key} are not a PEM certificate and its key: {error}")
+    namespace, window = agent_account.partition(":")[0], timedelta(minutes=breaker_minutes)
+    prometheus = PrometheusSettings(prometheus_url, prometheus_credentials, prometheus_timeout)
     try:
         asyncio.run(
             run_operator(
@@ -58,7 +86,11 @@ def operator(
                 drivers=DriverSettings(
                     frr_credentials, tuple(frr_allow or ()), webhook_credentials
                 ),
-                aggregators=Aggregators(aggregator_key, agent_account.partition(":")[0]),
+                aggregators=Aggregators(aggregator_key, namespace),
+                prometheus=Prometheus(prometheus),
+                archive=Archive(recordings, recordings_mib * 2**20, recordings_job_mib * 2**20),
+                breaker=BreakerLimits(breaker_jobs, breaker_percent / 100, breaker_reverts, window),
+                namespace=namespace,
                 agent_user=f"system:serviceaccount:{agent_account}",
                 report_port=report_port,
                 metrics_port=metrics_port,

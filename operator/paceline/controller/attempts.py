@@ -10,6 +10,8 @@ from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.kube import ApiError, Kind
 
+_MORE_GRACE_S = 60
+
 
 async def run_attempt(cluster: Cluster, job: TrainingJob, now: datetime) -> TrainingJobStatus:
     """Make the attempt that the stored status names exist, and return the status that follows."""
@@ -25,6 +27,8 @@ async def run_attempt(cluster: Cluster, job: TrainingJob, now: datetime) -> Trai
 
     if batch_job is None and job.status.phase is JobPhase.RUNNING:
         return phases.attempt_deleted(job, now)
+    if batch_job is None and _earlier_pods_remain(cluster, job, now):
+        return job.status
     if batch_job is None:
         try:
             # The Service comes first, so that no pod starts without a name to meet at.
@@ -72,6 +76,17 @@ async def _create(cluster: Cluster, job: TrainingJob, kind: Kind, body: Manifest
 
 async def _delete_attempt(cluster: Cluster, batch_job: Manifest) -> None:
     metadata = batch_job["metadata"]
-    for kind in kube.SERVICES, kube.JOBS:
-        await cluster.api.delete(kind, metadata["namespace"], metadata["name"])
-    cluster[kube.JOBS].drop(metadata["uid"])
+    await cluster.api.delete(kube.SERVICES, metadata["namespace"], metadata["name"])
+    await cluster.delete(kube.JOBS, batch_job)
+
+
+def _earlier_pods_remain(cluster: Cluster, job: TrainingJob, now: datetime) -> bool:
+    """Two attempts would write to one checkpoint. But a pod on a lost node never goes."""
+    stopped = (c.last_transition_time for c in job.status.conditions if c.type == "Running")
+    waited_s = (now - next(stopped, now)).total_seconds()
+    return any(
+        not in_attempt(pod, job)
+        and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+        and waited_s < pod["spec"].get("terminationGracePeriodSeconds", 0) + _MORE_GRACE_S
+        for pod in cluster[kube.PODS].of_job(job.metadata)
+    )

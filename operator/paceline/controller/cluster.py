@@ -50,6 +50,16 @@ class Cluster:
         policies = self._models(kube.POLICIES, StragglerPolicy)
         return next((policy.spec for policy in policies if policy.metadata.name == name), None)
 
+    def policy_of(self, job: TrainingJob) -> StragglerPolicySpec | None:
+        """None if it is missing, or forbidden to the job's namespace."""
+        policy = self.policy(job.spec.policy)
+        return policy if policy and policy.admits(job.metadata.namespace) else None
+
+    def remediations_of(self, job: TrainingJob) -> list[Remediation]:
+        """The oldest first."""
+        own = map(Remediation.model_validate, self[kube.REMEDIATIONS].of_job(job.metadata))
+        return sorted(own, key=lambda remediation: remediation.number)
+
     def fabrics(self) -> list[Fabric]:
         """The eldest first."""
         return self._models(kube.FABRICS, Fabric)
@@ -72,11 +82,16 @@ class Cluster:
     async def create(self, kind: Kind, body: Manifest) -> Manifest:
         return self[kind].put(await self.api.create(kind, body))
 
+    async def delete(self, kind: Kind, body: Manifest) -> None:
+        metadata = body["metadata"]
+        await self.api.delete(kind, metadata["namespace"], metadata["name"])
+        self[kind].drop(metadata["uid"])
+
     async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> None:
         self[kind].put(await self.api.set_status(kind, of, status))
         metrics.STATUS_WRITES.labels(kind.name).inc()
 
-    async def annotate(self, kind: Kind, of: Manifest, key: str, value: str) -> None:
+    async def annotate(self, kind: Kind, of: Manifest, key: str, value: str | None) -> None:
         self[kind].put(await self.api.annotate(kind, of, key, value))
 
     async def set_finalizers(self, kind: Kind, of: Manifest, finalizers: list[str]) -> None:

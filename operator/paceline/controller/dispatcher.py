@@ -6,12 +6,13 @@ One task a job keeps each job's writes in order, and a slow job out of the other
 import asyncio
 import contextlib
 import logging
+import time
+from collections.abc import Callable
 
 from paceline import kube
 from paceline.api.base import Manifest
 from paceline.api.orders import Reply
 from paceline.controller import metrics
-from paceline.controller.aggregators import Aggregators
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.controller.fabrics import Fabrics
@@ -55,12 +56,23 @@ class Worker:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, fabrics: Fabrics, aggregators: Aggregators) -> None:
-        self._cluster, self._fabrics, self._aggregators = cluster, fabrics, aggregators
+    def __init__(
+        self, cluster: Cluster, fabrics: Fabrics, new_reconciler: Callable[[], Reconciler]
+    ) -> None:
+        self._cluster, self._fabrics, self._new_reconciler = cluster, fabrics, new_reconciler
         self._workers: dict[str, Worker] = {}
+        self._reported_at: dict[str, float] = {}
 
-    async def resync(self) -> None:
-        await self._cluster.list_everything()
+    @property
+    def reconcilers(self) -> dict[str, Reconciler]:
+        """By the job's UID."""
+        return {uid: worker.reconciler for uid, worker in self._workers.items()}
+
+    def silences(self) -> dict[str, float]:
+        """The seconds since each node last reported."""
+        return {node: round(time.monotonic() - at, 1) for node, at in self._reported_at.items()}
+
+    def wake_all(self) -> None:
         self._fabrics.refresh()
         jobs = self._cluster[kube.TRAINING_JOBS].all()
         for uid in {body["metadata"]["uid"] for body in jobs} | set(self._workers):
@@ -80,6 +92,7 @@ class Dispatcher:
         self._wake(uid if kind is kube.TRAINING_JOBS else job_uid_of(body))
 
     def on_report(self, node: str, report: Report) -> Reply:
+        self._reported_at[node] = time.monotonic()
         for part in report.pods:
             pod = self._cluster[kube.PODS].get(part.pod_uid)
             worker = self._worker_for(pod) if pod else None
@@ -108,8 +121,7 @@ class Dispatcher:
         if worker := self._workers.get(uid):
             worker.due.set()
         elif self._cluster[kube.TRAINING_JOBS].get(uid):
-            reconciler = Reconciler(self._cluster, self._aggregators)
-            worker = self._workers[uid] = Worker(self._cluster, reconciler, uid)
+            worker = self._workers[uid] = Worker(self._cluster, self._new_reconciler(), uid)
             worker.task.add_done_callback(lambda _: self._workers.pop(uid))
 
 

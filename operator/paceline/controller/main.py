@@ -12,14 +12,21 @@ from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from paceline.controller.aggregators import Aggregators
+from paceline.controller.brakes import Brakes
+from paceline.controller.circumstances import Lookout
 from paceline.controller.cluster import WATCHED, Cluster
 from paceline.controller.dispatcher import Dispatcher
 from paceline.controller.drivers import DriverSettings
 from paceline.controller.fabrics import Fabrics
+from paceline.controller.inquiries import inquiry_routes
 from paceline.controller.keeper import Keeper
+from paceline.controller.reconciler import Reconciler
 from paceline.intake.auth import NodeAuthenticator
+from paceline.intake.promql import Prometheus
 from paceline.intake.server import report_app
 from paceline.kube import ApiError, Kind, Kube
+from paceline.policy.breaker import BreakerLimits
+from paceline.recording.archive import Archive
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +39,10 @@ async def run_operator(
     secret: bytes,
     drivers: DriverSettings,
     aggregators: Aggregators,
+    prometheus: Prometheus,
+    archive: Archive,
+    breaker: BreakerLimits,
+    namespace: str,
     agent_user: str,
     report_port: int,
     metrics_port: int,
@@ -44,14 +55,22 @@ async def run_operator(
         stack.push_async_callback(api.close)
         cluster = Cluster(api)
         fabrics = Fabrics(cluster, lambda: Keeper(cluster, drivers, aggregators, secret))
-        dispatcher = Dispatcher(cluster, fabrics, aggregators)
+        brakes = Brakes(cluster, namespace, breaker)
+        lookout = Lookout(cluster, brakes, prometheus)
+        dispatcher = Dispatcher(
+            cluster, fabrics, lambda: Reconciler(cluster, aggregators, lookout, archive)
+        )
         stack.push_async_callback(dispatcher.stop)
 
         # Nothing is decided before everything is listed: a remedy that is not yet known would
         # look like one to withdraw.
-        await dispatcher.resync()
-        stack.callback(asyncio.create_task(_keep_resyncing(dispatcher)).cancel)
+        await cluster.list_everything()
+        await brakes.refresh()
+        dispatcher.wake_all()
+        for chore in _keep_resyncing(cluster, dispatcher), brakes.keep_up():
+            stack.callback(asyncio.create_task(chore).cancel)
         reports = report_app(NodeAuthenticator(api, agent_user), dispatcher.on_report)
+        reports.add_routes(inquiry_routes(cluster, dispatcher, prometheus))
         await stack.enter_async_context(_serving(reports, report_port, tls))
         await _watch(dispatcher, watching)
 
@@ -82,11 +101,12 @@ def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:
     return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
 
 
-async def _keep_resyncing(dispatcher: Dispatcher) -> None:
+async def _keep_resyncing(cluster: Cluster, dispatcher: Dispatcher) -> None:
     while True:
         await asyncio.sleep(_RESYNC_S)
         try:
-            await dispatcher.resync()
+            await cluster.list_everything()
+            dispatcher.wake_all()
         except ApiError as error:
             log.warning("Could not list the cluster's objects again: %s", error)
 

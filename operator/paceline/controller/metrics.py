@@ -14,6 +14,9 @@ TRANSITIONS = Counter(
     "paceline_remediation_transitions", "Remediations entering a phase.", ["remedy", "phase"]
 )
 
+BREAKER_OPEN = Gauge("paceline_breaker_open", "1 while the fleet's breaker holds every remedy.")
+ALL_PAUSED = Gauge("paceline_all_paused", "1 while all jobs are paused.")
+
 _JOB = ["namespace", "trainingjob"]
 _STEP = Gauge("paceline_job_step_seconds", "The recent step time.", _JOB)
 _BASELINE = Gauge("paceline_job_baseline_step_seconds", "The healthy step time.", _JOB)

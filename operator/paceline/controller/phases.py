@@ -54,15 +54,7 @@ def _after_failure(job: TrainingJob, now: datetime) -> TrainingJobStatus:
         message = f"{status.last_failure} The restart limit of {limit} is reached."
         return _finished(status, JobPhase.FAILED, "RestartLimitReached", message, now)
 
-    # What was learned belongs to the attempt: the next one may run on other nodes.
-    restarted = TrainingJobStatus(
-        phase=JobPhase.RESTARTING,
-        restarts=status.restarts + 1,
-        ready=f"0/{job.spec.nodes}",
-        last_failure=status.last_failure,
-        start_time=status.start_time,
-        conditions=tuple(c for c in status.conditions if c.type != "DirectiveAccepted"),
-    )
+    restarted = status.afresh().replace(restarts=status.restarts + 1)
     message = f"{status.last_failure} Restarting all pods ({restarted.restarts} of {limit})."
     return _running(restarted, False, "Restarting", message, now)
 

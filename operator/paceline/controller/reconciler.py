@@ -2,35 +2,48 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 
 from paceline import kube
-from paceline.actuators.directive import next_directive
-from paceline.api.base import ATTEMPT_LABEL, Manifest, with_condition
+from paceline.actuators.directive import checkpoint_request, next_directive
+from paceline.api.base import ATTEMPT_LABEL, Manifest
 from paceline.api.job import TrainingJob, TrainingJobStatus
+from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.controller import metrics, render
 from paceline.controller.aggregators import Aggregators
 from paceline.controller.attempts import pods_of_attempt, run_attempt
+from paceline.controller.circumstances import Lookout
 from paceline.controller.cluster import Cluster
+from paceline.controller.conditions import with_inspector_state, with_policy_state
 from paceline.controller.step_time import with_step_time
 from paceline.controller.tenancy import placement_of
-from paceline.policy.assessment import assess
+from paceline.policy.accounting import time_account
+from paceline.policy.assessment import Assessment
+from paceline.policy.pruning import prunable
 from paceline.policy.story import job_notices, remediation_notice
-from paceline.telemetry.gang import GangHistory
-from paceline.telemetry.history import History, Host, Window
-from paceline.wire.channels import DIRECTIVE_ANNOTATION
+from paceline.recording.archive import Archive
+from paceline.recording.inputs import Surroundings
+from paceline.recording.recorder import Recorder
+from paceline.telemetry.history import Host
+from paceline.wire.channels import CHECKPOINT_ANNOTATION, DIRECTIVE_ANNOTATION
 from paceline.wire.reports import PodReport, Symptom
 
 log = logging.getLogger(__name__)
 
+_ARCHIVED_EVERY = timedelta(seconds=5)
+_STEPS_SHOWN = 60
+
 
 class Reconciler:
-    def __init__(self, cluster: Cluster, aggregators: Aggregators) -> None:
-        self._cluster, self._aggregators = cluster, aggregators
-        self._attempt = 0
-        self._history, self._gang = History(), GangHistory()
+    def __init__(
+        self, cluster: Cluster, aggregators: Aggregators, lookout: Lookout, archive: Archive
+    ) -> None:
+        self._cluster, self._aggregators, self._lookout = cluster, aggregators, lookout
+        self._attempt, self._recorder = 0, Recorder()
+        self._archive, self._archiving = archive, asyncio.Lock()
+        self._archived_at = datetime.now(UTC)
         self._step_time_shown: datetime | None = None
 
     def hear(self, pod: Manifest, report: PodReport, symptoms: Sequence[Symptom]) -> bool:
@@ -39,53 +52,87 @@ class Reconciler:
             metrics.DROPPED_RECORDS.labels("other_attempt").inc(len(report.records))
             return False
         host, completed = Host(pod["metadata"]["name"], pod["spec"]["nodeName"]), False
-        if unsound := self._gang.add(report, symptoms, host, datetime.now(UTC)):
+        if unsound := self._recorder.hear_report(report, symptoms, host, datetime.now(UTC)):
             metrics.DROPPED_RECORDS.labels("unsound").inc(unsound)
         for record in report.records:
             try:
-                completed |= self._history.add(record, host, datetime.now(UTC))
+                completed |= self._recorder.hear_record(record, host, datetime.now(UTC))
             except ValueError as error:
                 log.debug("Dropped step %d from %s: %s", record.step, host.pod, error)
                 metrics.DROPPED_RECORDS.labels("contradictory").inc(record.world_size)
         return completed
 
+    def recent_steps_ms(self) -> tuple[float, ...]:
+        timed = self._recorder.history.step_ms or self._recorder.gang.step_ms
+        return timed[-_STEPS_SHOWN:]
+
+    async def recording(self, uid: str) -> Iterator[bytes]:
+        """Its segments, up to now. Taking each one blocks."""
+        await self._archive_recording(uid)
+        return self._archive.read(uid)
+
     async def reconcile(self, body: Manifest) -> None:
         """Each write rests only on earlier ones, so the operator may die between any two."""
         cluster, now = self._cluster, datetime.now(UTC).replace(microsecond=0)
         stored = TrainingJob.model_validate(body)
-        policy = cluster.policy(stored.spec.policy)
-        status = await run_attempt(cluster, stored, now)
-        if not status.phase.ended:
-            status = _with_policy_state(status, stored.spec.policy, policy is not None, now)
-            status = _with_inspector_state(status, stored, now)
-        if status.attempt != self._attempt:
-            self._attempt, self._history, self._gang = status.attempt, History(), GangHistory()
+        job = stored.replace(status=await run_attempt(cluster, stored, now))
+        if not job.status.phase.ended:
+            job = job.replace(status=with_policy_state(job, cluster.policy(job.spec.policy), now))
+            job = job.replace(status=with_inspector_state(job, now))
+        if job.status.attempt != self._attempt:
+            self._attempt = job.status.attempt
+            self._recorder.forget()
 
-        job, window = stored.replace(status=status), self._history.window(now)
-        bodies = cluster[kube.REMEDIATIONS].of_job(job.metadata)
-        remediations = [Remediation.model_validate(remediation) for remediation in bodies]
-        gang = self._gang.window(job.spec.nodes, now)
-        placement = placement_of(cluster, job, cluster.fabrics())
-        try:
-            # A large job takes seconds to judge or plan, which the others must not wait for.
-            outcome = await asyncio.to_thread(
-                assess, job, window, policy, remediations, now, gang, placement
-            )
-        except Exception:
-            # Telemetry that trips the detector must not hold up the job's own life at every retry.
-            self._history, self._gang = History(), GangHistory()
-            raise
+        bodies = {b["metadata"]["name"]: b for b in cluster[kube.REMEDIATIONS].of_job(job.metadata)}
+        remediations, policy = cluster.remediations_of(job), cluster.policy_of(job)
+        circumstances = await self._lookout.circumstances(job, policy, remediations, now)
+        surroundings = policy, placement_of(cluster, job, cluster.fabrics()), circumstances
+        outcome = await self._assess(job, remediations, surroundings, now)
 
-        shown = self._step_time_shown
-        status = with_step_time(outcome.status, stored.status, outcome.step_ms, shown, now)
-        job = job.replace(status=status)
+        step_ms, shown = outcome.step_ms, self._step_time_shown
+        status = with_step_time(outcome.status, stored.status, step_ms, shown, now)
+        account = time_account(status, step_ms, outcome.remediations, now)
+        job = job.replace(status=status.replace(time_account=account))
         await self._store_status(body, stored.status, job, now)
-        for stored_body, old, new in zip(bodies, remediations, outcome.remediations, strict=True):
-            await self._store_transition(job, stored_body, old, new)
-        await self._direct(job, outcome.all_remediations, window)
+        for old, new in zip(remediations, outcome.remediations, strict=True):
+            await self._store_transition(job, bodies[old.metadata.name], old, new)
+        await self._direct(job, outcome.all_remediations, now)
         if outcome.proposed:
             await self._propose(job, outcome.proposed)
-        metrics.show_job(job, outcome.step_ms)
+        for spent in prunable(remediations, job.status, policy or StragglerPolicySpec(), now):
+            await cluster.delete(kube.REMEDIATIONS, bodies[spent.metadata.name])
+        metrics.show_job(job, step_ms)
+        if outcome.decisions or status.phase.ended or now - self._archived_at > _ARCHIVED_EVERY:
+            await self._archive_recording(job.metadata.uid)
+
+    async def _assess(
+        self,
+        job: TrainingJob,
+        remediations: Sequence[Remediation],
+        surroundings: Surroundings,
+        now: datetime,
+    ) -> Assessment:
+        try:
+            # A large job takes seconds to judge or plan, which the others must not wait for.
+            turn = self._recorder.turn(job, remediations, surroundings, now)
+            outcome = await asyncio.to_thread(turn)
+        except Exception:
+            # Telemetry that trips the detector must not hold up the job's own life at every retry.
+            self._recorder.forget()
+            raise
+        self._recorder.conclude(outcome)
+        return outcome
+
+    async def _archive_recording(self, uid: str) -> None:
+        async with self._archiving:
+            self._archived_at = datetime.now(UTC)
+            try:
+                whole = await asyncio.to_thread(self._archive.keep, uid, self._recorder.drain())
+            except OSError as error:
+                log.warning("A part of a recording is lost: %s", error)
+                whole = False
+            if not whole:
+                self._recorder.break_off()
 
     async def _store_status(
         self, body: Manifest, old: TrainingJobStatus, job: TrainingJob, now: datetime
@@ -109,11 +156,12 @@ class Reconciler:
         await self._cluster.announce(job, remediation_notice(new))
 
     async def _direct(
-        self, job: TrainingJob, remediations: Sequence[Remediation], window: Window | None
+        self, job: TrainingJob, remediations: Sequence[Remediation], now: datetime
     ) -> None:
         if job.status.phase.ended:
             return
-        for pod in pods_of_attempt(self._cluster, job):
+        cluster, window = self._cluster, self._recorder.history.window(now)
+        for pod in pods_of_attempt(cluster, job):
             annotations = pod["metadata"].get("annotations", {})
             if annotations.get(render.INDEX_ANNOTATION) != "0":
                 continue
@@ -121,42 +169,13 @@ class Reconciler:
             latest = window.steps[-1] if window else None
             ticket = self._aggregators.ticket
             if directive := next_directive(job, remediations, published, latest, ticket):
-                await self._cluster.annotate(
-                    kube.PODS, pod, DIRECTIVE_ANNOTATION, directive.encode()
-                )
+                await cluster.annotate(kube.PODS, pod, DIRECTIVE_ANNOTATION, directive.encode())
+            request = checkpoint_request(job, remediations)
+            if request != annotations.get(CHECKPOINT_ANNOTATION):
+                await cluster.annotate(kube.PODS, pod, CHECKPOINT_ANNOTATION, request)
 
     async def _propose(self, job: TrainingJob, remediation: Remediation) -> None:
         metadata = remediation.metadata.model_dump(include={"name", "namespace", "labels"})
         metadata["ownerReferences"] = [render.owner_reference(job)]
         body = {"metadata": metadata, "spec": remediation.spec.to_manifest()}
         await self._cluster.create(kube.REMEDIATIONS, body)
-
-
-def _with_policy_state(
-    status: TrainingJobStatus, name: str, found: bool, now: datetime
-) -> TrainingJobStatus:
-    reason, message = "Found", f"Following StragglerPolicy {name}."
-    if not found:
-        reason, message = (
-            "PolicyMissing",
-            f"There is no StragglerPolicy {name}; no remedy will start.",
-        )
-    conditions = with_condition(
-        status.conditions, "PolicyFound", found, reason=reason, message=message, now=now
-    )
-    return status.replace(conditions=conditions)
-
-
-def _with_inspector_state(
-    status: TrainingJobStatus, job: TrainingJob, now: datetime
-) -> TrainingJobStatus:
-    if not job.spec.inspector:
-        return status
-    reason, message = "Configured", f"NCCL is told to load {job.spec.inspector.plugin}."
-    if taken := render.has_own_profiler(job):
-        reason = "OtherProfiler"
-        message = "The template sets NCCL_PROFILER_PLUGIN itself, so Inspector is left off."
-    conditions = with_condition(
-        status.conditions, "InspectorOn", not taken, reason=reason, message=message, now=now
-    )
-    return status.replace(conditions=conditions)

@@ -1,6 +1,7 @@
 """The objects that make up one attempt of a job: an Indexed Job and a headless Service."""
 
 import copy
+from collections.abc import Sequence
 
 from paceline.api.base import API_VERSION, ATTEMPT_LABEL, JOB_NAME_LABEL, JOB_UID_LABEL, Manifest
 from paceline.api.job import TrainingJob
@@ -100,6 +101,9 @@ def _pod_template(job: TrainingJob) -> Manifest:
     if pod.get("hostNetwork") and pod.get("dnsPolicy") in (None, "ClusterFirst"):
         pod["dnsPolicy"] = "ClusterFirstWithHostNet"
 
+    if job.status.avoided_nodes:
+        _keep_off(pod, job.status.avoided_nodes)
+
     # Paceline's variables come first so that the user's can refer to them, and yield to the user's.
     container = trainer(job, pod)
     own_env = container.get("env") or []
@@ -115,6 +119,20 @@ def _pod_template(job: TrainingJob) -> Manifest:
             container["volumeMounts"] = [*(container.get("volumeMounts") or []), mount]
             pod["volumes"] = [*(pod.get("volumes") or []), volume]
     return template
+
+
+def _keep_off(pod: Manifest, nodes: Sequence[str]) -> None:
+    """Terms are alternatives, so each of the user's gets the demand."""
+    part = pod
+    for key in "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution":
+        part[key] = part.get(key) or {}
+        part = part[key]
+    # A test of a field takes only one value.
+    demands = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    part["nodeSelectorTerms"] = [
+        term | {"matchFields": [*(term.get("matchFields") or []), *demands]}
+        for term in part.get("nodeSelectorTerms") or [{}]
+    ]
 
 
 def _environment(job: TrainingJob) -> list[Manifest]:
@@ -141,7 +159,10 @@ def _environment(job: TrainingJob) -> list[Manifest]:
 
 
 def _volumes(job: TrainingJob) -> dict[str, Manifest]:
-    directive = {"path": _DIRECTIVE_FILE, **_annotation(channels.DIRECTIVE_ANNOTATION)}
+    orders = [
+        {"path": _DIRECTIVE_FILE, **_annotation(channels.DIRECTIVE_ANNOTATION)},
+        {"path": channels.CHECKPOINT_FILE, **_annotation(channels.CHECKPOINT_ANNOTATION)},
+    ]
     return {
         # A full memory volume refuses writes. A full disk volume would get the pod evicted.
         _TELEMETRY_DIR: {
@@ -151,7 +172,7 @@ def _volumes(job: TrainingJob) -> dict[str, Manifest]:
                 "sizeLimit": "128Mi" if job.spec.inspector else "16Mi",
             },
         },
-        _DIRECTIVE_DIR: {"name": "paceline-directive", "downwardAPI": {"items": [directive]}},
+        _DIRECTIVE_DIR: {"name": "paceline-directive", "downwardAPI": {"items": orders}},
         # The runtime's own 64 MiB is too little for NCCL and for data loaders.
         "/dev/shm": {"name": "paceline-shm", "emptyDir": {"medium": "Memory"}},
     }

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from paceline import kube
 from paceline.api.base import Manifest
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import RemedyName
-from paceline.api.remediation import Remediation
 from paceline.controller.attempts import pods_of_attempt
 from paceline.controller.cluster import Cluster
 from paceline.controller.render import INDEX_ANNOTATION
@@ -35,19 +33,20 @@ def placement_of(cluster: Cluster, job: TrainingJob, fabrics: Sequence[Fabric]) 
 def tenants_of(cluster: Cluster, fabric: Fabric) -> Iterator[Tenant]:
     for job in cluster.training_jobs():
         if placement := placement_of(cluster, job, [fabric]):
-            policy = cluster.policy(job.spec.policy)
-            bodies = cluster[kube.REMEDIATIONS].of_job(job.metadata)
+            policy = cluster.policy_of(job)
+            own = [
+                (remediation, finding.identity)
+                for remediation in cluster.remediations_of(job)
+                if remediation.spec.remedy is RemedyName.REWEIGHT_PATHS
+                for finding in remediation.spec.proposal.findings
+            ]
             yield Tenant(
                 name=placement.job,
                 nodes=placement.nodes,
                 mode=policy.remedies.mode(RemedyName.REWEIGHT_PATHS) if policy else None,
                 movable=not immovable(placement),
-                consents={
-                    finding.identity
-                    for r in map(Remediation.model_validate, bodies)
-                    if r.phase.in_force or (r.spec.approved and not r.phase.ended)
-                    for finding in r.spec.proposal.findings
-                },
+                consents={cause for remediation, cause in own if remediation.phase.in_force},
+                vetoes={cause for remediation, cause in own if remediation.ruled_out},
             )
 
 

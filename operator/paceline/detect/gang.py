@@ -20,6 +20,7 @@ from paceline.telemetry.nccl.timeline import Timeline, build_timeline, common_pa
 _LEARNING_STEPS = 12
 _LAG_STEPS = 4
 """A slow job is not called unexplained before the detector has had this many more to go on."""
+_STEADY_STEPS, _LOOK_EVERY_STEPS, _LONGEST_BETWEEN_TURNS_MS = 12, 64, 3000
 _CLEARLY_FASTER = 0.95
 _RESTATED_AT = 0.25
 _KINDS_STORED, _PLACES_STORED, _PAST_STORED = 32, 16, 5
@@ -28,32 +29,49 @@ _KINDS_STORED, _PLACES_STORED, _PAST_STORED = 32, 16, 5
 def diagnose_gang(
     gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec, now: datetime
 ) -> Diagnosis:
-    timeline = _current_timeline(gang)
+    steady = _goes_on_as_before(gang, before, policy)
+    timeline = None if steady else _current_timeline(gang)
     steps_ms = _recent_steps_ms(gang, timeline)[-policy.persistence.steps - _LAG_STEPS :]
     usual_ms = median(steps_ms[-policy.persistence.steps :]) if steps_ms else 0
     if gang.last_heard is None or now - gang.last_heard > patience(usual_ms):
         return before
+
+    def with_pace(diagnosis: Diagnosis) -> Diagnosis:
+        assert diagnosis.baseline
+        slow = [ms >= diagnosis.baseline.step_ms * (1 + policy.slowdown_share) for ms in steps_ms]
+        lately = slow[-policy.persistence.steps :]
+        # If it is still slow, the healthy steps have left the window, or were never in it.
+        findings = diagnosis.findings or (before.findings if all(lately) else ())
+        diagnosis = replace(diagnosis, slow_at_times=any(lately), slow_throughout=all(slow))
+        return replace(diagnosis, findings=findings, heard=True, step_ms=usual_ms)
+
+    if steady:
+        return with_pace(before)
     if timeline is None or len(timeline.steps) < _LEARNING_STEPS or not steps_ms:
         return replace(before, heard=True)
 
     stored = before.baseline
     verdict = find_faults(timeline, policy, stored.operation_ms if stored else None)
     baseline = _better_baseline(stored, verdict)
-    slow = [ms >= baseline.step_ms * (1 + policy.slowdown_share) for ms in steps_ms]
-    seen = [_finding(with_port(fault, gang), timeline, gang, now) for fault in verdict.faults]
-
-    findings = [_carried_on(f, before.findings) for f in seen if f.last_step is None]
-    if not findings and all(slow[-policy.persistence.steps :]):
-        # The healthy steps have left the window, or this operator never saw them.
-        findings = list(before.findings)
+    seen = [_finding(with_port(f, gang), timeline, gang, baseline, now) for f in verdict.faults]
+    findings = (_carried_on(f, before.findings) for f in seen if f.last_step is None)
     ended = [_carried_on(f, before.findings) for f in seen if f.last_step is not None]
-    return Diagnosis(
-        baseline,
-        tuple({finding.identity: finding for finding in findings}.values()),
-        _with_newly_ended(before.past, ended),
-        step_ms=usual_ms,
-        slow_at_times=any(slow[-policy.persistence.steps :]),
-        slow_throughout=all(slow),
+    distinct = tuple({finding.identity: finding for finding in findings}.values())
+    return with_pace(Diagnosis(baseline, distinct, _with_newly_ended(before.past, ended)))
+
+
+def _goes_on_as_before(gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec) -> bool:
+    """Comparing all ranks is costly. While the pace holds, it is done only now and then."""
+    count = policy.persistence.steps + _STEADY_STEPS
+    if not before.baseline or len(recent := gang.step_ms[-count:]) < count:
+        return False
+    level = median(recent)
+    since_look_ms = gang.steps[0][-1].steps_done % _LOOK_EVERY_STEPS * level
+    unplaced = any(f.kind is FindingKind.NETWORK and not f.port for f in before.findings)
+    return (
+        since_look_ms >= _LONGEST_BETWEEN_TURNS_MS
+        and all(abs(ms - level) <= level * policy.slowdown_share / 2 for ms in recent)
+        and not (unplaced and any(node.recent for node in gang.symptoms.values()))
     )
 
 
@@ -82,8 +100,12 @@ def _better_baseline(known: Baseline | None, verdict: Verdict) -> Baseline:
     )
 
 
-def _finding(fault: Fault, timeline: Timeline, gang: GangWindow, now: datetime) -> Finding:
+def _finding(
+    fault: Fault, timeline: Timeline, gang: GangWindow, baseline: Baseline, now: datetime
+) -> Finding:
     assert fault.span
+    first, last, latest = map(int, timeline.steps[[fault.span.start, fault.span.stop - 1, -1]])
+    lasted_ms = (latest - first + 1) * baseline.step_ms + (last - first + 1) * fault.cost_ms
     hosts = list(dict.fromkeys(gang.hosts[name] for name in fault.hosts))[:_PLACES_STORED]
     return Finding(
         kind=fault.kind,
@@ -93,9 +115,10 @@ def _finding(fault: Fault, timeline: Timeline, gang: GangWindow, now: datetime) 
         port=fault.port,
         likely=fault.likely or None,
         loss=fault.loss,
-        first_step=int(timeline.steps[fault.span.start]),
-        last_step=int(timeline.steps[fault.span.stop - 1]) if fault.ended else None,
+        first_step=first,
+        last_step=last if fault.ended else None,
         since=now,
+        found_after_ms=round(lasted_ms),
         until=now if fault.ended else None,
         cost_ms=round(fault.cost_ms),
         evidence=fault.evidence,
@@ -113,6 +136,7 @@ def _carried_on(seen: Finding, known: Sequence[Finding]) -> Finding:
             kept = seen if surer or (moved and old.pods == seen.pods) else old
             return kept.replace(
                 since=old.since,
+                found_after_ms=old.found_after_ms,
                 first_step=old.first_step,
                 last_step=seen.last_step,
                 until=seen.until,

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
+from paceline.api.units import span
 from paceline.telemetry.gang import GangWindow, Heard
 
 # A live rank sends a pulse every two seconds, whatever its main thread is doing.
@@ -31,7 +32,7 @@ def find_hang(
         silent_s = (now - max(heard.at for heard in frozen)).total_seconds()
         why = f"its process has given no sign of life for {silent_s:.0f} s, though its node reports"
         return _finding(frozen, why, stalled_s, now)
-    if stalled_s < policy.hang_seconds:
+    if stalled_s <= _ALIVE.total_seconds() or stalled_s < span(policy.hang_timeout).total_seconds():
         return None
 
     progress = [(heard.pulse.steps_done, heard.pulse.collectives) for heard in alive]
@@ -53,6 +54,7 @@ def _finding(culprits: Sequence[Heard], why: str, stalled_s: float, now: datetim
         pods=tuple(host.pod for host in hosts),
         nodes=tuple(host.node for host in hosts),
         since=now,
+        found_after_ms=round(stalled_s * 1000),
         cost_ms=round(stalled_s * 1000),
         evidence=f"nothing has moved for {stalled_s:.0f} s, and {why}",
     )

@@ -1,1 +1,1 @@
-"""What comes in: the agents' reports."""
+"""What comes in: the agents' reports, and the answers of Prometheus."""

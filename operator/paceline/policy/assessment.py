@@ -4,20 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from paceline.api.account import Decision, Signal
 from paceline.api.base import with_condition
 from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJob, TrainingJobStatus
 from paceline.api.policy import RemedyName, StragglerPolicySpec
-from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.api.remediation import Remediation
+from paceline.detect.diagnosis import Diagnosis
 from paceline.detect.job import diagnose_job
-from paceline.policy import lifecycle
-from paceline.policy.choice import consider, new_remediation
-from paceline.policy.health import NOT_RUNNING, Verdict, judge
+from paceline.policy import journal, lifecycle
+from paceline.policy.attempts import end_if_outlived, follow_evacuations
+from paceline.policy.choice import choose, new_remediation
+from paceline.policy.circumstances import Circumstances
+from paceline.policy.health import NOT_RUNNING, Verdict, judge, unanswered
 from paceline.policy.rank_conditions import with_rank_conditions
 from paceline.remedies import REMEDIES
-from paceline.remedies.base import Move, Placement, Situation
+from paceline.remedies.base import Placement, Situation
 from paceline.telemetry.gang import GangWindow
 from paceline.telemetry.history import Window
+
+_UNREMARKABLE, _DEFAULTS = Circumstances(), StragglerPolicySpec()
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Assessment:
     """The given ones, in the same order, each after at most one transition."""
     proposed: Remediation | None = None
     step_ms: float | None = None
+    decisions: tuple[Decision, ...] = ()
+    """Those of this turn. The status has them too."""
 
     @property
     def all_remediations(self) -> tuple[Remediation, ...]:
@@ -42,66 +50,99 @@ def assess(
     now: datetime,
     gang: GangWindow | None = None,
     placement: Placement | None = None,
+    circumstances: Circumstances = _UNREMARKABLE,
 ) -> Assessment:
     """All state comes in through the arguments, so a restarted caller carries straight on."""
-    status, thresholds = job.status, policy or StragglerPolicySpec()
-    remediations = tuple(_end_if_outlived(r, status, now) for r in remediations)
-    if status.phase.ended:
-        status = status.replace(findings=(), remedy=None, remedies=())
-        return Assessment(_with_verdict(status, NOT_RUNNING, now), remediations)
+    status = job.status
+    if not status.phase.ended:
+        status = follow_evacuations(status, remediations, now)
+    current = tuple(end_if_outlived(remediation, status, now) for remediation in remediations)
+    if status.phase.ended or status.attempt != job.status.attempt:
+        status = status.replace(findings=(), remedy=None, remedies=(), signals=(), evidence=())
+        outcome = Assessment(_with_verdict(status, NOT_RUNNING, now), current)
+    else:
+        status, diagnosis = _diagnosed(status, window, gang, placement, policy or _DEFAULTS, now)
+        status = status.replace(evidence=circumstances.evidence if status.findings else ())
+        situation = Situation(
+            job=job.replace(status=status),
+            steps=window.steps if window and diagnosis.judged else (),
+            pulses=tuple(heard.pulse for heard in gang.pulses) if gang else (),
+            step_ms=diagnosis.step_ms,
+            unanswered=unanswered(status.findings, current) if diagnosis.heard else (),
+            placement=placement,
+            spare_nodes=circumstances.spare_nodes,
+            policy=policy or _DEFAULTS,
+            mode=None,
+            rehearsal=circumstances.rehearsal,
+            now=now,
+        )
+        outcome = _decided(situation, diagnosis, current, policy, circumstances)
 
+    made = journal.decisions(job.status, outcome.status, remediations, outcome.remediations, now)
+    if not made:
+        return outcome
+    kept = (*outcome.status.decisions, *made)[-journal.KEPT_DECISIONS :]
+    return replace(outcome, status=outcome.status.replace(decisions=kept), decisions=made)
+
+
+def _diagnosed(
+    status: TrainingJobStatus,
+    window: Window | None,
+    gang: GangWindow | None,
+    placement: Placement | None,
+    policy: StragglerPolicySpec,
+    now: datetime,
+) -> tuple[TrainingJobStatus, Diagnosis]:
     own = status.replace(findings=tuple(f for f in status.findings if not f.path))
-    diagnosis = diagnose_job(own, window, gang, thresholds, now)
+    diagnosis = diagnose_job(own, window, gang, policy, now)
     on_paths = (concern.finding for concern in (placement.concerns if placement else ()))
     diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *on_paths))
+
+    step, pulses = window.steps[-1] if window else None, gang.pulses if gang else ()
+    signals = {
+        Signal.STEP_TIMES: step or pulses,
+        Signal.INSPECTOR: gang and gang.logged,
+        Signal.PIPELINE: step and step.pipeline,
+        Signal.BUCKETS: step and step.reduction,
+        Signal.PATH_PROBES: placement and placement.fabric.spec.paths,
+        Signal.CHECKPOINTS: pulses and all(heard.pulse.checkpoint for heard in pulses),
+    }
     status = status.replace(
-        baseline=diagnosis.baseline, findings=diagnosis.findings, past_findings=diagnosis.past
+        baseline=diagnosis.baseline,
+        findings=diagnosis.findings,
+        past_findings=diagnosis.past,
+        signals=tuple(signal for signal, present in signals.items() if present),
     )
-    if window:
-        status = with_rank_conditions(status, window.steps[-1], now)
-    situation = Situation(
-        steps=window.steps if window and diagnosis.judged else (),
-        findings=status.findings,
-        persistence=thresholds.persistence.steps,
-        placement=placement,
-        mode=None,
-        now=now,
-    )
+    return with_rank_conditions(status, step, now) if step else status, diagnosis
+
+
+def _decided(
+    situation: Situation,
+    diagnosis: Diagnosis,
+    remediations: Sequence[Remediation],
+    policy: StragglerPolicySpec | None,
+    circumstances: Circumstances,
+) -> Assessment:
+    job, status, now = situation.job, situation.job.status, situation.now
     situations = {
         name: replace(situation, mode=policy.remedies.mode(name) if policy else None)
         for name in RemedyName
     }
-    remediations = tuple(lifecycle.advance(r, situations[r.spec.remedy]) for r in remediations)
+    remediations = lifecycle.advance(remediations, situations, job, policy, circumstances, now)
 
-    standings, offers = {standing.name: standing for standing in status.remedies}, {}
-    for name, remedy in REMEDIES.items():
-        if diagnosis.judged or not remedy.blind(situation):
-            standings[name], offer = consider(name, situations[name], remediations)
-            if offer:
-                offers[name] = offer
-    status = status.replace(remedies=tuple(filter(None, map(standings.get, RemedyName))))
-    proposed = None
-    if offers:
-        # A remedy that removes the cause predicts no step time, and goes first.
-        best = min(offers, key=lambda name: offers[name].predicted_step_ms or 0)
-        proposed = new_remediation(job, best, offers[best], remediations)
+    seeing = [
+        name for name in RemedyName if diagnosis.judged or not REMEDIES[name].blind(situation)
+    ]
+    choice, proposed = choose({name: situations[name] for name in seeing}, remediations), None
+    if choice.remedy and choice.proposal:
+        proposed = new_remediation(job, choice.remedy, choice.proposal, remediations)
 
-    verdict = judge(diagnosis, remediations, status.conditions)
-    status = _with_verdict(status, verdict, now).replace(
-        remedy=next((r.spec.remedy for r in remediations if r.phase.in_force), None)
+    standings = {standing.name: standing for standing in status.remedies} | choice.standings
+    status = _with_verdict(status, judge(diagnosis, remediations, status.conditions), now).replace(
+        remedies=tuple(filter(None, map(standings.get, RemedyName))),
+        remedy=next((r.spec.remedy for r in reversed(remediations) if r.phase.in_force), None),
     )
     return Assessment(status, remediations, proposed, diagnosis.step_ms)
-
-
-def _end_if_outlived(
-    remediation: Remediation, status: TrainingJobStatus, now: datetime
-) -> Remediation:
-    current = remediation.spec.attempt == status.attempt and not status.phase.ended
-    if current or remediation.phase.ended:
-        return remediation
-    message = "The attempt that it was made for has ended."
-    move = Move(RemediationPhase.WITHDRAWN, "AttemptEnded", message)
-    return lifecycle.moved(remediation, move, now)
 
 
 def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:

@@ -1,19 +1,67 @@
-"""Decides whether to propose a remedy, and records why not."""
+"""Chooses which remedy to propose, and says of each other why not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from paceline.api.base import JOB_NAME_LABEL, JOB_UID_LABEL, Metadata
 from paceline.api.job import RemedyAvailability, TrainingJob
 from paceline.api.policy import Mode, RemedyName
 from paceline.api.remediation import Proposal, Remediation, RemediationSpec
+from paceline.policy.brakes import change_on_trial
 from paceline.remedies import REMEDIES
 from paceline.remedies.base import Declined, Situation
 
+_HORIZON_S = 3600
+_FOR_REMOVING_THE_CAUSE = 1.5
 
-def consider(
+
+@dataclass(frozen=True)
+class Choice:
+    standings: dict[RemedyName, RemedyAvailability]
+    remedy: RemedyName | None = None
+    proposal: Proposal | None = None
+
+
+def worth(name: RemedyName, proposal: Proposal) -> float:
+    """The share of the next hour that it should win back, less what it costs.
+
+    A proposal with no step times is for a job that may stand still without it.
+    """
+    before, after = proposal.degraded_step_ms, proposal.predicted_step_ms
+    gain = 1 - after / before if before and after else 1.0
+    cost = proposal.evacuation.cost_seconds / _HORIZON_S if proposal.evacuation else 0.0
+    return gain * (_FOR_REMOVING_THE_CAUSE if REMEDIES[name].removes_cause else 1) - cost
+
+
+def choose(situations: Mapping[RemedyName, Situation], history: Sequence[Remediation]) -> Choice:
+    """Among the remedies that have a situation."""
+    standings, offers = {}, {}
+    for name, situation in situations.items():
+        standings[name], offer = _consider(name, situation, history)
+        if offer:
+            offers[name] = offer
+
+    def defer(name: RemedyName, reason: str) -> None:
+        standings[name] = standings[name].replace(reason=reason)
+        del offers[name]
+
+    for name in list(offers):
+        others = [r for r in history if r.spec.remedy is not name]
+        ahead = change_on_trial(name, others) or next((r for r in others if r.unjudged), None)
+        if ahead and not REMEDIES[name].preempts:
+            defer(name, f"one change is verified at a time, and {ahead.metadata.name} is first")
+    if not offers:
+        return Choice(standings)
+    best = max(offers, key=lambda name: (not REMEDIES[name].last_resort, worth(name, offers[name])))
+    for name in offers.keys() - {best}:
+        why = "this is the last resort" if REMEDIES[name].last_resort else "it promises more"
+        defer(name, f"{best} goes first, since {why}")
+    return Choice(standings, best, offers[best])
+
+
+def _consider(
     name: RemedyName, situation: Situation, history: Sequence[Remediation]
 ) -> tuple[RemedyAvailability, Proposal | None]:
-    """One remedy's standing with a job, and its proposal if it has one."""
     remedy = REMEDIES[name]
     off = "the policy's mode for it is Off" if situation.mode is Mode.OFF else None
     if reason := remedy.unavailable(situation) or off:
@@ -28,9 +76,7 @@ def new_remediation(
     job: TrainingJob, remedy: RemedyName, proposal: Proposal, history: Sequence[Remediation]
 ) -> Remediation:
     """Names are counted, not random, so that a create that is sent twice makes one object."""
-    owner = job.metadata
-    taken = (remediation.metadata.name.rpartition("-r")[2] for remediation in history)
-    number = 1 + max((int(suffix) for suffix in taken if suffix.isdecimal()), default=0)
+    owner, number = job.metadata, 1 + max((r.number for r in history), default=0)
     return Remediation(
         metadata=Metadata(
             name=f"{owner.name}-r{number}",

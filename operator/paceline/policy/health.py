@@ -43,9 +43,8 @@ def judge(
     if not diagnosis.judged and not findings:
         return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
 
-    active = [r.spec.proposal for r in remediations if r.phase is RemediationPhase.ACTIVE]
-    if unanswered := [f for f in findings if not any(each.answers(f) for each in active)]:
-        worst = max(unanswered, key=lambda f: (bool(f.path), f.cost_ms or 0))
+    if left := unanswered(findings, remediations):
+        worst = max(left, key=lambda f: (bool(f.path), f.cost_ms or 0))
         return Verdict(Health.DEGRADED, finding_reason(worst), describe(worst))
     if findings:
         places = " and ".join(finding.place for finding in findings)
@@ -57,6 +56,13 @@ def judge(
     if diagnosis.slow_at_times if already else diagnosis.slow_throughout:
         return _PLACE_UNKNOWN
     return Verdict(Health.HEALTHY, "OnPace", "Steps take their healthy time.")
+
+
+def unanswered(
+    findings: Sequence[Finding], remediations: Sequence[Remediation]
+) -> tuple[Finding, ...]:
+    active = [r.spec.proposal for r in remediations if r.phase is RemediationPhase.ACTIVE]
+    return tuple(f for f in findings if not any(proposal.answers(f) for proposal in active))
 
 
 def finding_reason(finding: Finding) -> str:

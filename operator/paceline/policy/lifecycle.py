@@ -4,22 +4,66 @@
                   |           |
                 Failed    Reverted, Inconclusive
 
-The policy says whether a remedy may go ahead or stay. The remedy says what its evidence shows.
+The remedy says what its evidence shows. The brakes say whether it may go ahead.
 """
 
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from paceline.api.policy import Mode
-from paceline.api.remediation import JUST_PLANNED, Proposal, Remediation, RemediationStatus
+from paceline.api.job import TrainingJob
+from paceline.api.policy import Mode, RemedyName, StragglerPolicySpec
+from paceline.api.remediation import (
+    BY_HAND,
+    JUST_PLANNED,
+    REJECTED,
+    Proposal,
+    Remediation,
+    RemediationStatus,
+)
 from paceline.api.remediation import RemediationPhase as Phase
+from paceline.policy.brakes import authorize, pause
+from paceline.policy.choice import worth
+from paceline.policy.circumstances import Circumstances
 from paceline.remedies import REMEDIES
 from paceline.remedies.base import Move, Situation
 
 
-def advance(remediation: Remediation, situation: Situation) -> Remediation:
-    """The remediation after at most one transition."""
-    move = None if remediation.phase.ended else _next_move(remediation, situation)
-    return moved(remediation, move, situation.now) if move else remediation
+def advance(
+    remediations: Sequence[Remediation],
+    situations: Mapping[RemedyName, Situation],
+    job: TrainingJob,
+    policy: StragglerPolicySpec | None,
+    circumstances: Circumstances,
+    now: datetime,
+) -> tuple[Remediation, ...]:
+    """Each after at most one transition."""
+    after, waiting = list(remediations), []
+    for index, remediation in enumerate(remediations):
+        if remediation.phase.ended:
+            continue
+        situation = situations[remediation.spec.remedy]
+        if move := _by_order(remediation, situation, job, circumstances):
+            after[index] = moved(remediation, move, now)
+        elif not (remedy := REMEDIES[remediation.spec.remedy]).blind(situation):
+            if move := remedy.review(remediation, situation):
+                after[index] = moved(remediation, move, now)
+            elif remediation.phase is Phase.PROPOSED:
+                waiting.append(index)
+
+    for index in sorted(
+        waiting, key=lambda i: -worth(after[i].spec.remedy, after[i].spec.proposal)
+    ):
+        if move := authorize(after[index], after, job, policy, circumstances, now):
+            after[index] = moved(after[index], move, now)
+
+    trying = [r for r in after if r.phase.on_trial]
+    if first := next((r for r in trying if REMEDIES[r.spec.remedy].preempts), None):
+        message = f"{first.metadata.name} goes first, so the gain cannot be told."
+        superseded = Move(Phase.INCONCLUSIVE, "Superseded", message)
+        for index, remediation in enumerate(after):
+            if remediation.phase.on_trial and not REMEDIES[remediation.spec.remedy].preempts:
+                after[index] = moved(remediations[index], superseded, now)
+    return tuple(after)
 
 
 def moved(remediation: Remediation, move: Move, now: datetime) -> Remediation:
@@ -30,33 +74,34 @@ def moved(remediation: Remediation, move: Move, now: datetime) -> Remediation:
         reason=move.reason,
         message=move.message,
         last_transition_time=old.last_transition_time if old and old.phase is move.phase else now,
+        started_at=(old and old.started_at) or (now if move.phase is Phase.APPLYING else None),
         applied_at_step=known_step if move.applied_at_step is None else move.applied_at_step,
         result=move.result or (old.result if old else None),
     )
-    return remediation.replace(status=status)
+    return remediation if status == old else remediation.replace(status=status)
 
 
-def _next_move(remediation: Remediation, situation: Situation) -> Move | None:
-    phase, mode, remedy = remediation.phase, situation.mode, REMEDIES[remediation.spec.remedy]
+def _by_order(
+    remediation: Remediation, situation: Situation, job: TrainingJob, circumstances: Circumstances
+) -> Move | None:
+    """What people have asked for, which needs no evidence."""
+    phase, mode = remediation.phase, situation.mode
     if remediation.status is None:
         return Move(Phase.PROPOSED, JUST_PLANNED, _in_words(remediation.spec.proposal))
+    if remediation.spec.rejected or remediation.metadata.name in job.reverts:
+        if phase.in_force:
+            return Move(Phase.REVERTED, BY_HAND, "Reverted by hand.")
+        return Move(Phase.WITHDRAWN, REJECTED, "Rejected by hand.")
     if mode is Mode.OFF or (mode is Mode.OBSERVE and phase.in_force):
         message = f"Withdrawn, since the policy's mode is now {mode}."
         return Move(Phase.WITHDRAWN, "PolicyChanged", message)
-    if remedy.blind(situation):
-        return None
-    if (move := remedy.review(remediation, situation)) or phase is not Phase.PROPOSED:
-        return move
-
-    if mode is Mode.AUTO or (mode is Mode.APPROVE and remediation.spec.approved):
-        return Move(Phase.APPLYING, "Authorized", remedy.request)
-    if mode is Mode.APPROVE:
-        message = "Waiting for approval: set spec.approved to true."
-        return Move(Phase.PROPOSED, "AwaitingApproval", message)
-    return Move(Phase.PROPOSED, "Observing", "Not applied: the job is only observed.")
+    restarts_soon = phase is Phase.APPLYING and remediation.spec.proposal.evacuation
+    if restarts_soon and (why := pause(job, circumstances)):
+        return Move(Phase.WITHDRAWN, "Paused", f"Withdrawn before the restart, since {why}.")
+    return None
 
 
 def _in_words(proposal: Proposal) -> str:
     before, after = proposal.degraded_step_ms, proposal.predicted_step_ms
-    prediction = f" A step should go from {before} ms to {after} ms." if after else ""
+    prediction = f" A step should go from {before} ms to {after} ms." if before and after else ""
     return f"The plan is to {proposal.summary}.{prediction}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from paceline.api.base import Notice
 from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJobStatus
+from paceline.api.policy import RemedyName
 from paceline.api.remediation import Remediation, RemediationPhase
 from paceline.policy.health import describe, finding_reason
 
@@ -12,12 +13,14 @@ from paceline.policy.health import describe, finding_reason
 _TOLD = {
     ("Running", "Started"): False,
     ("Running", "Restarting"): True,
+    ("Running", "Evacuating"): False,
     ("Running", "CreateRefused"): True,
     ("Succeeded", "Succeeded"): False,
     ("Failed", "RestartLimitReached"): True,
     ("Failed", "InvalidTemplate"): True,
     ("Healthy", "PlaceUnknown"): True,
     ("PolicyFound", "PolicyMissing"): True,
+    ("PolicyFound", "PolicyForbidden"): True,
     ("InspectorOn", "OtherProfiler"): True,
     ("DirectiveAccepted", "DirectiveRefused"): True,
     ("LinksDelegated", "FailedOver"): True,
@@ -56,9 +59,11 @@ def job_notices(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Noti
         )
         if ended and (finding.path or new.health is not Health.UNKNOWN):
             yield Notice("Recovered", f"The fault on {finding.place} has ended.")
+    # The last resort is passed over in nearly every incident, which is no news.
+    live = [remedy for remedy in new.remedies if remedy.name is not RemedyName.EVACUATE]
     declined = [
         f"{remedy.name} is not tried: {remedy.reason}."
-        for remedy in [remedy for remedy in new.remedies if remedy.available] or new.remedies
+        for remedy in [remedy for remedy in live if remedy.available] or live
         if remedy.reason and (remedy not in old.remedies or not old.findings)
     ]
     if new.findings and declined:

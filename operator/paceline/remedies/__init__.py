@@ -2,6 +2,7 @@
 
 from paceline.api.policy import RemedyName
 from paceline.remedies.base import Remedy
+from paceline.remedies.evacuate import Evacuate
 from paceline.remedies.in_network_reduction import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
 from paceline.remedies.reweight_paths import ReweightPaths
@@ -10,4 +11,5 @@ REMEDIES: dict[RemedyName, Remedy] = {
     RemedyName.REPLAN_PIPELINE: ReplanPipeline(),
     RemedyName.REWEIGHT_PATHS: ReweightPaths(),
     RemedyName.IN_NETWORK_REDUCTION: InNetworkReduction(),
+    RemedyName.EVACUATE: Evacuate(),
 }

@@ -14,10 +14,10 @@ from paceline.api.diagnosis import FindingKind
 from paceline.api.reduction import ReductionPlan
 from paceline.api.remediation import Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
-from paceline.remedies.base import Declined, Move, Placement, Situation
+from paceline.remedies.base import Declined, Move, Placement, Remedy, Situation
 from paceline.remedies.reduction_cost import Ring
 from paceline.remedies.reduction_plan import best_option, usable_aggregators
-from paceline.remedies.stepwise import SWITCH_REQUEST, VERIFICATION_STEPS, await_switch, verdict
+from paceline.remedies.stepwise import VERIFICATION_STEPS, await_switch, verdict
 from paceline.telemetry.steps import Step
 from paceline.wire.records import ReductionRecord
 
@@ -32,9 +32,7 @@ class _Trial(NamedTuple):
     link_mbps: float
 
 
-class InNetworkReduction:
-    request = SWITCH_REQUEST
-
+class InNetworkReduction(Remedy):
     def unavailable(self, situation: Situation) -> str | None:
         step = situation.steps[-1] if situation.steps else None
         if not step or not step.reduction:
@@ -65,7 +63,9 @@ class InNetworkReduction:
             return None
         rings = _rings(recent, situation)
         ring = _typical(rings)
-        if isinstance(option := best_option(ring, situation.placement), Declined):
+        if isinstance(
+            option := best_option(ring, situation.placement, situation.least_gain), Declined
+        ):
             return option
         if held := _held_against(option.plan, history, situation):
             return held
@@ -102,11 +102,11 @@ class InNetworkReduction:
             message = "The job stopped running it during verification."
             return Move(Phase.INCONCLUSIVE, "Interrupted", message)
         trial = _latest_trial(plan, situation)
-        return _judge(trial, plan, phase) if trial else None
+        return _judge(trial, plan, phase, situation.least_gain) if trial else None
 
 
-def _judge(trial: _Trial, plan: ReductionPlan, phase: Phase) -> Move | None:
-    same_links, move = _alike(trial.link_mbps, plan.link_mbps), verdict(trial.result)
+def _judge(trial: _Trial, plan: ReductionPlan, phase: Phase, least_gain: float) -> Move | None:
+    same_links, move = _alike(trial.link_mbps, plan.link_mbps), verdict(trial.result, least_gain)
     if phase is Phase.VERIFYING:
         message = "The links' rate changed during verification, so the gain cannot be told."
         return move if same_links else Move(Phase.INCONCLUSIVE, "CauseChanged", message)
@@ -149,6 +149,8 @@ def _held_against(
         same = tried.aggregators == plan.aggregators and _alike(tried.link_mbps, plan.link_mbps)
         if past.status.reason == "NoGain" and same:
             return Declined(f"{past.metadata.name} gained nothing on links of this rate")
+        if past.ruled_out and same:
+            return Declined(f"{past.metadata.name} was turned down on links of this rate")
         failures += [past] * (past.phase is Phase.FAILED)
     if failures:
         last = min(failures, key=lambda past: past.time_in_phase(situation.now))

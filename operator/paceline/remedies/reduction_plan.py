@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from paceline.api.reduction import AggregatorShare, ReductionPlan
-from paceline.remedies.base import LEAST_GAIN, Declined, Placement
+from paceline.remedies.base import Declined, Placement
 from paceline.remedies.reduction_cost import (
     Capacity,
     Forecast,
@@ -18,7 +18,7 @@ from paceline.remedies.reduction_cost import (
 )
 from paceline.wire.directive import MAX_SEATS, MAX_SHARE
 
-_LEAST_EXPOSED, _MOST_LATENCY = 0.1, 0.5
+_LEAST_EXPOSED, _MOST_LATENCY, _CLEARLY_FASTER = 0.1, 0.5, 0.9
 _COMPUTE_BOUND = "the job is bound by compute: too little of a step is spent waiting for all-reduce"
 
 
@@ -27,13 +27,13 @@ class Option(NamedTuple):
     forecast: Forecast
 
 
-def best_option(ring: Ring, placement: Placement) -> Option | Declined:
+def best_option(ring: Ring, placement: Placement, least_gain: float) -> Option | Declined:
     if ring.record.exposed_ms < _LEAST_EXPOSED * ring.step_ms:
         return Declined(_COMPUTE_BOUND)
     best = min(_options(ring, placement), key=lambda option: option.forecast.step_ms, default=None)
     if best is None:
         return Declined(_why_none(ring, placement))
-    gains = best.forecast.step_ms <= (1 - LEAST_GAIN) * ring.step_ms
+    gains = best.forecast.step_ms <= (1 - least_gain) * ring.step_ms
     if not gains and (reason := _why_slow(ring, best)):
         return Declined(reason)
     if ring.latency_share > _MOST_LATENCY:
@@ -42,9 +42,9 @@ def best_option(ring: Ring, placement: Placement) -> Option | Declined:
         )
     if gains:
         return best
-    if best.forecast.exposed_ms < (1 - 2 * LEAST_GAIN) * ring.record.exposed_ms:
+    if best.forecast.exposed_ms < _CLEARLY_FASTER * ring.record.exposed_ms:
         return Declined(_COMPUTE_BOUND)
-    return Declined(f"summing in the network would not gain {LEAST_GAIN:.0%} of a step")
+    return Declined(f"summing in the network would not gain {least_gain:.0%} of a step")
 
 
 def usable_aggregators(placement: Placement) -> dict[AggregatorShare, Capacity]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.remediation import PipelinePlan, Proposal, Result
 from paceline.pipeline import Order, Problem, lower_bound, makespan, peak_activations, plan
-from paceline.remedies.base import LEAST_GAIN, Declined, Situation
+from paceline.remedies.base import Declined, Situation
 from paceline.remedies.stepwise import StepwiseRemedy
 from paceline.telemetry.history import typical_replicas, typical_step_ms, typical_timings
 from paceline.telemetry.steps import PipelineStep, Step, combined
@@ -28,7 +28,11 @@ class ReplanPipeline(StepwiseRemedy):
         return (step and step.cannot_replan) or "the job does not use AdaptiveSchedule"
 
     def propose(
-        self, findings: Sequence[Finding], steps: Sequence[Step], undecided: Sequence[Proposal]
+        self,
+        findings: Sequence[Finding],
+        steps: Sequence[Step],
+        undecided: Sequence[Proposal],
+        least_gain: float,
     ) -> Proposal | Declined:
         if not (links := _slow_links(findings, steps)):
             return Declined("it hides slow links, and no link is slow")
@@ -38,9 +42,9 @@ class ReplanPipeline(StepwiseRemedy):
         unseen_ms = typical_step_ms(steps) - makespan(timings, pipeline.order)
         old_model_ms = makespan(timings, pipeline.own_order)
         degraded_ms = old_model_ms + unseen_ms
-        order = _better_order(steps, old_model_ms - LEAST_GAIN * degraded_ms)
+        order = _better_order(steps, old_model_ms - least_gain * degraded_ms)
         if order is None:
-            return Declined(_why_no_order_helps(links, timings))
+            return Declined(_why_no_order_helps(links, timings, least_gain))
 
         # If the link changed under the last try and is now as it was, delegation changed it.
         delegate = not any(_plan(proposal).delegated_links for proposal in undecided)
@@ -76,7 +80,11 @@ class ReplanPipeline(StepwiseRemedy):
         return _alike(_delays(step), expected)
 
     def outdated(
-        self, proposal: Proposal, findings: Sequence[Finding], steps: Sequence[Step]
+        self,
+        proposal: Proposal,
+        findings: Sequence[Finding],
+        steps: Sequence[Step],
+        least_gain: float,
     ) -> bool:
         if not all(self.observed(proposal, step) for step in steps):
             return not any(self.same_cause(proposal, step) for step in steps)
@@ -88,7 +96,7 @@ class ReplanPipeline(StepwiseRemedy):
             return True
         if any(_alike(_delays(step), planned.link_delay_ms) for step in steps):
             return False
-        model_ms, worth_ms = makespan(timings, planned.order), LEAST_GAIN * typical_step_ms(steps)
+        model_ms, worth_ms = makespan(timings, planned.order), least_gain * typical_step_ms(steps)
         still_helps = makespan(timings, _pipeline(steps[-1]).own_order) - model_ms >= worth_ms
         return not still_helps or _better_order(steps, model_ms - worth_ms) is not None
 
@@ -130,7 +138,7 @@ def _better_order(steps: Sequence[Step], at_most_ms: float) -> Order | None:
     return order if makespan(timings, order) <= at_most_ms else None
 
 
-def _why_no_order_helps(links: Sequence[Finding], timings: Problem) -> str:
+def _why_no_order_helps(links: Sequence[Finding], timings: Problem, least_gain: float) -> str:
     """With no measured figure in it, or the job's status would be rewritten at every step."""
     busiest_ms = max(map(timings.microbatch_ms, range(timings.stages)))
     if narrow := [link for link in links if max(timings.link_gap_ms[link.stages[0]]) > busiest_ms]:
@@ -139,9 +147,9 @@ def _why_no_order_helps(links: Sequence[Finding], timings: Problem) -> str:
             "stage does, which no order can hide; it takes a better path"
         )
     if min(timings.max_activations) >= timings.microbatches:
-        return f"no order would gain {LEAST_GAIN:.0%} of a step"
+        return f"no order would gain {least_gain:.0%} of a step"
     return (
-        f"no order within max_activations would gain {LEAST_GAIN:.0%} of a step; "
+        f"no order within max_activations would gain {least_gain:.0%} of a step; "
         "hiding a delay takes room for more activations"
     )
 

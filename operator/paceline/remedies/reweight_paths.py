@@ -11,7 +11,7 @@ from paceline.api.fabric import Driver
 from paceline.api.paths import Collision, Concern, FabricStatus, PathFault
 from paceline.api.remediation import Proposal, Remediation
 from paceline.api.remediation import RemediationPhase as Phase
-from paceline.remedies.base import CAUSE_GONE, Declined, Move, Placement, Situation
+from paceline.remedies.base import CAUSE_GONE, Declined, Move, Placement, Remedy, Situation
 
 # Long enough for the probes to have seen the paths under their new load.
 _VERIFICATION = timedelta(seconds=4)
@@ -26,8 +26,11 @@ def immovable(placement: Placement) -> str | None:
     return None
 
 
-class ReweightPaths:
-    request = "Asked the Fabric to move the traffic."
+class ReweightPaths(Remedy):
+    removes_cause = preempts = True
+
+    def request(self, proposal: Proposal) -> str:
+        return "Asked the Fabric to move the traffic."
 
     def unavailable(self, situation: Situation) -> str | None:
         if not (placement := situation.placement):
@@ -48,17 +51,21 @@ class ReweightPaths:
         placement = situation.placement
         assert placement, "it is unavailable to any other job"
         taken = {r.spec.proposal.findings[0].identity for r in history if not r.phase.ended}
+        barred = {r.spec.proposal.findings[0].identity: r for r in history if r.ruled_out}
         declined = None
         for concern in placement.concerns:
             recovering = isinstance(concern, PathFault) and concern.clear_since
             if recovering or concern.finding.identity in taken:
                 continue
-            if not concern.held or placement.job in concern.waits_for:
+            if past := barred.get(concern.finding.identity):
+                declined = Declined(f"{past.metadata.name} ended as {past.phase} on this fault")
+            elif not concern.held or placement.job in concern.waits_for:
                 fabric = placement.fabric.metadata.name
                 return Proposal(
                     summary=_action(concern), findings=(concern.finding,), fabric=fabric
                 )
-            declined = declined or Declined(concern.held)
+            else:
+                declined = declined or Declined(concern.held)
         return declined
 
     def review(self, remediation: Remediation, situation: Situation) -> Move | None:
@@ -71,7 +78,7 @@ class ReweightPaths:
         if phase is Phase.PROPOSED:
             return None
         if concern.held:
-            return _held(concern, phase, fabric.status)
+            return _held(concern, phase, placement)
         if phase is Phase.APPLYING and concern.answered_by(fabric.status.applied):
             message = f"The {fabric.spec.driver} driver has read the plan back, with no restart."
             return Move(Phase.VERIFYING, "Observed", message)
@@ -89,7 +96,8 @@ def _action(concern: Concern) -> str:
     return f"drain {place}"
 
 
-def _held(concern: Concern, phase: Phase, status: FabricStatus) -> Move:
+def _held(concern: Concern, phase: Phase, placement: Placement) -> Move | None:
+    status = placement.fabric.status
     if isinstance(concern, Collision) and concern.futile:
         return Move(Phase.REVERTED, "NoGain", f"No gain: {_traffic(concern)}.")
     if phase is Phase.APPLYING and status.retry_at:
@@ -97,6 +105,8 @@ def _held(concern: Concern, phase: Phase, status: FabricStatus) -> Move:
             Phase.FAILED, "NeverObserved", "It was never seen in force, and is rolled back."
         )
     if phase is Phase.APPLYING and concern.waits_for:
+        if placement.job in concern.waits_for:
+            return None  # the Fabric has yet to see this job's own consent
         return Move(phase, "Waiting", "Waiting until every job that it would move agrees.")
     return Move(Phase.WITHDRAWN, "Held", f"Withdrawn, since {concern.held}.")
 

@@ -4,7 +4,7 @@ A working remedy looks like recovery, and a fault that ends by itself flatters a
 So it is verified and withdrawn on its cause, never on step time alone.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import timedelta
 from itertools import takewhile
@@ -13,22 +13,23 @@ from paceline.api.diagnosis import Finding
 from paceline.api.policy import MAX_PERSISTENCE_STEPS
 from paceline.api.remediation import Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
-from paceline.remedies.base import CAUSE_GONE, LEAST_GAIN, Declined, Move, Situation
+from paceline.remedies.base import CAUSE_GONE, Declined, Move, Remedy, Situation
 from paceline.telemetry.steps import Step
 
-SWITCH_REQUEST = "Asked all ranks to switch at one step."
 VERIFICATION_STEPS = 5
 # A busy kubelet may take a minute to project an annotation, and the ranks a few steps to agree.
 _APPLY_TIME, _APPLY_STEPS = timedelta(minutes=2), 10
 _REMEMBERED, _REMEMBERED_STEPS = timedelta(minutes=10), 200
 
 
-class StepwiseRemedy(ABC):
-    request = SWITCH_REQUEST
-
+class StepwiseRemedy(Remedy):
     @abstractmethod
     def propose(
-        self, findings: Sequence[Finding], steps: Sequence[Step], undecided: Sequence[Proposal]
+        self,
+        findings: Sequence[Finding],
+        steps: Sequence[Step],
+        undecided: Sequence[Proposal],
+        least_gain: float,
     ) -> Proposal | Declined:
         """An answer to the findings.
 
@@ -47,7 +48,11 @@ class StepwiseRemedy(ABC):
 
     @abstractmethod
     def outdated(
-        self, proposal: Proposal, findings: Sequence[Finding], steps: Sequence[Step]
+        self,
+        proposal: Proposal,
+        findings: Sequence[Finding],
+        steps: Sequence[Step],
+        least_gain: float,
     ) -> bool:
         """Whether the fault has changed so much that a verified proposal is worth giving up."""
 
@@ -68,10 +73,16 @@ class StepwiseRemedy(ABC):
             return None
 
         tried = [r for r in history if self._tried_on_this_cause(r.spec.proposal, situation)]
-        if failed := next((r for r in tried if r.phase in (Phase.REVERTED, Phase.FAILED)), None):
+        if failed := next((r for r in tried if r.ruled_out or r.phase is Phase.FAILED), None):
             return Declined(f"{failed.metadata.name} ended as {failed.phase} on this fault")
-        undecided = [r.spec.proposal for r in tried if r.phase is Phase.INCONCLUSIVE]
-        answer = self.propose([f for f in findings if not f.likely], recent, undecided)
+        undecided = [
+            r.spec.proposal
+            for r in tried
+            if r.phase is Phase.INCONCLUSIVE and r.status and r.status.reason != "Superseded"
+        ]
+        answer = self.propose(
+            [f for f in findings if not f.likely], recent, undecided, situation.least_gain
+        )
         if isinstance(answer, Declined):
             return answer
 
@@ -85,13 +96,13 @@ class StepwiseRemedy(ABC):
     def review(self, remediation: Remediation, situation: Situation) -> Move | None:
         phase, proposal = remediation.phase, remediation.spec.proposal
         if phase is Phase.VERIFYING:
-            return self._verify(proposal, situation.steps)
-        if not _still_found(proposal, situation):
+            return self._verify(proposal, situation.steps, situation.least_gain)
+        if not still_found(proposal, situation):
             return CAUSE_GONE
         # One step more than a finding takes to close, so that a recovery is not called a change.
         recent = situation.steps[-situation.persistence - 1 :]
         if len(recent) > situation.persistence and (
-            self.outdated(proposal, situation.findings, recent)
+            self.outdated(proposal, situation.findings, recent, situation.least_gain)
             if phase is Phase.ACTIVE
             else not any(self.same_cause(proposal, step) for step in recent)
         ):
@@ -110,9 +121,9 @@ class StepwiseRemedy(ABC):
         )
 
     def _tried_on_this_cause(self, proposal: Proposal, situation: Situation) -> bool:
-        return _still_found(proposal, situation) and self.same_cause(proposal, situation.steps[-1])
+        return still_found(proposal, situation) and self.same_cause(proposal, situation.steps[-1])
 
-    def _verify(self, proposal: Proposal, steps: Sequence[Step]) -> Move | None:
+    def _verify(self, proposal: Proposal, steps: Sequence[Step], least_gain: float) -> Move | None:
         # The step of the switch overlaps the old plan's last one, so it is left out.
         latest_first = takewhile(lambda step: self.observed(proposal, step), reversed(steps))
         trial = [step for step in latest_first if step.number > step.directive.since_step]
@@ -124,7 +135,9 @@ class StepwiseRemedy(ABC):
         if sum(not self.same_cause(proposal, step) for step in trial) > 1:
             message = "The fault changed during verification, so the gain cannot be told."
             return Move(Phase.INCONCLUSIVE, "CauseChanged", message)
-        return verdict(self.measure(proposal, trial)) if len(trial) == VERIFICATION_STEPS else None
+        if len(trial) < VERIFICATION_STEPS:
+            return None
+        return verdict(self.measure(proposal, trial), least_gain)
 
 
 def await_switch(remediation: Remediation, situation: Situation, observed: bool) -> Move | None:
@@ -139,19 +152,20 @@ def await_switch(remediation: Remediation, situation: Situation, observed: bool)
     if refusal and refusal.remediation == remediation.metadata.name:
         return Move(Phase.FAILED, "Refused", f"The ranks refused it ({refusal.reason}).")
     patience = max(_APPLY_TIME, _APPLY_STEPS * timedelta(milliseconds=latest.duration_ms))
-    if remediation.time_in_phase(situation.now) > patience and len(situation.steps) >= _APPLY_STEPS:
+    overdue = remediation.time_in_phase(situation.now) > patience and not situation.rehearsal
+    if overdue and len(situation.steps) >= _APPLY_STEPS:
         return Move(Phase.FAILED, "NeverObserved", "Telemetry never showed it in force.")
     return None
 
 
-def verdict(result: Result) -> Move:
+def verdict(result: Result, least_gain: float) -> Move:
     times = f"a step takes {result.step_ms} ms, against {result.without_remedy_ms} ms without it"
-    if result.step_ms <= result.without_remedy_ms * (1 - LEAST_GAIN / 2):
+    if result.step_ms <= result.without_remedy_ms * (1 - least_gain / 2):
         return Move(Phase.ACTIVE, "Verified", f"It helps: {times}.", result=result)
     return Move(Phase.REVERTED, "NoGain", f"No gain: {times}.", result=result)
 
 
-def _still_found(proposal: Proposal, situation: Situation) -> bool:
+def still_found(proposal: Proposal, situation: Situation) -> bool:
     present = {finding.identity for finding in situation.findings}
     return any(finding.identity in present for finding in proposal.findings)
 

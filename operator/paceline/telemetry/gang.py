@@ -2,17 +2,19 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from paceline.telemetry.codec import unpack
+from paceline.telemetry.codec import pack, unpack
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, count, merge
 from paceline.telemetry.symptoms import NodeSymptoms, SymptomLog
 from paceline.wire.records import Pulse
-from paceline.wire.reports import PodReport, Symptom
+from paceline.wire.reports import PodReport, StreamReport, Symptom
 
 KEPT_OPERATIONS = 4096
 """For each process. The oldest go first, so it bounds the steps that can be compared."""
@@ -32,13 +34,13 @@ class Heard:
 
 @dataclass(frozen=True, kw_only=True)
 class GangWindow:
-    operations: Operations
-    """From Inspector; or, without it, each step's gradient sync as one operation."""
+    logged: Operations
+    """From Inspector."""
+    steps: Mapping[int, Sequence[Pulse]]
+    """Each rank's pulses that ended a step, oldest first."""
+    pods: int
     hosts: Mapping[str, Host]
     """For each name that stands for a host in the operations."""
-    ranks: Mapping[Process, int]
-    step_ms: tuple[float, ...]
-    """From pulses, oldest first."""
     pulses: tuple[Heard, ...]
     last_heard: datetime | None
     """From the pod that has been silent longest. None if one has never been heard."""
@@ -46,6 +48,49 @@ class GangWindow:
     """Those whose agents are reporting, so that their silence is their own."""
     symptoms: Mapping[str, NodeSymptoms]
     """By node."""
+
+    @cached_property
+    def step_ms(self) -> tuple[float, ...]:
+        return tuple(pulse.step_ms or 0 for pulse in self.steps.get(0, ()))
+
+    @cached_property
+    def operations(self) -> Operations:
+        """Those logged; or, with none, each step's gradient sync as one operation."""
+        return self.logged or dict(map(self._gradient_syncs, filter(self._stepped, self.pulses)))
+
+    @cached_property
+    def ranks(self) -> Mapping[Process, int]:
+        ranks = _ranks_in_world(self.logged)
+        by_pid = {(heard.host.pod, heard.pulse.pid): heard.pulse.rank for heard in self.pulses}
+        for process in {stream.process for stream in self.operations}:
+            if (rank := by_pid.get((self.hosts[process.host].pod, process.pid))) is not None:
+                ranks[process] = rank
+        return ranks
+
+    def _stepped(self, heard: Heard) -> bool:
+        return bool(self.steps.get(heard.pulse.rank))
+
+    def _gradient_syncs(self, heard: Heard) -> tuple[Stream, Rows]:
+        pulse, steps = heard.pulse, self.steps[heard.pulse.rank]
+        place = "world", "observed", pulse.rank, pulse.world_size, self.pods
+        numbers = np.array([step.steps_done - 1 for step in steps])
+        sync_us = 1000 * np.array([step.sync_ms or 0 for step in steps])
+        step_us = 1000 * np.array([step.step_ms or 0 for step in steps])
+        ended = 1 + np.cumsum(step_us * np.diff(numbers, prepend=numbers[0] - 1))
+        table = np.array([numbers, numbers, 0 * numbers, sync_us, ended, ended]).astype(np.int64)
+        return Stream(heard.host.pod, pulse.pid, *place, "Gradient sync"), Rows(table)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GangSnapshot:
+    """All that a history holds, in a form that can be stored."""
+
+    operations: tuple[StreamReport, ...]
+    hosts: dict[str, Host]
+    pulses: tuple[Heard, ...]
+    steps: tuple[Pulse, ...]
+    heard: dict[str, datetime]
+    symptoms: tuple[tuple[Host, SymptomLog], ...]
 
 
 class GangHistory:
@@ -86,28 +131,55 @@ class GangHistory:
         """None if the job has sent nothing of either sort."""
         if not self._heard:
             return None
-        operations = {s: rows for own in self._operations.values() for s, rows in own.items()}
-        ranks = _ranks_in_world(operations)
-        by_pid = {(heard.host.pod, heard.pulse.pid): rank for rank, heard in self._pulses.items()}
-        operations = operations or self._gradient_syncs(pods)
-        for process in {stream.process for stream in operations}:
-            if (rank := by_pid.get((self._hosts[process.host].pod, process.pid))) is not None:
-                ranks[process] = rank
         fresh = {
             host: log.summary()
             for host, log in self._symptoms.items()
             if log.reported_at and now - log.reported_at <= _AGENT_SILENCE
         }
         return GangWindow(
-            operations=operations,
+            logged=self._logged(),
+            steps={rank: tuple(steps) for rank, steps in self._steps.items()},
+            pods=pods,
             hosts=dict(self._hosts),
-            ranks=ranks,
-            step_ms=tuple(pulse.step_ms or 0 for pulse in self._steps.get(0, ())),
             pulses=tuple(self._pulses.values()),
             last_heard=min(self._heard.values()) if len(self._heard) >= pods else None,
             watched_pods=frozenset(host.pod for host in fresh),
             symptoms={host.node: symptoms for host, symptoms in fresh.items()},
         )
+
+    @property
+    def step_ms(self) -> tuple[float, ...]:
+        return tuple(pulse.step_ms or 0 for pulse in self._steps.get(0, ()))
+
+    def snapshot(self) -> GangSnapshot:
+        return GangSnapshot(
+            operations=pack(self._logged()),
+            hosts=self._hosts,
+            pulses=tuple(self._pulses.values()),
+            steps=tuple(pulse for steps in self._steps.values() for pulse in steps),
+            heard=self._heard,
+            symptoms=tuple(self._symptoms.items()),
+        )
+
+    @classmethod
+    def restored(cls, snapshot: GangSnapshot) -> Self:
+        history = cls()
+        history._hosts, history._heard = dict(snapshot.hosts), dict(snapshot.heard)
+        history._symptoms.update((host, replace(log)) for host, log in snapshot.symptoms)
+        for part in snapshot.operations:
+            ((stream, rows),) = unpack(part).items()
+            own = history._operations.get(stream.process, {})
+            history._operations[stream.process] = {**own, stream: rows}
+            history._processes[snapshot.hosts[stream.host].pod].add(stream.process)
+        for heard in snapshot.pulses:
+            history._shape = heard.pulse.run, heard.pulse.world_size
+            history._pulses[heard.pulse.rank] = heard
+        for pulse in snapshot.steps:
+            history._steps[pulse.rank].append(pulse)
+        return history
+
+    def _logged(self) -> Operations:
+        return {stream: rows for own in self._operations.values() for stream, rows in own.items()}
 
     def _admit(self, process: Process, host: Host) -> bool:
         known = self._processes[host.pod]
@@ -131,20 +203,6 @@ class GangHistory:
         if pulse.step_ms is not None and (not steps or pulse.steps_done > steps[-1].steps_done):
             steps.append(pulse)
         return True
-
-    def _gradient_syncs(self, pods: int) -> dict[Stream, Rows]:
-        operations = {}
-        for rank, steps in self._steps.items():
-            if steps:
-                heard = self._pulses[rank]
-                place = "world", "observed", rank, heard.pulse.world_size, pods
-                stream = Stream(heard.host.pod, heard.pulse.pid, *place, "Gradient sync")
-                numbers = np.array([pulse.steps_done - 1 for pulse in steps])
-                times_us = 1000 * np.array([(p.sync_ms or 0, p.step_ms or 0) for p in steps]).T
-                ended = 1 + np.cumsum(times_us[1] * np.diff(numbers, prepend=numbers[0] - 1))
-                columns = numbers, numbers, 0 * numbers, times_us[0], ended, ended
-                operations[stream] = Rows(np.array(columns).astype(np.int64))
-        return operations
 
 
 def _latest(own: Operations) -> Operations:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from statistics import median
 
@@ -29,49 +29,79 @@ class Window:
     """Where each rank runs."""
 
 
+@dataclass(frozen=True)
+class HeardStep:
+    step: Step
+    run: str
+    at: datetime
+    hosts: dict[int, Host] | None = None
+    """Where each rank runs, unless that is as it was."""
+
+
 class History:
     def __init__(self) -> None:
         self._shape: tuple[str, int] | None = None
+        self._partial: dict[int, dict[int, tuple[StepRecord, Host]]] = {}
+        self._run = ""
         self._hosts: dict[int, Host] = {}
-        self._partial: dict[int, dict[int, StepRecord]] = {}
         self._steps: deque[Step] = deque(maxlen=KEPT_STEPS)
         self._last_heard: datetime | None = None
 
-    def add(self, record: StepRecord, host: Host, now: datetime) -> bool:
-        """Take one record, and say whether it completed a step.
+    def add(self, record: StepRecord, host: Host, now: datetime) -> HeardStep | None:
+        """Take one record, and return the step that it has completed.
 
         Raises ValueError, and drops the step, when its records contradict each other.
         """
         if self._shape != (shape := (record.run, record.world_size)):
             self._shape = shape
             self._partial.clear()
-            self._steps.clear()
-        if self._steps and record.step <= self._steps[-1].number:
-            return False
+        if self._continues(record.run, record.world_size) and record.step <= self._steps[-1].number:
+            return None
 
-        self._hosts[record.rank] = host
         ranks = self._partial.setdefault(record.step, {})
-        ranks[record.rank] = record
+        ranks[record.rank] = record, host
         if len(ranks) < record.world_size:
             if len(self._partial) > KEPT_STEPS:
                 del self._partial[min(self._partial)]
-            return False
+            return None
 
         self._partial = {n: partial for n, partial in self._partial.items() if n > record.step}
-        step = join(list(ranks.values()))
-        if self._steps and _layout(step) != _layout(self._steps[-1]):
+        step = join([record for record, _ in ranks.values()])
+        hosts = {rank: host for rank, (_, host) in ranks.items()}
+        heard = HeardStep(step, record.run, now, None if hosts == self._hosts else hosts)
+        self.adopt(heard)
+        return heard
+
+    def adopt(self, heard: HeardStep) -> None:
+        step = heard.step
+        if not self._continues(heard.run, step.ranks) or _layout(step) != _layout(self._steps[-1]):
             self._steps.clear()
         self._steps.append(step)
-        self._last_heard = now
-        return True
+        self._run, self._last_heard = heard.run, heard.at
+        self._hosts = heard.hosts or self._hosts
+
+    @property
+    def step_ms(self) -> tuple[float, ...]:
+        return tuple(step.duration_ms for step in self._steps)
+
+    def snapshot(self) -> tuple[HeardStep, ...]:
+        """A history that adopts these has the same window."""
+        if not (at := self._last_heard):
+            return ()
+        first, *rest = (HeardStep(step, self._run, at) for step in self._steps)
+        return replace(first, hosts=self._hosts), *rest
+
+    def _continues(self, run: str, ranks: int) -> bool:
+        return bool(self._steps) and (run, ranks) == (self._run, self._steps[-1].ranks)
 
     def window(self, now: datetime) -> Window | None:
         """The recent steps; None while any rank's telemetry is missing."""
         if not self._steps or self._last_heard is None:
             return None
-        if now - self._last_heard > patience(typical_step_ms(list(self._steps)[-_SILENT_STEPS:])):
+        steps = tuple(self._steps)
+        if now - self._last_heard > patience(typical_step_ms(steps[-_SILENT_STEPS:])):
             return None
-        return Window(tuple(self._steps), dict(self._hosts))
+        return Window(steps, self._hosts)
 
 
 def patience(step_ms: float) -> timedelta:

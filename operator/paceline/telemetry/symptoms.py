@@ -14,7 +14,7 @@ from paceline.wire.reports import Symptom
 _ALL_HAVE_READ, _REMEMBERED = timedelta(seconds=3), timedelta(seconds=10)
 
 
-class _Sighting(NamedTuple):
+class Sighting(NamedTuple):
     symptom: Symptom
     first: datetime
     last: datetime
@@ -27,22 +27,22 @@ class NodeSymptoms:
     recent: tuple[Symptom, ...]
 
 
+@dataclass
 class SymptomLog:
-    def __init__(self) -> None:
-        self._sightings: dict[tuple[str, str], _Sighting] = {}
-        self.reported_at: datetime | None = None
+    sightings: tuple[Sighting, ...] = ()
+    reported_at: datetime | None = None
 
     def add(self, symptoms: Sequence[Symptom], now: datetime) -> None:
-        known = {k: seen for k, seen in self._sightings.items() if now - seen.last <= _REMEMBERED}
+        recent = (seen for seen in self.sightings if now - seen.last <= _REMEMBERED)
+        known = {(seen.symptom.port, seen.symptom.counter): seen for seen in recent}
         for symptom in symptoms:
             before = known.get(key := (symptom.port, symptom.counter))
-            known[key] = _Sighting(symptom, before.first if before else now, now)
-        self._sightings, self.reported_at = known, now
+            known[key] = Sighting(symptom, before.first if before else now, now)
+        self.sightings, self.reported_at = tuple(known.values()), now
 
     def summary(self) -> NodeSymptoms:
-        sightings = self._sightings.values()
-        shown = (seen for seen in sightings if seen.last == self.reported_at)
+        shown = (seen for seen in self.sightings if seen.last == self.reported_at)
         return NodeSymptoms(
             settled=tuple(s.symptom for s in shown if s.last - s.first >= _ALL_HAVE_READ),
-            recent=tuple(seen.symptom for seen in sightings),
+            recent=tuple(seen.symptom for seen in self.sightings),
         )

@@ -187,6 +187,19 @@ class StepRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A rank's answer to the last request for one. Before any, it only says that it can."""
+
+    request: str = ""
+    after_step: int = 0
+    error: str = ""
+
+    def __post_init__(self) -> None:
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.request), len(self.error))
+        _check_range("after_step", 0, MAX_COUNT, self.after_step)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pulse:
     """From `observe()`: one for each step, and one every few seconds while there is none."""
 
@@ -205,6 +218,7 @@ class Pulse:
     stalled_s: float = 0.0
     """Since the last step or collective."""
     exited: bool = False
+    checkpoint: Checkpoint | None = None
 
     def __post_init__(self) -> None:
         counts = self.world_size, self.pid, self.steps_done, self.collectives or 0

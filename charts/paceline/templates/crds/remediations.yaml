@@ -74,6 +74,7 @@ spec:
                 - ReplanPipeline
                 - ReweightPaths
                 - InNetworkReduction
+                - Evacuate
                 type: string
                 description: The remedy.
               proposal:
@@ -156,6 +157,9 @@ spec:
                           description: When it was found.
                           format: date-time
                           type: string
+                        foundAfterMs:
+                          type: integer
+                          description: How long it had lasted by then, going by the steps' times.
                         until:
                           format: date-time
                           type: string
@@ -261,6 +265,30 @@ spec:
                     - linkMbps
                     type: object
                     description: The plan, for `InNetworkReduction`.
+                  evacuation:
+                    properties:
+                      nodes:
+                        description: Those to leave.
+                        items:
+                          type: string
+                        type: array
+                      checkpoint:
+                        description: Whether the job is first asked for one.
+                        type: boolean
+                      costSeconds:
+                        description: What the policy takes a restart to cost.
+                        type: integer
+                      workLostSeconds:
+                        description: 'With no checkpoint, the most work that is lost: all since the attempt
+                          began.'
+                        type: integer
+                    required:
+                    - nodes
+                    - checkpoint
+                    - costSeconds
+                    - workLostSeconds
+                    type: object
+                    description: The plan, for `Evacuate`.
                   fabric:
                     type: string
                     description: The Fabric that holds the plan of `ReweightPaths`, or the aggregators.
@@ -273,6 +301,11 @@ spec:
                 default: false
                 description: Set it to let the action go ahead under the `Approve` mode.
                 type: boolean
+              rejected:
+                default: false
+                description: Set it to turn the action down, or undo it. It is not proposed again for
+                  this cause.
+                type: boolean
             required:
             - job
             - attempt
@@ -281,16 +314,16 @@ spec:
             type: object
             x-kubernetes-validations:
             - fieldPath: .job
-              message: 'cannot change: only approved may be edited'
+              message: 'cannot change: only approved and rejected may be edited'
               rule: 'has(self.job) ? has(oldSelf.job) && self.job == oldSelf.job : !has(oldSelf.job)'
             - fieldPath: .attempt
-              message: 'cannot change: only approved may be edited'
+              message: 'cannot change: only approved and rejected may be edited'
               rule: 'has(self.attempt) ? has(oldSelf.attempt) && self.attempt == oldSelf.attempt : !has(oldSelf.attempt)'
             - fieldPath: .remedy
-              message: 'cannot change: only approved may be edited'
+              message: 'cannot change: only approved and rejected may be edited'
               rule: 'has(self.remedy) ? has(oldSelf.remedy) && self.remedy == oldSelf.remedy : !has(oldSelf.remedy)'
             - fieldPath: .proposal
-              message: 'cannot change: only approved may be edited'
+              message: 'cannot change: only approved and rejected may be edited'
               rule: 'has(self.proposal) ? has(oldSelf.proposal) && self.proposal == oldSelf.proposal :
                 !has(oldSelf.proposal)'
           status:
@@ -317,6 +350,10 @@ spec:
                 description: When the phase began.
                 format: date-time
                 type: string
+              startedAt:
+                format: date-time
+                type: string
+                description: When it went ahead. Budgets count these.
               appliedAtStep:
                 type: integer
                 description: The first step that ran with it, counted from 0.

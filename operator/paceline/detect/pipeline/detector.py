@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import takewhile
 
 from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
@@ -46,9 +47,11 @@ def diagnose_pipeline(
         typical = sightings[len(sightings) // 2]
         if finding is None:
             if persistent and all(step.duration_ms >= slow_from_ms for step in recent):
-                findings.append(_finding(typical, window, now))
+                slow = takewhile(lambda s: s.duration_ms >= slow_from_ms, reversed(window.steps))
+                lasted_ms = round(sum(step.duration_ms for step in slow))
+                findings.append(_finding(typical, window, now, lasted_ms))
         elif persistent and not finding.cost_is_near(typical.cost_ms, _RESTATED_AT):
-            findings.append(_finding(typical, window, finding.since))
+            findings.append(_finding(typical, window, finding.since, finding.found_after_ms))
         elif sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms:
             findings.append(finding)
 
@@ -76,7 +79,7 @@ def _sightings(
     return by_place
 
 
-def _finding(suspect: Suspect, window: Window, since: datetime) -> Finding:
+def _finding(suspect: Suspect, window: Window, since: datetime, lasted_ms: int | None) -> Finding:
     ranks = suspect.ranks
     return Finding(
         kind=suspect.kind,
@@ -86,6 +89,7 @@ def _finding(suspect: Suspect, window: Window, since: datetime) -> Finding:
         nodes=tuple(window.hosts[rank].node for rank in ranks),
         loss=suspect.loss,
         since=since,
+        found_after_ms=lasted_ms,
         cost_ms=round(suspect.cost_ms),
         evidence=suspect.evidence,
     )

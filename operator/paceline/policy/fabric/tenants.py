@@ -19,14 +19,19 @@ class Tenant:
     """In the order of its ranks."""
     mode: Mode | None = Mode.AUTO
     movable: bool = True
-    consents: Collection[object] = ()
-    """The identities of the findings whose Remediations are approved or under way."""
+    consents: Collection[object] | None = None
+    """The identities of the findings whose Remediations its brakes have let go ahead. None stands
+    for all, under `Auto`."""
+    vetoes: Collection[object] = ()
+    """Those that were rejected or reverted."""
 
     def allows(self, concern: Concern, in_force: bool) -> bool:
-        if self.mode is None:
-            return in_force
-        approved = self.mode is Mode.APPROVE and concern.finding.identity in self.consents
-        return approved or self.mode is Mode.AUTO
+        identity = concern.finding.identity
+        if self.mode in (Mode.OFF, Mode.OBSERVE) or identity in self.vetoes:
+            return False
+        if self.mode is Mode.APPROVE:
+            return identity in (self.consents or ())
+        return in_force or bool(self.mode and (self.consents is None or identity in self.consents))
 
 
 def probe_peers(spec: FabricSpec, tenants: Sequence[Tenant]) -> Mapping[str, tuple[str, ...]]:

@@ -1,0 +1,11 @@
+# Finds faults and proposes remedies, and changes nothing. Its recordings are the best to tune on.
+apiVersion: paceline.dev/v1alpha1
+kind: StragglerPolicy
+metadata:
+  name: observe
+spec:
+  remedies:
+    replanPipeline: {mode: Observe}
+    reweightPaths: {mode: Observe}
+    inNetworkReduction: {mode: Observe}
+    evacuate: {mode: Observe}

@@ -1,0 +1,24 @@
+"""Between the `paceline` command and the operator."""
+
+import hashlib
+
+from paceline.api.account import Reading
+from paceline.api.base import Model
+
+OVERVIEW_ROUTE, RECORDING_ROUTE = "/v1/overview", "/v1/recordings"
+GRANT_HEADER = "Paceline-Grant"
+
+
+class Overview(Model):
+    version: str
+    silent_seconds: dict[str, float]
+    """Since each node's agent last reported."""
+    step_ms: dict[str, tuple[float, ...]]
+    """Each job's recent steps, by its UID."""
+    prometheus: Reading | None = None
+    """The answer to a trivial query. None while it is being evaluated."""
+
+
+def grant_for(token: str) -> str:
+    """Whoever may read the job sees the grant, and so it must not give the token away."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,0 +1,137 @@
+"""Counts the nodes on which one more of a job's pods could start now.
+
+It goes by readiness, selectors, taints and requests. Only the scheduler knows the rest, and so an
+evacuation has a time-out for the start.
+"""
+
+import asyncio
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from paceline import kube
+from paceline.api.base import Manifest
+from paceline.kube import Kube
+
+_FRESH_S = 15.0
+_UNENDED = "status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="
+_SCALES = {
+    "": 1,
+    **{suffix: 1000.0**-power for power, suffix in enumerate("mun", 1)},
+    **{suffix: 1000.0**power for power, suffix in enumerate("kMGTPE", 1)},
+    **{f"{suffix}i": 1024.0**power for power, suffix in enumerate("KMGTPE", 1)},
+}
+
+Resources = dict[str, float]
+
+
+class Spares:
+    def __init__(self, api: Kube) -> None:
+        self._api, self._looking = api, asyncio.Lock()
+        self._looked_at = -_FRESH_S
+        self._nodes: list[tuple[Manifest, Resources]] = []
+
+    async def count(self, pods: Sequence[Manifest]) -> int:
+        """For the job that has these pods."""
+        async with self._looking:
+            if time.monotonic() - self._looked_at >= _FRESH_S:
+                self._nodes, self._looked_at = await self._look(), time.monotonic()
+        own = {pod["spec"].get("nodeName") for pod in pods}
+        return sum(
+            node["metadata"]["name"] not in own and fits(pods[0]["spec"], node, taken)
+            for node, taken in self._nodes
+        )
+
+    async def _look(self) -> list[tuple[Manifest, Resources]]:
+        taken = defaultdict[str, Resources](dict)
+        async for pod in self._api.each(kube.PODS, _UNENDED):
+            node = pod["spec"]["nodeName"]
+            taken[node] = _total([taken[node], requests(pod["spec"])])
+        return [
+            (_outline(node), taken[node["metadata"]["name"]])
+            async for node in self._api.each(kube.NODES)
+        ]
+
+
+def fits(pod: Manifest, node: Manifest, taken: Mapping[str, float]) -> bool:
+    labels, status = node["metadata"].get("labels", {}), node["status"]
+    ready = any((c["type"], c["status"]) == ("Ready", "True") for c in status.get("conditions", ()))
+    taints = (t for t in node["spec"].get("taints", ()) if t["effect"] != "PreferNoSchedule")
+    affinity = pod.get("affinity", {}).get("nodeAffinity", {})
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
+    return (
+        ready
+        and not node["spec"].get("unschedulable")
+        and pod.get("nodeSelector", {}).items() <= labels.items()
+        and (not required or any(_selects(term, node) for term in required["nodeSelectorTerms"]))
+        and all(any(_tolerates(t, taint) for t in pod.get("tolerations", ())) for taint in taints)
+        and all(
+            taken.get(name, 0) + amount <= _quantity(status["allocatable"].get(name, "0")) + 1e-9
+            for name, amount in requests(pod).items()
+        )
+    )
+
+
+def requests(pod: Manifest) -> Resources:
+    def of(container: Manifest) -> Resources:
+        asked = container.get("resources", {}).get("requests", {})
+        return {name: _quantity(amount) for name, amount in asked.items()}
+
+    first = pod.get("initContainers", [])
+    sidecars = [container for container in first if container.get("restartPolicy") == "Always"]
+    peaks = [_total(map(of, pod["containers"] + sidecars)), *map(of, first), of(pod)]
+    names = {name for peak in peaks for name in peak}
+    return {"pods": 1, **{name: max(peak.get(name, 0) for peak in peaks) for name in names}}
+
+
+def _total(parts: Iterable[Resources]) -> Resources:
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)
+
+
+def _outline(node: Manifest) -> Manifest:
+    return {
+        "metadata": {key: node["metadata"].get(key, {}) for key in ("name", "labels")},
+        "spec": node["spec"],
+        "status": {key: node["status"].get(key, {}) for key in ("conditions", "allocatable")},
+    }
+
+
+def _selects(term: Manifest, node: Manifest) -> bool:
+    labels, fields = node["metadata"].get("labels", {}), {"metadata.name": node["metadata"]["name"]}
+    tests = [(test, labels) for test in term.get("matchExpressions", ())]
+    tests += [(test, fields) for test in term.get("matchFields", ())]
+    return bool(tests) and all(_holds(test, facts.get(test["key"])) for test, facts in tests)
+
+
+def _holds(test: Manifest, value: str | None) -> bool:
+    match test["operator"]:
+        case "In":
+            return value in test["values"]
+        case "NotIn":
+            return value not in test["values"]
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+        case operator if value and value.isdecimal():
+            bound = int(test["values"][0])
+            return int(value) > bound if operator == "Gt" else int(value) < bound
+    return False
+
+
+def _tolerates(toleration: Manifest, taint: Manifest) -> bool:
+    any_value = toleration.get("operator") == "Exists"
+    return (
+        toleration.get("effect", taint["effect"]) == taint["effect"]
+        and toleration.get("key", taint["key"]) == taint["key"]
+        and (any_value or toleration.get("value", "") == taint.get("value", ""))
+    )
+
+
+def _quantity(text: str) -> float:
+    number = re.sub(r"[a-zA-Z]+$", "", text)
+    return float(number) * _SCALES[text[len(number) :]]
