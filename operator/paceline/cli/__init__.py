@@ -9,9 +9,11 @@ from paceline.cli.analyze import analyze
 from paceline.cli.fabric import fabric
 from paceline.cli.operator import operator
 from paceline.cli.plan import plan
+from paceline.cli.replay import replay
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(analyze)
+app.command()(replay)
 app.command()(plan)
 app.command()(fabric)
 app.command()(operator)

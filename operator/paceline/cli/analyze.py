@@ -6,15 +6,12 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
 
 from paceline.analysis import report, store, terminal
 from paceline.analysis.errors import AnalysisError
-from paceline.analysis.load import Loaded, load
 from paceline.api.policy import StragglerPolicySpec
 from paceline.cli.failure import fail
-
-_LONG_INPUT_BYTES = 64 * 2**20
+from paceline.cli.reading import load_with_progress, tell
 
 
 def analyze(
@@ -33,14 +30,9 @@ def analyze(
     ] = None,
 ) -> None:
     """Say from saved logs why a job was slow, and whose fault it was. Needs no cluster."""
-    out, messages = Console(highlight=False), Console(stderr=True, highlight=False)
-
-    def tell(notices: list[str]) -> None:
-        for notice in notices:
-            messages.print(terminal.plain(f"notice: {notice}", "yellow"), soft_wrap=True)
-
+    out = Console(highlight=False)
     try:
-        loaded = _load_with_progress(paths, messages)
+        loaded = load_with_progress(paths)
         tell(loaded.notices)
         if parquet:
             store.write_store(loaded.operations, parquet)
@@ -68,23 +60,3 @@ def analyze(
         raise
     except (AnalysisError, OSError) as error:
         fail(str(error))
-
-
-def _load_with_progress(paths: list[Path], console: Console) -> Loaded:
-    bar = Progress(console=console, transient=True, auto_refresh=False)
-    task, tenths_told = bar.add_task("Reading"), 0
-
-    def show(done: int, total: int) -> None:
-        nonlocal tenths_told
-        if total >= _LONG_INPUT_BYTES and console.is_terminal:
-            bar.start()
-            bar.update(task, completed=done, total=total, refresh=True)
-        elif total >= _LONG_INPUT_BYTES and 10 * done // total > tenths_told:
-            tenths_told = 10 * done // total
-            console.print(f"Read {done / total:.0%} of {total / 2**20:,.0f} MiB")
-
-    try:
-        return load(paths, show)
-    finally:
-        if bar.live.is_started:
-            bar.stop()

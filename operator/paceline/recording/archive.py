@@ -13,6 +13,11 @@ from paceline.recording.recorder import Chunk
 _NAME = re.compile(r"(?P<number>\d{12})_(?P<uid>[-\w]+)\.jsonl\.gz")
 
 
+def job_of_segment(file_name: str) -> str | None:
+    """The job's UID, if the file is named as an archive names them."""
+    return name["uid"] if (name := _NAME.fullmatch(file_name)) else None
+
+
 class Archive:
     """Its methods block. A file is one segment, and any of a job's in order make a recording."""
 

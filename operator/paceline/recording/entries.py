@@ -4,7 +4,9 @@ A recording is a run of segments. Each begins with Start, Memory, State and Sett
 read without those before it. What follows is in the order in which the operator met it.
 """
 
+import codecs
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from datetime import datetime
@@ -13,12 +15,14 @@ from io import BufferedIOBase
 import msgspec
 
 from paceline.api.base import Manifest
+from paceline.api.job import TrainingJobStatus
+from paceline.policy.assessment import Assessment
 from paceline.telemetry.gang import GangSnapshot
 from paceline.telemetry.history import HeardStep, Host
 from paceline.wire.reports import PodReport, Symptom
 
 VERSION = 1
-OPENING = b'{"entry":"Start"'
+_OPENING = re.compile(rb'\s*\{\s*"entry"\s*:\s*"Start"')
 _MAX_LINE_BYTES = 2**30
 
 
@@ -84,6 +88,18 @@ class RecordingError(ValueError):
     pass
 
 
+def outcome_of(before: TrainingJobStatus, turn: Assessment) -> Outcome | None:
+    """None for a turn that has changed nothing."""
+    if not turn.decisions and turn.status.findings == before.findings:
+        return None
+    decisions = [decision.to_manifest() for decision in turn.decisions]
+    return Outcome(decisions, [finding.to_manifest() for finding in turn.status.findings])
+
+
+def opens_recording(first_line: bytes) -> bool:
+    return bool(_OPENING.match(first_line.removeprefix(codecs.BOM_UTF8)))
+
+
 def encode(entry: Entry) -> bytes:
     return _ENCODER.encode(entry) + b"\n"
 
@@ -96,7 +112,7 @@ def read(file: BufferedIOBase) -> Iterator[Entry]:
             number += 1
             if line.isspace():
                 continue
-            entry = _DECODER.decode(line)
+            entry = _DECODER.decode(line.removeprefix(codecs.BOM_UTF8))
             if isinstance(entry, Start) and entry.version != VERSION:
                 raise RecordingError(
                     f"its format is version {entry.version}, and this program reads {VERSION}. "

@@ -84,10 +84,8 @@ class Recorder:
         assert self._stored, "a turn comes first"
         job, _ = self._stored
         self._stored = bare(job.replace(status=outcome.status), outcome.all_remediations)
-        if outcome.decisions or outcome.status.findings != job.status.findings:
-            decisions = [decision.to_manifest() for decision in outcome.decisions]
-            findings = [finding.to_manifest() for finding in outcome.status.findings]
-            self._write(entries.Outcome(decisions, findings))
+        if result := entries.outcome_of(job.status, outcome):
+            self._write(result)
 
     def drain(self) -> list[Chunk]:
         """What has been recorded since the last call."""

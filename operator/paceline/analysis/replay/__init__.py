@@ -1,0 +1,1 @@
+"""`paceline replay`: tries policies on recordings, or on Inspector's logs."""

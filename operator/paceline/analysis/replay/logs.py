@@ -1,0 +1,88 @@
+"""Makes of Inspector's logs the recording that the operator would have made of their job."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+
+from paceline.analysis.errors import AnalysisError
+from paceline.api.base import Metadata, with_condition
+from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
+from paceline.api.policy import StragglerPolicySpec
+from paceline.policy.circumstances import Circumstances
+from paceline.recording import entries
+from paceline.recording.inputs import to_setting, to_state
+from paceline.telemetry.codec import pack
+from paceline.telemetry.gang import KEPT_OPERATIONS, GangHistory
+from paceline.telemetry.history import Host
+from paceline.telemetry.nccl.attempts import split_attempts
+from paceline.telemetry.nccl.operations import Operations, Process, Rows, Source, Stream, count
+from paceline.wire.reports import PodReport
+
+_LIVE_PERIOD = timedelta(seconds=2)
+_FEWEST_LOOKS, _MOST_LOOKS = 50, 300
+_LAST_DATE_US = 2**57
+
+
+def as_recording(operations: Operations, name: str, notices: list[str]) -> Iterator[entries.Entry]:
+    logged = {stream: rows for stream, rows in operations.items() if stream.source is Source.LOG}
+    if not logged:
+        raise AnalysisError(
+            "Prometheus text holds one moment, so there is nothing to replay. "
+            "`paceline analyze` reads it"
+        )
+    attempts = sorted(split_attempts(logged), key=_began_us)
+    for restarts, attempt in enumerate(attempts):
+        began_us = _began_us(attempt)
+        began = datetime.fromtimestamp(began_us / 1e6 * (0 < began_us < _LAST_DATE_US), UTC)
+        hosts = len({stream.host for stream in attempt})
+        yield entries.Memory((), GangHistory().snapshot())
+        yield to_state((_job(name, hosts, restarts, began), ()))
+        yield to_setting((StragglerPolicySpec(), None, Circumstances(rehearsal=True)))
+        yield from _looks(attempt, began, notices)
+
+
+def _looks(attempt: Operations, began: datetime, notices: list[str]) -> Iterator[entries.Entry]:
+    by_process: defaultdict[Process, dict[Stream, Rows]] = defaultdict(dict)
+    for stream, rows in attempt.items():
+        by_process[stream.process][stream] = rows
+    # Each process counts from its own first line, since the hosts' clocks need not agree.
+    starts = {process: _began_us(own) for process, own in by_process.items()}
+    since_us = {
+        stream: np.maximum.accumulate(rows.logged_us - starts[stream.process])
+        for stream, rows in attempt.items()
+    }
+    lasted_us = min(_LAST_DATE_US // 4, max(1, *(int(times[-1]) for times in since_us.values())))
+    lasted = timedelta(microseconds=lasted_us)
+    to_miss_none = 4 * max(map(count, by_process.values())) / KEPT_OPERATIONS
+    looks = math.ceil(max(_FEWEST_LOOKS, to_miss_none, min(_MOST_LOOKS, lasted / _LIVE_PERIOD)))
+    if (period := lasted / looks) > 1.5 * _LIVE_PERIOD:
+        notices.append(
+            f"logs this long are judged every {period.total_seconds():.0f} s, "
+            "so a time to detect may be that much too high"
+        )
+
+    edges_us = np.linspace(0, lasted_us, looks + 1)[1:]
+    cuts = {s: [0, *np.searchsorted(times, edges_us, "right")] for s, times in since_us.items()}
+    for look in range(looks):
+        now = began + (look + 1) * period
+        for process, own in by_process.items():
+            news = {s: rows[cuts[s][look] : cuts[s][look + 1]] for s, rows in own.items()}
+            report = PodReport(pod_uid="", operations=pack(news))
+            yield entries.Reported(now, Host(process.host, process.host), report)
+        yield entries.Turn(now)
+
+
+def _job(name: str, hosts: int, restarts: int, began: datetime) -> TrainingJob:
+    running = with_condition((), "Running", True, reason="Logged", message="", now=began)
+    return TrainingJob(
+        metadata=Metadata(name=name),
+        spec=TrainingJobSpec(nodes=hosts, template={}),
+        status=TrainingJobStatus(phase=JobPhase.RUNNING, restarts=restarts, conditions=running),
+    )
+
+
+def _began_us(operations: Operations) -> int:
+    return min(int(rows.logged_us.min()) for rows in operations.values())

@@ -1,0 +1,218 @@
+"""Runs the operator's detector and policy over a recording's entries.
+
+Under the policy that ran, every input is as it was live, and so is every decision. Under another,
+it is a rehearsal: the job keeps a status and Remediations of its own, while its telemetry stays
+what was recorded.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from paceline.api.account import Answer, Decision, Reading
+from paceline.api.diagnosis import Finding
+from paceline.api.job import REVERT_ANNOTATION, TrainingJob
+from paceline.api.policy import StragglerPolicySpec
+from paceline.api.remediation import Proposal, Remediation
+from paceline.policy.assessment import Assessment, assess
+from paceline.policy.circumstances import Circumstances
+from paceline.policy.pruning import prunable
+from paceline.recording import entries
+from paceline.recording.inputs import Stored, Surroundings, from_setting, from_state
+from paceline.telemetry.gang import GangHistory, GangWindow
+from paceline.telemetry.history import History, Window
+
+Candidate = Callable[[TrainingJob], StragglerPolicySpec | None]
+"""The policy to try on a job. None leaves the job only observed."""
+
+_NOT_RECORDED = "the recording holds no answer to its query"
+_MOST_TURNS_AT_ONCE = 8
+
+
+@dataclass
+class Episode:
+    """One fault, from when it was found."""
+
+    finding: Finding
+    attempt: int
+    pids: tuple[int, ...]
+    ended: bool
+
+
+@dataclass
+class Story:
+    """What one policy made of one recording."""
+
+    job: str = ""
+    episodes: dict[object, Episode] = field(default_factory=dict)
+    decisions: list[tuple[Decision, Proposal | None]] = field(default_factory=list)
+    rehearsed: bool = False
+    differs_at: datetime | None = None
+    """The first turn that had the live inputs, and not the live outcome."""
+    first_turn: datetime | None = None
+    last_turn: datetime | None = None
+    unrecorded_guards: set[str] = field(default_factory=set)
+
+
+def play(recording: Iterable[entries.Entry], candidates: Sequence[Candidate | None]) -> list[Story]:
+    """A story for each candidate. None stands for the policy that ran, edits included."""
+    players = [_Player(candidate) for candidate in candidates]
+    history, gang = History(), GangHistory()
+    for entry in recording:
+        match entry:
+            case entries.Reported():
+                gang.add(entry.report, entry.symptoms, entry.host, entry.at)
+            case entries.Stepped():
+                history.adopt(entry.heard)
+            case entries.Turn():
+                windows = history.window(entry.at), gang.window(players[0].pods, entry.at)
+                for player in players:
+                    player.turn(*windows, entry.at)
+            case entries.Outcome():
+                for player in players:
+                    player.compare(entry)
+            case entries.State():
+                for player in players:
+                    player.take_state(from_state(entry))
+            case entries.Setting():
+                for player in players:
+                    player.take_setting(from_setting(entry))
+            case entries.Memory():
+                history, gang = History(), GangHistory.restored(entry.gang)
+                for heard in entry.steps:
+                    history.adopt(heard)
+    return [player.story for player in players]
+
+
+class _Player:
+    def __init__(self, candidate: Candidate | None) -> None:
+        self.story, self._candidate = Story(), candidate
+        self._stored: Stored | None = None
+        self._surroundings: Surroundings | None = None
+        self._readings: dict[str, Reading] = {}
+        self._spare_nodes: int | None = None
+        self._unconfirmed: entries.Outcome | None = None
+
+    @property
+    def pods(self) -> int:
+        return self._state[0].spec.nodes
+
+    @property
+    def _state(self) -> Stored:
+        if not self._stored:
+            raise entries.RecordingError("it does not begin with the job's state")
+        return self._stored
+
+    def take_state(self, recorded: Stored) -> None:
+        metadata = recorded[0].metadata
+        if self._stored and self._stored[0].metadata.uid != metadata.uid:
+            raise entries.RecordingError("it goes on with another job. Give each job a file")
+        self.story.job = "/".join(filter(None, (metadata.namespace, metadata.name)))
+        self._stored = _in_step_with(recorded, self._state) if self.story.rehearsed else recorded
+
+    def take_setting(self, recorded: Surroundings) -> None:
+        ran, placement, circumstances = recorded
+        policy = self._candidate(self._state[0]) if self._candidate else ran
+        self._readings |= circumstances.guards
+        if circumstances.spare_nodes is not None:
+            self._spare_nodes = circumstances.spare_nodes
+        if not self.story.rehearsed and (policy != ran or circumstances.rehearsal):
+            self.story.rehearsed, self._unconfirmed = True, None
+            self._stored = _in_step_with(self._state, self._state)
+        if self.story.rehearsed:
+            circumstances = self._for_rehearsal(circumstances, policy, ran)
+        self._surroundings = policy, placement, circumstances
+
+    def turn(self, window: Window | None, gang: GangWindow | None, now: datetime) -> None:
+        story = self.story
+        if self._unconfirmed:
+            story.differs_at = story.differs_at or story.last_turn
+        story.first_turn, story.last_turn, self._unconfirmed = story.first_turn or now, now, None
+        # Live, a Remediation that moves wakes the operator again. A rehearsal lacks those turns.
+        for _ in range(_MOST_TURNS_AT_ONCE if story.rehearsed else 1):
+            before = self._state[1]
+            self._turn_once(window, gang, now)
+            if self._state[1] == before:
+                break
+
+    def compare(self, live: entries.Outcome) -> None:
+        if not self.story.rehearsed and self._unconfirmed != live:
+            self.story.differs_at = self.story.differs_at or self.story.last_turn
+        self._unconfirmed = None
+
+    def _turn_once(self, window: Window | None, gang: GangWindow | None, now: datetime) -> None:
+        if not self._surroundings:
+            raise entries.RecordingError("it does not begin with the job's policy")
+        (job, remediations), (policy, placement, circumstances) = self._state, self._surroundings
+        outcome = assess(job, window, policy, remediations, now, gang, placement, circumstances)
+        self._tell(outcome, gang)
+        remediations = outcome.all_remediations
+        if not self.story.rehearsed:
+            self._unconfirmed = entries.outcome_of(job.status, outcome)
+        elif outcome.proposed and policy:
+            spent = prunable(remediations, outcome.status, policy, now)
+            remediations = tuple(r for r in remediations if r not in spent)
+        self._stored = job.replace(status=outcome.status), remediations
+
+    def _tell(self, outcome: Assessment, gang: GangWindow | None) -> None:
+        status, episodes = outcome.status, self.story.episodes
+        if outcome.decisions:
+            proposals = {r.metadata.name: r.spec.proposal for r in outcome.all_remediations}
+            self.story.decisions += (
+                (made, proposals.get(made.remediation or "")) for made in outcome.decisions
+            )
+        for episode in episodes.values():
+            episode.ended = True
+        for finding in (*status.past_findings, *status.findings):
+            key, ended = (status.attempt, finding.identity), finding not in status.findings
+            pids = episodes[key].pids if key in episodes else _pids(finding, gang)
+            episodes[key] = Episode(finding, status.attempt, pids, ended)
+
+    def _for_rehearsal(
+        self,
+        recorded: Circumstances,
+        policy: StragglerPolicySpec | None,
+        ran: StragglerPolicySpec | None,
+    ) -> Circumstances:
+        """Where the operator had no cause to look, the last that it saw stands in."""
+        guards, asked = dict(self._readings), {guard.query for guard in ran.guards} if ran else ()
+        for guard in policy.guards if policy else ():
+            if guard.query not in asked and guard.query not in guards:
+                self.story.unrecorded_guards.add(guard.name)
+                unknown = Reading(name=guard.name, answer=Answer.UNKNOWN, detail=_NOT_RECORDED)
+                guards[guard.query] = unknown
+        spares = self.pods if self._spare_nodes is None else self._spare_nodes
+        return recorded.replace(guards=guards, spare_nodes=spares, rehearsal=True)
+
+
+def _in_step_with(recorded: Stored, own: Stored) -> Stored:
+    """A rehearsal follows the job's own life, and what people said of each remedy."""
+    (job, live_remediations), (own_job, remediations) = recorded, own
+    live, status = job.status, own_job.status
+    status = status if status.attempt == live.attempt else status.afresh()
+    conditions = {c.type: c for c in status.conditions}
+    conditions |= {c.type: c for c in live.conditions if c.type == "Running"}
+    status = status.replace(
+        phase=live.phase,
+        restarts=live.restarts,
+        evacuations=live.evacuations,
+        conditions=tuple(conditions.values()),
+    )
+    standing = {r.spec.remedy: r for r in live_remediations if not r.phase.ended}
+
+    def as_answered(remediation: Remediation) -> Remediation:
+        if remediation.phase.ended or not (twin := standing.get(remediation.spec.remedy)):
+            return remediation
+        rejected = twin.spec.rejected or twin.metadata.name in job.reverts
+        spec = remediation.spec.replace(approved=twin.spec.approved, rejected=rejected)
+        return remediation.replace(spec=spec)
+
+    # The annotation names the live Remediations, whose numbers are not the rehearsal's.
+    orders = {k: v for k, v in job.metadata.annotations.items() if k != REVERT_ANNOTATION}
+    followed = job.replace(metadata=job.metadata.replace(annotations=orders), status=status)
+    return followed, tuple(map(as_answered, remediations))
+
+
+def _pids(finding: Finding, gang: GangWindow | None) -> tuple[int, ...]:
+    by_rank = {rank: process.pid for process, rank in gang.ranks.items()} if gang else {}
+    return tuple(by_rank[rank] for rank in finding.ranks if rank in by_rank)
