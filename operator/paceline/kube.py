@@ -99,6 +99,11 @@ class Kube:
         listing = await self._request("GET", kind.path(), accept=_ONLY_METADATA)
         return {body["metadata"]["name"] for body in listing["items"]}
 
+    async def served(self, api_version: str) -> set[str]:
+        """The plurals of a group's kinds."""
+        listing = await self.get(Kind(api_version, "", ""), "", "")
+        return {kind["name"] for kind in listing["resources"]} if listing else set()
+
     async def get(self, kind: Kind, namespace: str, name: str) -> Manifest | None:
         try:
             return await self._request("GET", kind.path(namespace, name))

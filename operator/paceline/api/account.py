@@ -7,6 +7,7 @@ from paceline.api.base import Model
 from paceline.api.policy import RemedyName
 
 SKIPPED, HELD = "Skipped", "Held"
+NOT_TRIED = "Not tried: "
 
 
 class Decision(Model):
@@ -22,6 +23,11 @@ class Decision(Model):
     """Why, in one word."""
     message: str
     """Why, in a sentence."""
+
+    @property
+    def why(self) -> str:
+        """The message, to follow words that give the action."""
+        return self.message.removeprefix(NOT_TRIED).removesuffix(".")
 
 
 class Signal(StrEnum):

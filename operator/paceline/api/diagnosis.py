@@ -92,7 +92,10 @@ class Finding(Model):
             at = ("", " at ", " between ")[len(self.nodes)]
             return f"path {self.path}{at}{' and '.join(self.nodes)}"
         names = [f"stage {stage}" for stage in self.stages] or [f"pod {pod}" for pod in self.pods]
-        where = [f"{name} ({node})" for name, node in zip(names, self.nodes, strict=True)]
+        where = [
+            node if name == f"pod {node}" else f"{name} ({node})"  # logs know only hosts
+            for name, node in zip(names, self.nodes, strict=True)
+        ]
         if not where:
             return "an unknown place"
         if self.kind is FindingKind.NETWORK and len(where) == 2:

@@ -6,17 +6,23 @@ import typer
 
 from paceline import __version__
 from paceline.cli.analyze import analyze
+from paceline.cli.cluster import AllNamespaces, Kubeconfig, KubeContext, Namespace
 from paceline.cli.fabric import fabric
+from paceline.cli.inspection import doctor, explain, record, status
 from paceline.cli.operator import operator
+from paceline.cli.orders import approve, pause, reject, resume, revert
 from paceline.cli.plan import plan
 from paceline.cli.replay import replay
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(analyze)
-app.command()(replay)
-app.command()(plan)
-app.command()(fabric)
-app.command()(operator)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for _panel, _commands in {
+    "Look": (status, explain, fabric, doctor, record),
+    "Steer": (approve, reject, pause, resume, revert),
+    "With no cluster": (replay, analyze, plan),
+    "Run by the chart": (operator,),
+}.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -27,8 +33,15 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def paceline(
+    ctx: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
+    namespace: Namespace = None,
+    all_namespaces: AllNamespaces = False,
+    context: KubeContext = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Finds stragglers in training jobs on Kubernetes, and repairs the running job."""
+    # As with kubectl, these flags may also stand before the command.
+    ctx.default_map = {ctx.invoked_subcommand or "": {k: v for k, v in ctx.params.items() if v}}

@@ -1,20 +1,21 @@
 """`paceline fabric`."""
 
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
-from paceline.cli.failure import fail
+from paceline.cli.cluster import Format, Output, on_cluster
 
 if TYPE_CHECKING:
-    from paceline.api.fabric import Fabric
+    from paceline.client.access import Access
 
 
-def fabric(
+@on_cluster
+async def fabric(
+    access: "Access",
     name: Annotated[str | None, typer.Argument(help="By default, every Fabric.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each status, as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as -o json.")] = False,
     release: Annotated[
         bool,
         typer.Option(
@@ -22,37 +23,18 @@ def fabric(
             help="First restore every path, and keep them so for a minute. Uninstalling does this.",
         ),
     ] = False,
+    output: Output = None,
 ) -> None:
-    """Show the health of each path, and the plan in force. It uses your kubeconfig."""
-    # Imported here because the Kubernetes client takes a second to load.
-    import asyncio
-
-    from kubernetes.aio.config import ConfigException
-
+    """Show the health of each path, and the plan in force."""
     from paceline.analysis.fabric import print_fabric
-    from paceline.kube import ApiError
+    from paceline.controller.release import read_fabrics, release_fabrics
 
-    try:
-        fabrics = asyncio.run(_fetch(name, release))
-    except (ApiError, ConfigException, OSError) as error:
-        fail(str(error))
-    if as_json:
-        statuses = {each.metadata.name: each.status.to_manifest() for each in fabrics}
-        typer.echo(json.dumps(statuses, indent=2))
+    fabrics = await (release_fabrics if release else read_fabrics)(access.api, name)
+    if output := Format.JSON if as_json else output:
+        output.print({each.metadata.name: each.status.to_manifest() for each in fabrics})
     elif not fabrics:
         typer.echo("There is no Fabric, so Paceline touches no route.")
     else:
         console = Console(highlight=False)
         for each in fabrics:
             print_fabric(each, console)
-
-
-async def _fetch(name: str | None, release: bool) -> "list[Fabric]":
-    from paceline.controller.release import read_fabrics, release_fabrics
-    from paceline.kube import Kube
-
-    api = await Kube.connect()
-    try:
-        return await (release_fabrics if release else read_fabrics)(api, name)
-    finally:
-        await api.close()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from paceline.api.account import HELD, SKIPPED, Decision
+from paceline.api.account import HELD, NOT_TRIED, SKIPPED, Decision
 from paceline.api.job import TrainingJobStatus
 from paceline.api.remediation import Remediation, RemediationPhase
 
@@ -46,7 +46,7 @@ def _transitions(
 
 def _skips(old: TrainingJobStatus, new: TrainingJobStatus, now: datetime) -> Iterator[Decision]:
     if _unexplained(new) and not _unexplained(old):
-        message = "Nothing is tried, since steps are slow and no cause has been found."
+        message = f"{NOT_TRIED}steps are slow, and no cause has been found."
         yield Decision(time=now, action=SKIPPED, reason="PlaceUnknown", message=message)
     for standing in new.remedies if new.findings else ():
         if standing.reason and (standing not in old.remedies or not old.findings):
@@ -55,7 +55,7 @@ def _skips(old: TrainingJobStatus, new: TrainingJobStatus, now: datetime) -> Ite
                 action=SKIPPED,
                 remedy=standing.name,
                 reason="Declined" if standing.available else "Unavailable",
-                message=f"Not tried: {standing.reason}.",
+                message=f"{NOT_TRIED}{standing.reason}.",
             )
 
 

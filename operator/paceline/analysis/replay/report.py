@@ -19,6 +19,7 @@ from paceline.recording.entries import RecordingError
 from paceline.recording.player import Candidate, Episode, Story, play
 
 ESTIMATES = "Gains are estimates: a recording cannot show what another action would have done."
+_AS_RECORDED = "as recorded"
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Trial:
 def trial_of(file: Path | None, notices: list[str]) -> Trial:
     """With no file, of the policy that ran. Logs have none, and get the default."""
     if file is None:
-        return Trial("as recorded")
+        return Trial(_AS_RECORDED)
     policies = read_policies(file)
 
     def candidate(job: TrainingJob) -> StragglerPolicySpec | None:
@@ -82,6 +83,9 @@ def replay(sources: Sequence[Source], trials: Sequence[Trial], notices: list[str
         for trial, story in zip(trials, stories, strict=True):
             trial.stories.append(story)
             notices += _caveats(story)
+    for trial in trials:
+        if not trial.candidate and all(story.rehearsed for story in trial.stories):
+            trial.label = DEFAULT_POLICY
 
 
 def to_json(trials: Sequence[Trial], notices: list[str]) -> dict[str, Any]:

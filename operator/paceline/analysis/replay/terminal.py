@@ -22,7 +22,8 @@ _STYLES = {SKIPPED: "dim", HELD: "yellow", Phase.APPLYING: "bold", Phase.ACTIVE:
 def print_replay(trials: Sequence[Trial], console: Console) -> None:
     for stories in zip(*(trial.stories for trial in trials), strict=True):
         first, last = stories[0].first_turn, stories[0].last_turn
-        assert first and last
+        if not (first and last):
+            continue
         title = f"{stories[0].job}: {in_words(last - first)} from {first:%Y-%m-%d %H:%M:%S} UTC"
         console.print(plain(title, "bold"))
         _print_timelines(stories, [trial.label for trial in trials], console)
@@ -60,7 +61,7 @@ def _timeline(story: Story) -> Iterator[tuple[datetime, Text]]:
         if decision.action == Phase.PROPOSED and (share := gain(proposal)):
             what += f": predicted gain {share:.0%}"
         elif decision.action == SKIPPED:
-            what += f": {decision.message.removeprefix('Not tried: ').rstrip('.')}"
+            what += f": {decision.why}"
         elif decision.action not in (Phase.PROPOSED, Phase.APPLYING, Phase.VERIFYING):
             what += f": {decision.reason}"
         yield decision.time, plain(what, _STYLES.get(decision.action, ""))

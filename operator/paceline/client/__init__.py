@@ -1,0 +1,1 @@
+"""What the `paceline` command reads from a cluster, and asks of it."""

@@ -1,0 +1,88 @@
+"""What `status` and `explain` know of a job."""
+
+import contextlib
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from paceline import kube
+from paceline.api.account import TimeAccount
+from paceline.api.fleet import FleetBrakes
+from paceline.api.job import TrainingJob
+from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
+from paceline.api.remediation import Remediation
+from paceline.client.access import Access, ClientError
+from paceline.kube import ApiError
+
+
+@dataclass(frozen=True)
+class JobView:
+    job: TrainingJob
+    steps_ms: tuple[float, ...] | None
+    """None if the operator cannot be asked."""
+    now: datetime
+    remediations: tuple[Remediation, ...] = ()
+    policy: StragglerPolicySpec | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.job.spec.nodes * self.job.spec.processes_per_node
+
+    @property
+    def gpu_hours(self) -> tuple[float, float]:
+        """Lost and won back, taking a GPU for each rank."""
+        account = (self.job.status.time_account or TimeAccount(as_of=self.now)).at(self.now)
+        return account.lost_seconds * self.ranks / 3600, account.won_seconds * self.ranks / 3600
+
+    @property
+    def waiting_ranks(self) -> int | None:
+        """Those that are slow only because others are. None unless every culprit is known."""
+        findings, spec = self.job.status.findings, self.job.spec
+        if not findings or not all(finding.pods and not finding.likely for finding in findings):
+            return None
+        ranks = {rank for finding in findings for rank in finding.ranks}
+        pods = {pod for finding in findings if not finding.ranks for pod in finding.pods}
+        return max(0, self.ranks - len(ranks) - len(pods) * spec.processes_per_node)
+
+    def to_json(self) -> dict[str, Any]:
+        metadata, (lost, won) = self.job.metadata, self.gpu_hours
+        return {
+            "name": metadata.name,
+            "namespace": metadata.namespace,
+            "policy": self.job.spec.policy,
+            "paused": self.job.paused,
+            **self.job.status.to_manifest(),
+            "recentStepsMs": self.steps_ms and list(self.steps_ms),
+            "estimatedGpuHours": {"lost": round(lost, 3), "wonBack": round(won, 3)},
+            "waitingRanks": self.waiting_ranks,
+        }
+
+
+@dataclass(frozen=True)
+class Survey:
+    views: list[JobView]
+    brakes: FleetBrakes | None
+    """None if the user may not read them."""
+
+
+async def survey(access: Access, name: str | None) -> Survey:
+    """Of one job in detail, or of all. Only the jobs themselves must be readable."""
+    jobs = [await access.job(name)] if name else await access.jobs()
+    brakes, steps, now = None, None, datetime.now(UTC)
+    with contextlib.suppress(ApiError, ClientError):
+        brakes = await access.brakes()
+    with contextlib.suppress(ApiError):
+        steps = (await access.overview()).step_ms
+
+    async def view(job: TrainingJob) -> JobView:
+        own = None if steps is None else steps.get(job.metadata.uid, ())
+        if not name:
+            return JobView(job, own, now)
+        policy = None
+        with contextlib.suppress(ApiError):
+            if body := await access.api.get(kube.POLICIES, "", job.spec.policy):
+                policy = StragglerPolicy.model_validate(body).spec
+        in_use = policy if policy and policy.admits(job.metadata.namespace) else None
+        return JobView(job, own, now, tuple(await access.remediations(job)), in_use)
+
+    return Survey([await view(job) for job in jobs], brakes)
