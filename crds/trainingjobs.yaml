@@ -297,7 +297,7 @@ spec:
                   type: object
                 type: array
               pastFindings:
-                description: The last few that ended within the hour, outside `AdaptiveSchedule`.
+                description: The last few that ended within the hour.
                 items:
                   properties:
                     kind:

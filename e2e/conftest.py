@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Job, Lab, skip_without_privilege
+from harness import Job, Lab, policy_manifest, skip_without_privilege
 from paceline_lab.cluster.site import Site
 from paceline_lab.host import wait_until
 from paceline_lab.install import install_paceline
@@ -60,6 +60,18 @@ def job(kubectl):
     job = Job(kubectl)
     job.wait_for_status(health="Healthy")
     return job
+
+
+@pytest.fixture
+def set_policy(kubectl):
+    """Applies a policy that is named as the test's namespace, and gives that name."""
+
+    def apply(**spec):
+        kubectl.apply(policy_manifest(kubectl.namespace, **spec))
+        return kubectl.namespace
+
+    yield apply
+    kubectl("delete", "stragglerpolicy", kubectl.namespace, "--ignore-not-found")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.api import Remediation, TrainingJob
-from paceline.api.base import ATTEMPT_LABEL, JOB_NAME_LABEL
+from paceline.api.base import API_VERSION, ATTEMPT_LABEL, JOB_NAME_LABEL
 from paceline_lab.cluster.startup import lack_of_privilege
 from paceline_lab.demo.run import STEP_LINE
 from paceline_lab.host import LabError, run, wait_until
@@ -61,6 +62,26 @@ def example_job(kubectl, example, *flags, edit=lambda spec: None):
     job = Job(kubectl, example.name)
     job.wait_for_status(phase="Running")
     return job
+
+
+def policy_manifest(name, **spec):
+    kind = {"apiVersion": API_VERSION, "kind": "StragglerPolicy"}
+    return kind | {"metadata": {"name": name}, "spec": spec}
+
+
+def paceline(kubectl, *arguments, fails=False):
+    """Through kubectl, as its plugin. It gives what was printed, errors included."""
+    path = f"{LAB_COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
+    program, *flags = kubectl.command("kubectl")
+    done = subprocess.run(
+        [program, "paceline", *flags, *arguments],
+        env=kubectl.environment | {"PATH": path, "COLUMNS": "200"},
+        capture_output=True,
+        text=True,
+    )
+    assert "Traceback" not in done.stderr
+    assert fails in (None, done.returncode), done
+    return done.stdout + done.stderr
 
 
 def operator_metric(kubectl, name, **labels):
@@ -117,6 +138,11 @@ class Job:
         return list(map(Remediation.model_validate, self.kubectl.items("remediations")))
 
     @property
+    def reasons(self):
+        """Why each Remediation is in its phase."""
+        return [r.status.reason for r in self.remediations if r.status]
+
+    @property
     def story(self):
         events = self.kubectl.items("events", "--field-selector=involvedObject.kind=TrainingJob")
         return [event["reason"] for event in events]
@@ -131,8 +157,8 @@ class Job:
     def nodes(self):
         return [pod["spec"]["nodeName"] for pod in self.pods()]
 
-    def log(self, index):
-        return self.kubectl("logs", self.pods()[index]["metadata"]["name"])
+    def log(self, index, attempt=1):
+        return self.kubectl("logs", self.pods(attempt)[index]["metadata"]["name"])
 
     def steps(self):
         return [int(number) for number, _, _ in STEP_LINE.findall(self.log(-1))]
@@ -149,6 +175,9 @@ class Job:
             return all(getattr(status, k) == v for k, v in wanted.items()) and status
 
         return self.wait_for(f"the status has {wanted}", reached)
+
+    def wait_for_reasons(self, *reasons):
+        self.wait_for(f"its Remediations are {reasons}", lambda: self.reasons == list(reasons))
 
     def wait_for_steps(self, count):
         enough = len(self.steps()) + count

@@ -10,6 +10,7 @@ CHART = _SOURCES / "charts/paceline"
 EXAMPLE = _SOURCES / "examples/pipeline"
 ALL_REDUCE_EXAMPLE = _SOURCES / "examples/allreduce"
 REDUCTION_EXAMPLE = _SOURCES / "examples/reduction"
+CHECKPOINT_EXAMPLE = _SOURCES / "examples/checkpoint"
 FABRIC_EXAMPLES = _SOURCES / "examples/fabric"
 
 

@@ -137,7 +137,7 @@ class TrainingJobStatus(Model):
     findings: tuple[Finding, ...] = ()
     """What is slow now."""
     past_findings: tuple[Finding, ...] = ()
-    """The last few that ended within the hour, outside `AdaptiveSchedule`."""
+    """The last few that ended within the hour."""
     remedies: tuple[RemedyAvailability, ...] = ()
     """What could be done for this job."""
     signals: tuple[Signal, ...] = ()

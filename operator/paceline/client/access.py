@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,7 +137,9 @@ async def connected(
 def _unusable(files: str, error: Exception) -> str:
     if not any(Path(file).expanduser().exists() for file in files.split(os.pathsep)):
         return f"there is no kubeconfig at {files}. Set KUBECONFIG, or give --kubeconfig"
+    if unknown := re.search(r"with name (.*) in .*/contexts list", str(error)):
+        return f"{files} has no context {unknown[1]}. `kubectl config get-contexts` lists them"
     if isinstance(error, ConfigException | OSError):
         why = str(error).removeprefix("Invalid kube-config file. ").rstrip(".")
-        return f"cannot use {files}: {why}. `kubectl config get-contexts` lists the contexts"
+        return f"cannot use {files}: {why}"
     return f"{files} is no kubeconfig"

@@ -125,4 +125,4 @@ def _standing(standing: RemedyAvailability, view: JobView) -> Text:
 
 
 def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 or not hours else f"{hours:.2f}"
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.2f}"

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from paceline.api.diagnosis import Baseline, Finding
 
+PAST_STORED = 5
+
 
 @dataclass(frozen=True)
 class Diagnosis:

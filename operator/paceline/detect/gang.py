@@ -10,7 +10,7 @@ import numpy as np
 from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective import Fault, Verdict, find_faults
-from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.diagnosis import PAST_STORED, Diagnosis
 from paceline.detect.ports import with_port
 from paceline.telemetry.gang import GangWindow
 from paceline.telemetry.history import patience
@@ -23,7 +23,7 @@ _LAG_STEPS = 4
 _STEADY_STEPS, _LOOK_EVERY_STEPS, _LONGEST_BETWEEN_TURNS_MS = 12, 64, 3000
 _CLEARLY_FASTER = 0.95
 _RESTATED_AT = 0.25
-_KINDS_STORED, _PLACES_STORED, _PAST_STORED = 32, 16, 5
+_KINDS_STORED, _PLACES_STORED = 32, 16
 
 
 def diagnose_gang(
@@ -150,8 +150,8 @@ def _with_newly_ended(past: tuple[Finding, ...], ended: list[Finding]) -> tuple[
     def recorded(finding: Finding) -> bool:
         return any(
             (old.last_step or 0) >= (finding.first_step or 0)
-            and (len(past) == _PAST_STORED or old.kind is finding.kind)
+            and (len(past) == PAST_STORED or old.kind is finding.kind)
             for old in past
         )
 
-    return (*past, *(finding for finding in ended if not recorded(finding)))[-_PAST_STORED:]
+    return (*past, *(finding for finding in ended if not recorded(finding)))[-PAST_STORED:]

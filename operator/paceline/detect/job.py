@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from paceline.api.diagnosis import FindingKind
 from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.diagnosis import PAST_STORED, Diagnosis
 from paceline.detect.gang import diagnose_gang
 from paceline.detect.hang import find_hang
 from paceline.detect.pipeline.detector import diagnose_pipeline
@@ -31,6 +31,9 @@ def diagnose_job(
     diagnosis = Diagnosis(status.baseline, known, past, heard=False)
     if window and (window.steps[-1].pipeline or not gang):
         diagnosis = diagnose_pipeline(window, status.baseline, known, policy, now)
+        lasting = {finding.identity for finding in diagnosis.findings}
+        ended = (f.replace(until=now) for f in known if f.identity not in lasting)
+        diagnosis = replace(diagnosis, past=(*past, *ended)[-PAST_STORED:])
     elif gang and not was_a_pipeline:
         diagnosis = diagnose_gang(gang, diagnosis, policy, now)
         if status.baseline and window and window.steps[-1].directive.generation:
