@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
+from paceline.api.job import JobPhase
 from paceline.api.policy import StragglerPolicySpec
 from paceline.pipeline import Gaps, makespan, peak_activations, plan
 from paceline.telemetry.history import Host
@@ -32,9 +33,11 @@ class SimulatedJob(Loop):
         self.directed_penalty_ms = 0.0
         self.ranks = "obey"  # or "refuse" or "ignore"
         self.cannot_replan = ""
+        self.faults_follow = False  # to other nodes
 
         self.healths, self.orders, self.directive = [], [], DirectiveState()
         self.now, self.step, self.step_ms = NOW, 0, 0.0
+        self._recorded = b""
         self._jitter, self._random, self._replicas = jitter, random.Random(seed), replicas
 
     @property
@@ -93,7 +96,33 @@ class SimulatedJob(Loop):
     def turn(self):
         moved = super().turn(self.now)
         self.healths.append(self.status.health)
+        if self.status.phase == "Restarting":
+            self._start_attempt()
         return moved
+
+    def annotate(self, key, value):
+        metadata = self.job.metadata
+        annotations = metadata.annotations | {key: value}
+        self.job = self.job.replace(metadata=metadata.replace(annotations=annotations))
+
+    def answer(self, **fields):
+        """Approves or rejects whatever is proposed."""
+        self.remediations = [
+            r.replace(spec=r.spec.replace(**fields)) if r.phase == "Proposed" else r
+            for r in self.remediations
+        ]
+
+    def recording(self):
+        self._recorded += b"".join(chunk.lines for chunk in self.recorder.drain())
+        return self._recorded
+
+    def _start_attempt(self):
+        if not self.faults_follow:
+            self.recover()
+        self.recorder.forget()
+        self.order, self.delegated, self.directive = self.own_order, (), DirectiveState()
+        self.job = self.job.replace(status=self.status.replace(phase=JobPhase.RUNNING))
+        self.published, self.step = "", 0
 
     def _train_one_step(self):
         self._take_directive()

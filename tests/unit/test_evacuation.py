@@ -1,0 +1,140 @@
+import pytest
+
+from paceline.api.job import PAUSED_ANNOTATION
+from paceline.api.policy import StragglerPolicySpec
+from paceline.controller.spares import fits
+from paceline.wire.records import Checkpoint, Pulse
+from paceline.wire.reports import PodReport
+from paceline.telemetry.history import Host
+from simulation import SimulatedJob
+
+
+class SavingJob(SimulatedJob):
+    """Each rank's pulse says what became of the last request for a checkpoint."""
+
+    def __init__(self, spare_nodes=2, saves=True):
+        super().__init__()
+        rules = {"mode": "Auto", "restartCost": "10s", "checkpointTimeout": "20s"}
+        self.policy = StragglerPolicySpec(hang_timeout="30s", remedies={"evacuate": rules})
+        self.circumstances = self.circumstances.replace(spare_nodes=spare_nodes)
+        self.answers, self.stalled_s = [Checkpoint() if saves else None] * 4, 0
+        self.run(14)
+
+    @property
+    def last(self):
+        return self.remediations[-1]
+
+    def turn(self):
+        for rank, answer in enumerate(self.answers):
+            news = {"stalled_s": self.stalled_s, "collectives": 9 - (rank == 2), "checkpoint": answer}
+            pulse = Pulse(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
+            host = Host(f"pod-{rank}", f"node-{rank}")
+            self.recorder.hear_report(PodReport(pod_uid="", pulses=(pulse,)), (), host, self.now)
+        return super().turn()
+
+    def until_asked(self):
+        self.slow_down([1], 2)
+        return self.run_until(lambda: self.phases == ["Applying"])
+
+    def save(self, ranks, error=""):
+        for rank in ranks:
+            self.answers[rank] = Checkpoint(request="llama-r1", after_step=self.step, error=error)
+        return self.run(1)
+
+
+def test_it_waits_until_the_fault_has_cost_a_restart_and_then_for_every_rank():
+    job = SavingJob().until_asked()
+    (finding,), healthy_ms = job.status.findings, job.status.baseline.step_ms
+    lost_s = (job.now - finding.began).total_seconds() * (1 - healthy_ms / job.step_ms)
+    assert lost_s == pytest.approx(10, abs=1.5)
+
+    assert job.save(range(3)).status.attempt == 1
+    status = job.save([3]).status
+    assert (status.attempt, status.restarts, status.avoided_nodes) == (2, 0, ("node-1",))
+    assert job.run(16).phases == ["Active"]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [
+        (lambda job: job.save([0], "disk full"), "CheckpointFailed"),
+        (lambda job: job.run(16), "CheckpointTimedOut"),
+        (lambda job: job.annotate(PAUSED_ANNOTATION, "true"), "Paused"),
+        (lambda job: job.recover(), "CauseGone"),
+    ],
+)
+def test_without_its_checkpoint_the_job_trains_on(trouble, reason):
+    job = SavingJob().until_asked()
+    trouble(job)
+    job.run(8)
+
+    assert (job.remediations[0].status.reason, job.status.attempt) == (reason, 1)
+    assert not job.last.phase.in_force
+
+
+def test_a_hung_job_is_not_asked_and_the_proposal_states_the_loss():
+    job = SavingJob()
+    for job.stalled_s in range(0, 40, 5):
+        job.fall_silent(5)
+    job.turn(), job.turn(), job.turn()
+
+    proposal = job.remediations[0].spec.proposal
+    assert (proposal.evacuation.nodes, proposal.evacuation.checkpoint) == (("node-2",), False)
+    assert "A hung job cannot save one, so all work since its own last is lost" in proposal.summary
+    assert job.status.attempt == 2
+
+
+def test_with_no_spare_node_it_says_so():
+    job = SavingJob(spare_nodes=0)
+    job.slow_down([1], 2)
+
+    assert job.run(20).remediations == []
+    assert "no spare node with room could stand in for node-1" in job.status.decisions[-1].message
+
+
+def test_a_move_that_gains_nothing_frees_the_node():
+    job = SavingJob(saves=False)
+    job.faults_follow = True
+    job.slow_down([1], 2)
+
+    job.run_until(lambda: job.phases == ["Reverted"], limit=60).run(20)
+
+    assert (job.phases, job.status.attempt, job.status.avoided_nodes) == (["Reverted"], 2, ())
+
+
+def test_a_slow_link_is_repaired_in_place_and_the_job_is_not_moved():
+    job = SavingJob()
+    job.delay(2, 60)
+
+    assert [(r.spec.remedy, r.phase) for r in job.run(50).remediations] == [
+        ("ReplanPipeline", "Active")
+    ]
+
+
+GPU_TAINT = {"key": "gpu", "effect": "NoSchedule"}
+ELSEWHERE = {"matchExpressions": [{"key": "zone", "operator": "NotIn", "values": ["a"]}]}
+REQUIRED = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [ELSEWHERE]}}
+
+
+@pytest.mark.parametrize(
+    ("pod", "node", "taken", "spare"),
+    [
+        ({}, {}, {"memory": 2**30}, True),
+        ({}, {}, {"nvidia.com/gpu": 1}, False),
+        ({}, {}, {"memory": 2**30 + 1}, False),
+        ({}, {"unschedulable": True}, {}, False),
+        ({}, {"taints": [GPU_TAINT]}, {}, False),
+        ({"tolerations": [{"operator": "Exists"}]}, {"taints": [GPU_TAINT]}, {}, True),
+        ({"nodeSelector": {"zone": "b"}}, {}, {}, False),
+        ({"affinity": {"nodeAffinity": REQUIRED}}, {}, {}, False),
+    ],
+)
+def test_a_node_is_spare_if_the_pod_could_start_on_it(pod, node, taken, spare):
+    asked = {"resources": {"requests": {"nvidia.com/gpu": "8", "memory": "1Gi", "cpu": "500m"}}}
+    status = {
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "allocatable": {"nvidia.com/gpu": "8", "memory": "2097152Ki", "cpu": "1", "pods": "110"},
+    }
+    body = {"metadata": {"name": "n", "labels": {"zone": "a"}}, "spec": node, "status": status}
+
+    assert fits({"containers": [asked]} | pod, body, taken) == spare
