@@ -125,17 +125,20 @@ def replay_seconds(file: Path) -> tuple[float, int, int]:
 
 
 def main() -> None:
-    jobs = {
+    jobs: dict[str, tuple[str, Callable[[], bytes]]] = {
         "pipeline": ("AdaptiveSchedule", pipeline),
         "observe": ("observe()", partial(watched, observed)),
         "inspector": ("Inspector alone", partial(watched, inspected)),
     }
-    figures, rows = {}, [("Telemetry", "Recording", "Findings", "Decisions", "Replay")]
+    figures: dict[str, float] = {}
+    rows = [("Telemetry", "Recording", "Findings", "Decisions", "Replay")]
     with tempfile.TemporaryDirectory() as folder:
         for key, (title, record) in jobs.items():
             file = Path(folder, f"{key}.jsonl.gz")
             mib = file.write_bytes(gzip.compress(record(), 1)) / MIB
-            times, findings, decisions = zip(*(replay_seconds(file) for _ in range(_ROUNDS)), strict=True)
+            times, findings, decisions = zip(
+                *(replay_seconds(file) for _ in range(_ROUNDS)), strict=True
+            )
             figures |= {f"{key}_replay_s": round(median(times), 2), f"{key}_mib": round(mib, 1)}
             counts = str(findings[0]), str(decisions[0])
             rows.append((title, f"{mib:.1f} MiB", *counts, f"{median(times):.1f} s"))

@@ -157,11 +157,12 @@ def test_a_pause_on_all_jobs_outlasts_the_operator(job, cluster, kubectl, fault)
 def test_a_useless_remedy_is_reverted_and_the_next_one_is_tried(kubectl, set_policy, fault):
     policy = set_policy(remedies={"evacuate": {"mode": "Auto", "restartCost": "1s"}})
     command = "torchrun", "/app/allergic_pipeline.py", "--steps=1000"
+    manifest = manifest_running(*command, nodes=2, processesPerNode=2, policy=policy)
     script = Path(__file__).with_name("allergic_pipeline.py")
-    job = healthy(kubectl, manifest_running(*command, nodes=2, policy=policy), script)
+    job = healthy(kubectl, manifest, script)
     ends = job.nodes()
 
-    fault("delay", *ends, "100ms")
+    fault("delay", *ends, "60ms")
     job.wait_for_status(evacuations=1)
     job.wait_for_reasons("NoGain", "Verified")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import socket
 import subprocess
 from dataclasses import replace
@@ -30,11 +29,15 @@ def settings(tmp_path_factory):
     tls = {"tls_server_config": dict.fromkeys(("cert_file", "key_file"), "tls")}
     (folder / "web.yaml").write_text(json.dumps(tls))
     (folder / "prometheus.yml").write_text("{}")
-    flags, log = ("--web.config.file=web.yaml", "--web.listen-address=127.0.0.1:0"), folder / "log"
-    with log.open("w") as out, subprocess.Popen([program, *flags], cwd=folder, stderr=out) as server:
+    with socket.create_server(("127.0.0.1", 0)) as vacant:
+        address, log = f"127.0.0.1:{vacant.getsockname()[1]}", folder / "log"
+    flags = "--web.config.file=web.yaml", f"--web.listen-address={address}"
+    with (
+        log.open("w") as out,
+        subprocess.Popen([program, *flags], cwd=folder, stderr=out) as server,
+    ):
         try:
             wait_until("it is ready", lambda: "ready to receive" in log.read_text())
-            address = re.search(r'Listening on".* address=(\S+)', log.read_text())[1]
             yield PrometheusSettings(f"https://{address}", folder)
         finally:
             server.kill()
@@ -107,7 +110,10 @@ def test_the_bearer_token_is_read_anew_for_each_query(tmp_path):
         application = web.Application()
         application.router.add_route("*", "/api/v1/query", guarded)
         async with Server(application, host="127.0.0.1") as proxy:
-            prometheus, answers = Prometheus(PrometheusSettings(str(proxy.make_url("")), tmp_path)), []
+            prometheus, answers = (
+                Prometheus(PrometheusSettings(str(proxy.make_url("")), tmp_path)),
+                [],
+            )
             for token in tokens:
                 (tmp_path / "token").write_text(f"{token}\n")
                 answers.append(await prometheus.evaluate("up"))

@@ -108,9 +108,10 @@ def directive(generation, order, **changes):
     return Directive(**fields | changes).encode()
 
 
-def publish(text):
+def publish(text, name=None):
     if dist.get_rank() == 0:
         file = Path(os.environ[channels.DIRECTIVE_FILE_ENV])
+        file = file.with_name(name or file.name)
         file.with_suffix(".draft").write_text(text)
         file.with_suffix(".draft").replace(file)
 

@@ -64,6 +64,7 @@ def main() -> None:
         print(f"step {step}  loss {loss.item():.6f}  {ms:.1f} ms", flush=True)
         step += 1
 
+    del model  # if it outlives its gloo group, torch 2.13 can deadlock on the way out
     dist.destroy_process_group()
 
 

@@ -36,6 +36,7 @@ def main() -> None:
         ms = 1000 * (time.perf_counter() - began)
         print(f"step {step}  loss {loss.item():.4f}  {ms:.1f} ms", flush=True)
 
+    del model  # if it outlives its gloo group, torch 2.13 can deadlock on the way out
     dist.destroy_process_group()
 
 

@@ -9,9 +9,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.telemetry.codec import decode_pulse
+from paceline.wire.channels import CHECKPOINT_FILE
 from paceline_lab.host import wait_until
 from paceline_torch import _heart, _observe, observe
-from ranks import WIDTH, CheckedTraining, plain_layers
+from ranks import WIDTH, CheckedTraining, directive, plain_layers, publish
 
 PAUSE_MS = 100
 
@@ -129,3 +130,31 @@ def test_outside_a_training_job_it_does_nothing(gang):
 def test_anything_but_an_optimizer_is_an_error():
     with pytest.raises(TypeError, match="takes a torch optimizer, not Linear"):
         observe(torch.nn.Linear(1, 1))
+
+
+def test_all_ranks_save_once_at_one_step_and_a_failed_save_costs_no_step(gang):
+    def work(rank):
+        model, saved_at = DistributedDataParallel(plain_layers(0)), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def save():
+            saved_at.append(step)
+            dist.barrier()
+            if rank == 1:
+                raise OSError("disk full")
+
+        observe(optimizer, checkpoint=save)
+        for step in range(12):
+            if step == 3:
+                publish(directive(1, None, remediation="job-r1"), CHECKPOINT_FILE)
+            model(torch.ones(2, WIDTH)).sum().backward()
+            optimizer.step()
+        wait_until("it is reported", lambda: pulses(gang, rank)[-1].checkpoint.request)
+        return saved_at
+
+    (step,), *others = gang.run(work)
+
+    assert others == [[step]] * 2
+    answers = [pulses(gang, rank)[-1].checkpoint for rank in range(3)]
+    assert {(answer.request, answer.after_step) for answer in answers} == {("job-r1", step)}
+    assert [answer.error for answer in answers] == ["", "OSError: disk full", ""]

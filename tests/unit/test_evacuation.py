@@ -3,9 +3,9 @@ import pytest
 from paceline.api.job import PAUSED_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.controller.spares import fits
+from paceline.telemetry.history import Host
 from paceline.wire.records import Checkpoint, Pulse
 from paceline.wire.reports import PodReport
-from paceline.telemetry.history import Host
 from simulation import SimulatedJob
 
 
@@ -26,7 +26,11 @@ class SavingJob(SimulatedJob):
 
     def turn(self):
         for rank, answer in enumerate(self.answers):
-            news = {"stalled_s": self.stalled_s, "collectives": 9 - (rank == 2), "checkpoint": answer}
+            news = {
+                "stalled_s": self.stalled_s,
+                "collectives": 9 - (rank == 2),
+                "checkpoint": answer,
+            }
             pulse = Pulse(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
             host = Host(f"pod-{rank}", f"node-{rank}")
             self.recorder.hear_report(PodReport(pod_uid="", pulses=(pulse,)), (), host, self.now)

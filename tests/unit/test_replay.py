@@ -79,7 +79,15 @@ def test_the_policy_that_ran_gives_the_live_findings_and_decisions(
             finding.evidence for finding in incident.status.past_findings
         ]
     assert [reason for _, reason in actions(result)] == [
-        *("Planned", "AwaitingApproval", "Paused", "Authorized", "Observed", "Verified", "CauseGone")
+        *(
+            "Planned",
+            "AwaitingApproval",
+            "Paused",
+            "Authorized",
+            "Observed",
+            "Verified",
+            "CauseGone",
+        )
     ]
 
 
@@ -133,9 +141,13 @@ def test_the_text_has_both_policies_and_calls_gains_estimates(recording):
         assert part in text
 
 
-@pytest.mark.parametrize("capture", ["st-230-link-verbose", "st-230-healthy-verbose", "st-228-link"])
+@pytest.mark.parametrize(
+    "capture", ["st-230-link-verbose", "st-230-healthy-verbose", "st-228-link"]
+)
 def test_inspector_logs_give_the_findings_that_analyze_gives(capture):
-    analyzed = json.loads(CliRunner().invoke(app, ["analyze", f"{CAPTURES / capture}", "--json"]).stdout)
+    analyzed = json.loads(
+        CliRunner().invoke(app, ["analyze", f"{CAPTURES / capture}", "--json"]).stdout
+    )
 
     findings = replay(CAPTURES / capture, "--json")["findings"]
 
@@ -202,7 +214,10 @@ def test_an_archive_outlasts_the_operator_and_drops_the_oldest_job_first(tmp_pat
         ("spec: {slowdownTreshold: 5%}", "spec.slowdownTreshold: no such field. Is it slowdownThr"),
         ("spec: {least_gain: 5%}", "spec.least_gain: no such field. Is it leastGain?"),
         ("spec: {restartCost: 5m}", "It belongs under spec.remedies.evacuate"),
-        ("spec: {remedies: {Evacuate: {}}}", "spec.remedies.Evacuate: no such field. Is it evacuate"),
+        (
+            "spec: {remedies: {Evacuate: {}}}",
+            "spec.remedies.Evacuate: no such field. Is it evacuate",
+        ),
         ("spec: {remedies: {evacuate: {mode: auto}}}", "not 'auto'. Write Auto"),
         ("spec: {remedies: {evacuate: Auto}}", "evacuate: must be a mapping with mode, cooldown"),
         ("spec: {hangTimeout: 10min}", "spec.hangTimeout: must be a duration with a unit of s, m"),
