@@ -136,13 +136,11 @@ def main() -> None:
         for key, (title, record) in jobs.items():
             file = Path(folder, f"{key}.jsonl.gz")
             mib = file.write_bytes(gzip.compress(record(), 1)) / MIB
-            times, findings, decisions = zip(
-                *(replay_seconds(file) for _ in range(_ROUNDS)), strict=True
-            )
+            seconds, *counts = replay_seconds(file)
+            more = _ROUNDS - 1 if seconds < _ROUNDS * _BUDGET_S else 0
+            times = [seconds, *(replay_seconds(file)[0] for _ in range(more))]
             figures |= {f"{key}_replay_s": round(median(times), 2), f"{key}_mib": round(mib, 1)}
-            counts = str(findings[0]), str(decisions[0])
-            rows.append((title, f"{mib:.1f} MiB", *counts, f"{median(times):.1f} s"))
-    figures["replay_s"] = max(value for key, value in figures.items() if key.endswith("_s"))
+            rows.append((title, f"{mib:.1f} MiB", *map(str, counts), f"{median(times):.1f} s"))
     publish("replay", figures, f"An hour of {RANKS} ranks; the budget is {_BUDGET_S} s", rows)
 
 

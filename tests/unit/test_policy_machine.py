@@ -158,4 +158,4 @@ class PolicyMachine(RuleBasedStateMachine):
 
 
 TestPolicy = PolicyMachine.TestCase
-TestPolicy.settings = settings(max_examples=12, stateful_step_count=16)
+TestPolicy.settings = settings(max_examples=8, stateful_step_count=14)

@@ -1,5 +1,6 @@
 """`paceline replay`."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,9 @@ from rich.console import Console
 from paceline.analysis.errors import AnalysisError
 from paceline.cli.failure import fail
 from paceline.cli.reading import load_with_progress, tell
+
+# A recording is millions of short-lived objects with no cycles, which the default sweeps in vain.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def replay(
@@ -30,6 +34,7 @@ def replay(
     from paceline.analysis.replay.sources import find_sources
     from paceline.analysis.replay.terminal import print_replay
 
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     notices: list[str] = []
     try:
         trials = [report.trial_of(file, notices) for file in (policy, *filter(None, [against]))]
