@@ -131,7 +131,7 @@ def main() -> None:
         "inspector": ("Inspector alone", partial(watched, inspected)),
     }
     figures: dict[str, float] = {}
-    rows = [("Telemetry", "Recording", "Findings", "Decisions", "Replay")]
+    rows: list[tuple[str, ...]] = [("Telemetry", "Recording", "Findings", "Decisions", "Replay")]
     with tempfile.TemporaryDirectory() as folder:
         for key, (title, record) in jobs.items():
             file = Path(folder, f"{key}.jsonl.gz")

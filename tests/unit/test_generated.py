@@ -26,3 +26,11 @@ def test_the_charts_default_policy_is_the_models_default():
     preset = yaml.safe_load((CHART / "policies/default.yaml").read_text())
 
     assert StragglerPolicySpec.model_validate(preset["spec"]) == StragglerPolicySpec()
+
+
+def test_every_alert_has_a_runbook(pytestconfig):
+    (group,) = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
+    lines = (pytestconfig.rootpath / "docs/runbooks.md").read_text().splitlines()
+
+    headings = {line.removeprefix("## ") for line in lines if line.startswith("## ")}
+    assert headings == {rule["alert"] for rule in group["rules"]}

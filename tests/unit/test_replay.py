@@ -242,3 +242,18 @@ def test_comments_crlf_other_kinds_and_a_bare_off_all_load(tmp_path):
     assert read_policies(tmp_path / "all.yaml") == {
         "mine": StragglerPolicySpec(remedies={"evacuate": {"mode": "Off"}})
     }
+
+
+@pytest.mark.parametrize(
+    ("recording", "other", "findings", "started"),
+    [("blips", "patient", [3, 1], 1), ("slow-node", "quick-restart", [1, 1], 1)],
+)
+def test_the_tuning_guides_recordings_show_what_it_says(recording, other, findings, started):
+    folder = EXAMPLE.with_name("tuning")
+
+    result = replay(folder / f"{recording}.jsonl.gz", "--against", folder / f"{other}.yaml", "--json")
+
+    assert result["matches_live"]
+    assert [len(trial["findings"]) for trial in (result, result["against"])] == findings
+    assert actions(result["against"]).count(("Applying", "Authorized")) == started
+    assert "Applying" not in dict(actions(result))

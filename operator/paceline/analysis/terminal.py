@@ -23,9 +23,9 @@ def plain(text: object, style: str = "") -> Text:
     return Text("".join(c if c.isprintable() else "?" for c in str(text)), style)
 
 
-def sparkline(values: Sequence[float]) -> str:
-    """It starts from half the least value, so that jitter does not look like a fault."""
-    floor = min(values, default=0) / 2
+def sparkline(values: Sequence[float], usual: float | None) -> str:
+    """It spans from half the usual value to twice it or more, so that jitter looks like jitter."""
+    floor = min([*values, usual] if usual else values, default=0) / 2
     height = max(max(values, default=0) - floor, 3 * floor) or 1
     return "".join(_BARS[round(7 * (value - floor) / height)] for value in values)
 

@@ -73,6 +73,8 @@ def _events(view: JobView) -> Iterator[tuple[datetime, Text]]:
         number = f" r{made.remediation.rpartition('-r')[2]}" if made.remediation else ""
         what = f"{made.remedy or 'All remedies'}{number} {made.action.lower()}"
         line = f"{what}{':' if made.action == SKIPPED else '.'} {made.why}."
+        if made.why.startswith(made.action):  # as in "Held, since ..."
+            line = what + made.message.removeprefix(made.action)
         yield made.time, plain(line, _STYLES.get(made.action, ""))
 
 

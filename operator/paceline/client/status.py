@@ -35,7 +35,7 @@ def job_list(survey: Survey, namespace: str) -> RenderableType:
             plain(name + " (paused)" * job.paused),
             health(job) if status.phase == "Running" else status.phase,
             " ".join(filter(None, (status.step_time, status.slowdown and f"+{status.slowdown}"))),
-            sparkline((view.steps_ms or ())[-_STEPS_IN_LIST:]),
+            sparkline((view.steps_ms or ())[-_STEPS_IN_LIST:], view.healthy_ms),
             status.remedy or "",
             *map(_hours, view.gpu_hours),
         )
@@ -97,7 +97,8 @@ def _details(view: JobView) -> Rows:
         healthy = f", {status.slowdown} over its healthy time" if status.slowdown else ""
         yield "Step", Text(f"{status.step_time}{healthy}")
     if steps := (view.steps_ms or ())[-_STEPS_IN_DETAIL:]:
-        yield "Recent", Text(f"{sparkline(steps)}  {min(steps):,.0f} to {max(steps):,.0f} ms")
+        bars = sparkline(steps, view.healthy_ms)
+        yield "Recent", Text(f"{bars}  {min(steps):,.0f} to {max(steps):,.0f} ms")
     elif view.steps_ms is None:
         yield "Recent", Text("The operator cannot be asked. `paceline doctor` says why.", "dim")
     if not status.phase.ended:

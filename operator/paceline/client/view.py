@@ -29,6 +29,10 @@ class JobView:
         return self.job.spec.nodes * self.job.spec.processes_per_node
 
     @property
+    def healthy_ms(self) -> float | None:
+        return baseline.step_ms if (baseline := self.job.status.baseline) else None
+
+    @property
     def gpu_hours(self) -> tuple[float, float]:
         """Lost and won back, taking a GPU for each rank."""
         account = (self.job.status.time_account or TimeAccount(as_of=self.now)).at(self.now)
