@@ -8,11 +8,11 @@ READY := $(VENV)/.ready
 demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=paths, or reduction
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
-test: tools  ## Unit, training-process and cluster tests
-	$(BIN)/pytest -m "not slow"
+test: tools unit  ## Unit, training-process and cluster tests
+	$(BIN)/pytest -m "not slow" --ignore tests/unit
 
 unit: $(READY)  ## The tests that need neither torch processes nor a cluster
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest tests/unit --numprocesses auto --maxprocesses 8 --dist worksteal
 
 e2e: tools  ## Every cluster scenario, the slow ones included
 	$(BIN)/pytest e2e
