@@ -249,9 +249,9 @@ def test_comments_crlf_other_kinds_and_a_bare_off_all_load(tmp_path):
     [("blips", "patient", [3, 1], 1), ("slow-node", "quick-restart", [1, 1], 1)],
 )
 def test_the_tuning_guides_recordings_show_what_it_says(recording, other, findings, started):
-    folder = EXAMPLE.with_name("tuning")
+    file = EXAMPLE.with_name("tuning") / f"{recording}.jsonl.gz"
 
-    result = replay(folder / f"{recording}.jsonl.gz", "--against", folder / f"{other}.yaml", "--json")
+    result = replay(file, "--against", file.with_name(f"{other}.yaml"), "--json")
 
     assert result["matches_live"]
     assert [len(trial["findings"]) for trial in (result, result["against"])] == findings
