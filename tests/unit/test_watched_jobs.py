@@ -1,18 +1,23 @@
 """The live loop for jobs that are only watched, from agents' reports to the job's status."""
 
 from datetime import timedelta
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from builders import NOW, training_job
 from captures import TRUTH, logs_of
 from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.collective import find_faults
 from paceline.policy.assessment import assess
 from paceline.policy.story import job_notices
 from paceline.telemetry import gang
 from paceline.telemetry.codec import decode_report, encode_report
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.json_lines import LogDecoder
+from paceline.telemetry.nccl.operations import Rows, Stream
+from paceline.telemetry.nccl.recent import KEPT_OPERATIONS
 from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire.records import Pulse
 from paceline.wire.reports import PodReport, StreamReport, Symptom
@@ -22,7 +27,7 @@ class WatchedJob:
     def __init__(self, pods=4):
         self.job = training_job(status={"phase": "Running"}, nodes=pods)
         self.history, self.now, self.story = gang.GangHistory(), NOW, []
-        self.step, self.symptoms = 0, {}
+        self.step, self.clock_us, self.symptoms = 0, 0, {}
 
     @property
     def status(self):
@@ -55,6 +60,17 @@ class WatchedJob:
             self.step += 1
             for rank, ms in enumerate(syncs):
                 self.pulse(rank, step_ms=200 + max(syncs), sync_ms=ms)
+            self.look()
+        return self
+
+    def log(self, steps, waits=(10, 10, 10, 10)):
+        """As Inspector would: one all-reduce a step."""
+        for _ in range(steps):
+            self.step, self.clock_us = self.step + 1, self.clock_us + 1000 * (900 + max(waits))
+            for rank, ms in enumerate(waits):
+                stream = Stream("host", 7, "comm", "world", rank, 4, 4, "AllReduce")
+                row = self.step, self.step, 2**20, 1000 * ms, self.clock_us, self.clock_us
+                self.report(rank, operations={stream: Rows(np.array(row)[:, None])})
             self.look()
         return self
 
@@ -180,10 +196,34 @@ def test_memory_is_bounded_and_a_misshapen_table_is_dropped():
         stream = "host", pid, "comm", "", 0, 2, 2, "AllReduce", -1
         return StreamReport(stream=stream, columns=columns)
 
-    history, long = gang.GangHistory(), (tuple(range(3 * gang.KEPT_OPERATIONS)),) * 6
+    history, long = gang.GangHistory(), (tuple(range(3 * KEPT_OPERATIONS)),) * 6
     parts = [part(0, long), part(1, ((1,), (1, 2))), *(part(n, ((1,),) * 6) for n in range(1, 100))]
 
     dropped = history.add(PodReport(pod_uid="", operations=tuple(parts)), (), Host("p", "n"), NOW)
 
     kept = history.window(1, NOW).operations
-    assert (dropped, len(kept), max(map(len, kept.values()))) == (37, 64, gang.KEPT_OPERATIONS)
+    assert (dropped, len(kept), max(map(len, kept.values()))) == (37, 64, KEPT_OPERATIONS)
+
+
+@pytest.mark.parametrize("late", [0, 1, 3])
+def test_steady_logs_are_compared_once_a_minute_and_a_late_rank_at_once(late):
+    job = WatchedJob().log(20)
+
+    with patch("paceline.detect.gang.find_faults", wraps=find_faults) as compared:
+        job.log(60)
+    assert (compared.call_count, job.status.health) == (1, "Healthy")
+
+    waits = [10 if rank == late else 210 for rank in range(4)]
+    assert job.log(5, waits).places == [("Compute", f"node{late}")]
+    assert job.log(20, waits).log(5).places == []
+
+
+def test_a_restored_history_knows_which_operations_are_new():
+    job = WatchedJob().log(3)
+    stream = Stream("host", 7, "comm", "world", 0, 4, 4, "AllReduce")
+    job.report(0, operations={stream: Rows(np.arange(4, 16).reshape(6, 2))})
+
+    restored = gang.GangHistory.restored(job.history.snapshot()).window(4, job.now)
+
+    assert restored.new_operations == {stream._replace(host="pod0/host"): 2}
+    assert list(map(len, restored.operations.values())) == [5, 3, 3, 3]

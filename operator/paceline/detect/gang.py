@@ -5,22 +5,21 @@ from dataclasses import replace
 from datetime import datetime
 from statistics import median
 
-import numpy as np
-
 from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective import Fault, Verdict, find_faults
 from paceline.detect.diagnosis import PAST_STORED, Diagnosis
+from paceline.detect.glance import steady_steps_ms
 from paceline.detect.ports import with_port
 from paceline.telemetry.gang import GangWindow
 from paceline.telemetry.history import patience
 from paceline.telemetry.nccl.attempts import split_attempts
+from paceline.telemetry.nccl.cadence import step_lengths_ms
 from paceline.telemetry.nccl.timeline import Timeline, build_timeline, common_part
 
 _LEARNING_STEPS = 12
 _LAG_STEPS = 4
 """A slow job is not called unexplained before the detector has had this many more to go on."""
-_STEADY_STEPS, _LOOK_EVERY_STEPS, _LONGEST_BETWEEN_TURNS_MS = 12, 64, 3000
 _CLEARLY_FASTER = 0.95
 _RESTATED_AT = 0.25
 _KINDS_STORED, _PLACES_STORED = 32, 16
@@ -29,9 +28,10 @@ _KINDS_STORED, _PLACES_STORED = 32, 16
 def diagnose_gang(
     gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec, now: datetime
 ) -> Diagnosis:
-    steady = _goes_on_as_before(gang, before, policy)
+    steady = steady_steps_ms(gang, before, policy)
     timeline = None if steady else _current_timeline(gang)
-    steps_ms = _recent_steps_ms(gang, timeline)[-policy.persistence.steps - _LAG_STEPS :]
+    steps_ms = steady or _recent_steps_ms(gang, timeline)
+    steps_ms = steps_ms[-policy.persistence.steps - _LAG_STEPS :]
     usual_ms = median(steps_ms[-policy.persistence.steps :]) if steps_ms else 0
     if gang.last_heard is None or now - gang.last_heard > patience(usual_ms):
         return before
@@ -60,21 +60,6 @@ def diagnose_gang(
     return with_pace(Diagnosis(baseline, distinct, _with_newly_ended(before.past, ended)))
 
 
-def _goes_on_as_before(gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec) -> bool:
-    """Comparing all ranks is costly. While the pace holds, it is done only now and then."""
-    count = policy.persistence.steps + _STEADY_STEPS
-    if not before.baseline or len(recent := gang.step_ms[-count:]) < count:
-        return False
-    level = median(recent)
-    since_look_ms = gang.steps[0][-1].steps_done % _LOOK_EVERY_STEPS * level
-    unplaced = any(f.kind is FindingKind.NETWORK and not f.port for f in before.findings)
-    return (
-        since_look_ms >= _LONGEST_BETWEEN_TURNS_MS
-        and all(abs(ms - level) <= level * policy.slowdown_share / 2 for ms in recent)
-        and not (unplaced and any(node.recent for node in gang.symptoms.values()))
-    )
-
-
 def _current_timeline(gang: GangWindow) -> Timeline | None:
     """Communicators that were rebuilt inside the pods start a new one."""
     attempts = split_attempts(gang.operations)
@@ -85,8 +70,7 @@ def _current_timeline(gang: GangWindow) -> Timeline | None:
 def _recent_steps_ms(gang: GangWindow, timeline: Timeline | None) -> Sequence[float]:
     if gang.step_ms or timeline is None or not timeline.tells_time:
         return gang.step_ms
-    steps = np.maximum(np.diff(timeline.clock_steps), 1e-9)
-    return list(map(float, np.diff(timeline.clock_us) / 1000 / steps))
+    return step_lengths_ms(timeline.clock_steps, timeline.clock_us)
 
 
 def _better_baseline(known: Baseline | None, verdict: Verdict) -> Baseline:

@@ -101,7 +101,7 @@ def _diagnosed(
     step, pulses = window.steps[-1] if window else None, gang.pulses if gang else ()
     signals = {
         Signal.STEP_TIMES: step or pulses,
-        Signal.INSPECTOR: gang and gang.logged,
+        Signal.INSPECTOR: gang and gang.arrived,
         Signal.PIPELINE: step and step.pipeline,
         Signal.BUCKETS: step and step.reduction,
         Signal.PATH_PROBES: placement and placement.fabric.spec.paths,

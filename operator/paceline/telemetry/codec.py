@@ -1,9 +1,8 @@
 """Checked decoding of the wire formats. Tenants write their own telemetry, so none is trusted."""
 
-import numpy as np
 from pydantic import TypeAdapter
 
-from paceline.telemetry.nccl.operations import Operations, Rows, Stream
+from paceline.telemetry.nccl.operations import Operations
 from paceline.wire.records import Pulse, StepRecord
 from paceline.wire.reports import Report, StreamReport
 
@@ -37,14 +36,3 @@ def pack(operations: Operations) -> tuple[StreamReport, ...]:
         for stream, rows in operations.items()
         if len(rows)
     )
-
-
-def unpack(report: StreamReport) -> Operations:
-    """Raises ValueError unless the columns make a table."""
-    try:
-        table = np.array(report.columns, np.int64)
-    except OverflowError as error:
-        raise ValueError(error) from None
-    if table.ndim != 2 or len(table) != len(Rows.COLUMNS) or not table.size:
-        raise ValueError("the columns do not make a table of operations")
-    return {Stream(*report.stream): Rows(table)}

@@ -9,17 +9,16 @@ from typing import Self
 
 import numpy as np
 
-from paceline.telemetry.codec import pack, unpack
+from paceline.telemetry.codec import pack
 from paceline.telemetry.history import Host
-from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, count, merge
+from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, merge
+from paceline.telemetry.nccl.recent import RecentOperations
 from paceline.telemetry.symptoms import NodeSymptoms, SymptomLog
 from paceline.wire.records import Pulse
 from paceline.wire.reports import PodReport, StreamReport, Symptom
 
-KEPT_OPERATIONS = 4096
-"""For each process. The oldest go first, so it bounds the steps that can be compared."""
 KEPT_PULSES = 256
-_MAX_PROCESSES_A_POD, _MAX_STREAMS_A_PROCESS = 64, 256
+_MAX_PROCESSES_A_POD = 64
 _AGENT_SILENCE = timedelta(seconds=10)
 
 
@@ -34,8 +33,10 @@ class Heard:
 
 @dataclass(frozen=True, kw_only=True)
 class GangWindow:
-    logged: Operations
-    """From Inspector."""
+    arrived: Operations
+    """From Inspector. Some may be out of order, or there twice."""
+    new_operations: Mapping[Stream, int]
+    """How many of them have come since the last window."""
     steps: Mapping[int, Sequence[Pulse]]
     """Each rank's pulses that ended a step, oldest first."""
     pods: int
@@ -56,11 +57,12 @@ class GangWindow:
     @cached_property
     def operations(self) -> Operations:
         """Those logged; or, with none, each step's gradient sync as one operation."""
-        return self.logged or dict(map(self._gradient_syncs, filter(self._stepped, self.pulses)))
+        stepped = filter(self._stepped, self.pulses)
+        return merge([self.arrived]) or dict(map(self._gradient_syncs, stepped))
 
     @cached_property
     def ranks(self) -> Mapping[Process, int]:
-        ranks = _ranks_in_world(self.logged)
+        ranks = _ranks_in_world(self.arrived)
         by_pid = {(heard.host.pod, heard.pulse.pid): heard.pulse.rank for heard in self.pulses}
         for process in {stream.process for stream in self.operations}:
             if (rank := by_pid.get((self.hosts[process.host].pod, process.pid))) is not None:
@@ -86,6 +88,7 @@ class GangSnapshot:
     """All that a history holds, in a form that can be stored."""
 
     operations: tuple[StreamReport, ...]
+    new_operations: tuple[tuple[Stream, int], ...] = ()
     hosts: dict[str, Host]
     pulses: tuple[Heard, ...]
     steps: tuple[Pulse, ...]
@@ -95,9 +98,9 @@ class GangSnapshot:
 
 class GangHistory:
     def __init__(self) -> None:
-        self._operations: dict[Process, Operations] = {}
+        self._operations: defaultdict[str, dict[Process, RecentOperations]] = defaultdict(dict)
+        """By pod."""
         self._hosts: dict[str, Host] = {}
-        self._processes: defaultdict[str, set[Process]] = defaultdict(set)
         self._shape: tuple[str, int] | None = None
         self._pulses: dict[int, Heard] = {}
         self._steps: defaultdict[int, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
@@ -109,22 +112,9 @@ class GangHistory:
         self._symptoms[host].add(symptoms, now)
         if report.pulses or report.operations:
             self._heard[host.pod] = now
-        dropped, arrived = 0, defaultdict(list)
-        for part in report.operations:
-            try:
-                ((stream, rows),) = unpack(part).items()
-            except ValueError:
-                dropped += 1
-                continue
-            # The pod's name comes first: a hostname is only the pod's own word.
-            stream = stream._replace(host=f"{host.pod}/{stream.host}")
-            arrived[stream.process].append({stream: rows})
-        for process, parts in arrived.items():
-            if self._admit(process, host):
-                merged = merge([self._operations.get(process, {}), *parts])
-                self._operations[process] = _latest(merged)
-            else:
-                dropped += len(parts)
+        dropped = sum(not self._add_operations(part, host) for part in report.operations)
+        for recent in self._operations[host.pod].values():
+            recent.trim()
         return dropped + sum(not self._add_pulse(pulse, host, now) for pulse in report.pulses)
 
     def window(self, pods: int, now: datetime) -> GangWindow | None:
@@ -136,8 +126,12 @@ class GangHistory:
             for host, log in self._symptoms.items()
             if log.reported_at and now - log.reported_at <= _AGENT_SILENCE
         }
+        news = self._news()
+        for recent in self._processes():
+            recent.news.clear()
         return GangWindow(
-            logged=self._logged(),
+            arrived=self._arrived(),
+            new_operations=news,
             steps={rank: tuple(steps) for rank, steps in self._steps.items()},
             pods=pods,
             hosts=dict(self._hosts),
@@ -153,7 +147,8 @@ class GangHistory:
 
     def snapshot(self) -> GangSnapshot:
         return GangSnapshot(
-            operations=pack(self._logged()),
+            operations=pack(self._arrived()),
+            new_operations=tuple(self._news().items()),
             hosts=self._hosts,
             pulses=tuple(self._pulses.values()),
             steps=tuple(pulse for steps in self._steps.values() for pulse in steps),
@@ -166,11 +161,13 @@ class GangHistory:
         history = cls()
         history._hosts, history._heard = dict(snapshot.hosts), dict(snapshot.heard)
         history._symptoms.update((host, replace(log)) for host, log in snapshot.symptoms)
+        news = dict(snapshot.new_operations)
         for part in snapshot.operations:
-            ((stream, rows),) = unpack(part).items()
-            own = history._operations.get(stream.process, {})
-            history._operations[stream.process] = {**own, stream: rows}
-            history._processes[snapshot.hosts[stream.host].pod].add(stream.process)
+            stream = Stream(*part.stream)
+            own = history._operations[snapshot.hosts[stream.host].pod]
+            recent = own.setdefault(stream.process, RecentOperations())
+            recent.add(stream, part.columns)
+            recent.news = {known: news[known] for known in recent.news if known in news}
         for heard in snapshot.pulses:
             history._shape = heard.pulse.run, heard.pulse.world_size
             history._pulses[heard.pulse.rank] = heard
@@ -178,15 +175,27 @@ class GangHistory:
             history._steps[pulse.rank].append(pulse)
         return history
 
-    def _logged(self) -> Operations:
-        return {stream: rows for own in self._operations.values() for stream, rows in own.items()}
+    def _processes(self) -> list[RecentOperations]:
+        return [recent for own in self._operations.values() for recent in own.values()]
 
-    def _admit(self, process: Process, host: Host) -> bool:
-        known = self._processes[host.pod]
-        if process not in known and len(known) >= _MAX_PROCESSES_A_POD:
+    def _arrived(self) -> Operations:
+        return {s: rows for recent in self._processes() for s, rows in recent.as_arrived().items()}
+
+    def _news(self) -> dict[Stream, int]:
+        return {s: added for recent in self._processes() for s, added in recent.news.items()}
+
+    def _add_operations(self, part: StreamReport, host: Host) -> bool:
+        # The pod's name comes first: a hostname is only the pod's own word.
+        stream = Stream(f"{host.pod}/{part.stream[0]}", *part.stream[1:])
+        process, own = stream.process, self._operations[host.pod]
+        if process not in own and len(own) >= _MAX_PROCESSES_A_POD:
             return False
-        known.add(process)
-        self._hosts[process.host] = host
+        recent = own.get(process) or RecentOperations()
+        try:
+            recent.add(stream, part.columns)
+        except ValueError:
+            return False
+        own[process], self._hosts[stream.host] = recent, host
         return True
 
     def _add_pulse(self, pulse: Pulse, host: Host, now: datetime) -> bool:
@@ -203,17 +212,6 @@ class GangHistory:
         if pulse.step_ms is not None and (not steps or pulse.steps_done > steps[-1].steps_done):
             steps.append(pulse)
         return True
-
-
-def _latest(own: Operations) -> Operations:
-    """Cut at one moment, so that all of a process's streams cover the same steps."""
-    if count(own) <= KEPT_OPERATIONS and len(own) <= _MAX_STREAMS_A_PROCESS:
-        return own
-    times = np.sort(np.concatenate([rows.logged_us for rows in own.values()]))
-    cut = times[-KEPT_OPERATIONS:][0]
-    kept = {stream: rows[rows.logged_us >= cut][-KEPT_OPERATIONS:] for stream, rows in own.items()}
-    busiest = sorted(kept, key=lambda stream: -len(kept[stream]))[:_MAX_STREAMS_A_PROCESS]
-    return {stream: kept[stream] for stream in busiest if len(kept[stream])}
 
 
 def _ranks_in_world(operations: Operations) -> dict[Process, int]:

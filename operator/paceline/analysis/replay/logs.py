@@ -15,10 +15,11 @@ from paceline.policy.circumstances import Circumstances
 from paceline.recording import entries
 from paceline.recording.inputs import to_setting, to_state
 from paceline.telemetry.codec import pack
-from paceline.telemetry.gang import KEPT_OPERATIONS, GangHistory
+from paceline.telemetry.gang import GangHistory
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.attempts import split_attempts
 from paceline.telemetry.nccl.operations import Operations, Process, Rows, Source, Stream, count
+from paceline.telemetry.nccl.recent import KEPT_OPERATIONS
 from paceline.wire.reports import PodReport
 
 _LIVE_PERIOD = timedelta(seconds=2)

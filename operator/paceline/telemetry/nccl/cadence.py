@@ -12,6 +12,7 @@ import numpy as np
 from paceline.telemetry.nccl.operations import Floats, Integers, Operations, Rows, Stream
 
 SAME_DUMP_US = 2000
+_DUMPS_APART = 6
 _SAMPLED_OPERATIONS = 1024
 _LEAST_REPEATS = 6
 # Smaller operations carry losses and flags, often on a slower beat than the step.
@@ -52,6 +53,15 @@ class Cadence:
     def time_at(self, steps: Integers) -> Floats:
         """When these steps began, in microseconds."""
         return _extended(steps * self.per_step, self.ordinals, self.times_us)
+
+    def readings(self, dump_interval_us: float) -> tuple[Floats, Integers]:
+        """Steps done and the time then, at moments far enough apart to measure a step by."""
+        # Where steps outlast dumps, a reading may be a whole dump late.
+        apart_us = max(1, self.step_us / 2, _DUMPS_APART * min(dump_interval_us, self.step_us))
+        _, chosen = np.unique((self.times_us - self.times_us[0]) // apart_us, return_index=True)
+        if len(chosen) < 3:
+            chosen = np.arange(len(self.times_us))
+        return self.ordinals[chosen] / self.per_step, self.times_us[chosen]
 
     def steps_of(self, rows: Rows, ordinals: Integers) -> tuple[Integers, float]:
         """The step of each of these operations of a stream, and how many it has in a step."""
@@ -104,6 +114,21 @@ def find_cadence(own: Operations, periods: dict[tuple[str, ...], int]) -> Cadenc
     return min(cadences, key=lambda cadence: cadence.steps, default=None)
 
 
+def dump_interval_us(own: Operations) -> float:
+    """How coarse a process's sense of time is. Verbose logs have each operation's own."""
+    if all(rows.ended_us.all() for rows in own.values()):
+        return 0.0
+    gaps = np.diff(np.sort(np.concatenate([rows.logged_us for rows in own.values()])))
+    between_dumps = gaps[gaps > SAME_DUMP_US]
+    return float(np.quantile(between_dumps, 0.1)) if len(between_dumps) else np.inf
+
+
+def step_lengths_ms(clock_steps: Floats, clock_us: Integers) -> list[float]:
+    """Between each two readings of a clock."""
+    steps = np.maximum(np.diff(clock_steps), 1e-9)
+    return list((np.diff(clock_us) / 1000 / steps).tolist())
+
+
 def numbering(rows: Rows) -> Integers:
     return rows.ordinal if rows.ordinal.min() >= 0 else np.arange(len(rows))
 
@@ -128,9 +153,12 @@ def _per_period(lead: Stream, family: Operations) -> int:
     if len(np.unique(tokens)) > len(tokens) // 4:  # sizes that never repeat tell nothing
         tokens = streams[chosen][payload]
 
-    lags = range(1, max(2, len(tokens) // _LEAST_REPEATS + 1))
-    misses = np.array([np.count_nonzero(tokens[lag:] != tokens[:-lag]) for lag in lags])
-    period = 1 + int(np.argmax(misses <= 1.5 * misses.min() + 1))
+    misses = []
+    for lag in range(1, max(2, len(tokens) // _LEAST_REPEATS + 1)):
+        misses.append(np.count_nonzero(tokens[lag:] != tokens[:-lag]))
+        if not misses[-1]:
+            break
+    period = 1 + int(np.argmax(np.array(misses) <= 1.5 * min(misses) + 1))
     return max(1, round(period * np.count_nonzero(is_lead) / max(1, len(tokens))))
 
 

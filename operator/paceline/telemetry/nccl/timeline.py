@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paceline.telemetry.nccl.cadence import SAME_DUMP_US, find_cadence
+from paceline.telemetry.nccl.cadence import dump_interval_us, find_cadence
 from paceline.telemetry.nccl.exchanges import Exchanges, line_up
 from paceline.telemetry.nccl.operations import (
     Flags,
@@ -21,7 +21,6 @@ from paceline.telemetry.nccl.operations import (
 )
 
 _SIZE_CLASSES_PER_DOUBLING = 8
-_DUMPS_APART = 6
 _STRAY_LOSSES = 0.2
 
 
@@ -117,22 +116,16 @@ def build_timeline(operations: Operations) -> Timeline | None:
             exchanges, np.searchsorted(columns, slots), len(columns), rate, index
         )
     ]
-    steps, interval_us = columns * width, _dump_interval_us(by_process[next(iter(cadences))])
-    # Where steps outlast dumps, a reading may be a whole dump late.
-    apart_us = max(beat.step_us / 2, _DUMPS_APART * min(interval_us, beat.step_us))
-    _, readings = np.unique(
-        (beat.times_us - beat.times_us[0]) // max(1, apart_us), return_index=True
-    )
-    if len(readings) < 3:
-        readings = np.arange(len(beat.times_us))
+    steps, interval_us = columns * width, dump_interval_us(by_process[next(iter(cadences))])
+    clock_steps, clock_us = beat.readings(interval_us)
     return Timeline(
         processes=tuple(index),
         meetings=tuple(meetings),
         steps=steps,
         began_us=beat.time_at(steps),
         ended_us=beat.time_at(steps + width),
-        clock_steps=beat.ordinals[readings] / beat.per_step,
-        clock_us=beat.times_us[readings],
+        clock_steps=clock_steps,
+        clock_us=clock_us,
         dump_interval_ms=interval_us / 1000,
         steps_per_column=width,
         logs_transfers=any(stream.name for stream in operations),
@@ -216,12 +209,3 @@ def _by_column(values: Floats | Flags, present: Integers, starts: Integers, widt
 def _size_classes(size_bytes: Integers) -> Integers:
     doublings = np.log2(np.maximum(size_bytes, 1))
     return np.asarray(np.rint(doublings * _SIZE_CLASSES_PER_DOUBLING), np.int64)
-
-
-def _dump_interval_us(own: Operations) -> float:
-    """How coarse a process's sense of time is. Verbose logs have each operation's own."""
-    if all(rows.ended_us.all() for rows in own.values()):
-        return 0.0
-    gaps = np.diff(np.sort(np.concatenate([rows.logged_us for rows in own.values()])))
-    between_dumps = gaps[gaps > SAME_DUMP_US]
-    return float(np.quantile(between_dumps, 0.1)) if len(between_dumps) else np.inf
