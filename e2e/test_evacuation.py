@@ -26,7 +26,7 @@ def checkpoints(kubectl, tmp_path):
 
 
 def losses(log):
-    return {(int(step), loss) for step, loss, _ in STEP_LINE.findall(log)}
+    return {int(step): float(loss) for step, loss, _ in STEP_LINE.findall(log)}
 
 
 def uninterrupted_losses(steps, folder):
@@ -34,7 +34,7 @@ def uninterrupted_losses(steps, folder):
     launch = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"
     flags = f"--folder={folder}", f"--steps={steps}", "--compute-ms=0"
     run(*launch, f"--log-dir={folder}", "--redirects=1", script, *flags)
-    return losses("".join(log.read_text() for log in folder.rglob("stdout.log")))
+    return [losses(log.read_text()) for log in sorted(folder.rglob("stdout.log"))]
 
 
 def test_a_slow_node_is_evacuated_and_training_resumes_with_the_same_loss(
@@ -62,10 +62,13 @@ def test_a_slow_node_is_evacuated_and_training_resumes_with_the_same_loss(
     assert (status.phase, status.restarts, status.avoided_nodes) == ("Running", 0, (slow,))
     assert slow not in {pod["spec"]["nodeName"] for pod in job.pods(attempt=2)}
     assert not any(node["spec"].get("unschedulable") for node in kubectl.items("nodes"))
-    resumed = {loss for rank in range(3) for loss in losses(job.log(rank, attempt=2))}
-    assert min(resumed)[0] == job.remediations[0].status.applied_at_step
+    resumed = [losses(job.log(rank, attempt=2)) for rank in range(3)]
+    assert set(map(min, resumed)) == {job.remediations[0].status.applied_at_step}
     paceline(kubectl, "record", job.name, "-o", tmp_path / "evacuation.jsonl.gz")
     assert "exactly the live ones" in paceline(kubectl, "replay", tmp_path / "evacuation.jsonl.gz")
 
     kubectl("delete", "trainingjob", job.name)
-    assert resumed <= uninterrupted_losses(max(resumed)[0] + 1, tmp_path / "reference")
+    reference = uninterrupted_losses(max(map(max, resumed)) + 1, tmp_path / "reference")
+    for own, expected in zip(resumed, reference, strict=True):
+        # DDP lays out its first step's buckets differently, which can move the last printed digit.
+        assert own == pytest.approx({step: expected[step] for step in own}, abs=1.5e-6)
