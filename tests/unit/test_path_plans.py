@@ -196,8 +196,12 @@ def test_a_flaw_stops_new_cuts_and_release_ends_them_all():
     assert lab.run(2).status.restored
 
 
-def test_a_dry_run_plans_and_changes_nothing():
-    lab = SimulatedFabric(dryRun=True).spoil("a", mbps=20).run(4)
+@pytest.mark.parametrize("mode", [Mode.AUTO, Mode.APPROVE])
+def test_a_dry_run_plans_and_changes_nothing(mode):
+    lab = SimulatedFabric(dryRun=True)
+    lab.tenants = [Tenant("team/job", lab.tenants[0].nodes, mode, consents=())]
+
+    lab.spoil("a", mbps=20).run(4)
 
     assert lab.decision.rehearsed == PathPlan(cuts=(Cut(path="a", weight=0),))
     assert lab.plans == []

@@ -54,7 +54,9 @@ def decide(fabric: Fabric, outlook: Outlook) -> Decision:
 
     rehearsed = None
     if fabric.spec.dry_run:
-        rehearsed = draft.plan
+        # No job is asked for its consent to a dry run.
+        cleared = [tenant.once_cleared() for tenant in tenants]
+        rehearsed = draft_plan(fabric, faults, collision, cleared, brake).plan
         draft = draft_plan(fabric, faults, collision, tenants, Brake(PathPlan(), _DRY_RUN))
     # Under a brake no new pin may be made, so the traffic is not looked at.
     traffic = None if brake else outlook.evidence.traffic

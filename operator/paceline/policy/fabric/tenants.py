@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.api.fabric import FabricSpec
 from paceline.api.paths import Concern
@@ -24,6 +24,11 @@ class Tenant:
     for all, under `Auto`."""
     vetoes: Collection[object] = ()
     """Those that were rejected or reverted."""
+
+    def once_cleared(self) -> "Tenant":
+        """As it would be with all that it may propose approved, and no brake on."""
+        mode = Mode.AUTO if self.mode is Mode.APPROVE else self.mode
+        return replace(self, mode=mode, consents=None)
 
     def allows(self, concern: Concern, in_force: bool) -> bool:
         identity = concern.finding.identity
