@@ -34,7 +34,7 @@ class ReplanPipeline(StepwiseRemedy):
         undecided: Sequence[Proposal],
         least_gain: float,
     ) -> Proposal | Declined:
-        if not (links := _slow_links(findings, steps)):
+        if not (links := _slow_links(findings, steps[-1], typical_replicas(steps))):
             return Declined("it hides slow links, and no link is slow")
 
         # The model supplies only differences. A real step also holds work that it does not see.
@@ -88,8 +88,8 @@ class ReplanPipeline(StepwiseRemedy):
     ) -> bool:
         if not all(self.observed(proposal, step) for step in steps):
             return not any(self.same_cause(proposal, step) for step in steps)
-        planned, timings = _plan(proposal), typical_timings(steps)
-        links = _slow_links(findings, steps)
+        planned, replicas = _plan(proposal), typical_replicas(steps)
+        timings, links = combined(replicas, max), _slow_links(findings, steps[-1], replicas)
         if not all(_alike(_delays(step), timings.link_delay_ms) for step in steps):
             return False  # it is still on the move
         if {link.identity for link in links} != {link.identity for link in proposal.findings}:
@@ -110,13 +110,13 @@ class ReplanPipeline(StepwiseRemedy):
         )
 
 
-def _slow_links(findings: Sequence[Finding], steps: Sequence[Step]) -> tuple[Finding, ...]:
+def _slow_links(
+    findings: Sequence[Finding], step: Step, typical: Sequence[Problem]
+) -> tuple[Finding, ...]:
     """A finding outlasts its fault by a few steps, so the links are looked at afresh."""
     delays = {
         rank: delay
-        for replica, timings in zip(
-            _pipeline(steps[-1]).replicas, typical_replicas(steps), strict=True
-        )
+        for replica, timings in zip(_pipeline(step).replicas, typical, strict=True)
         for rank, delay in zip(replica.ranks, timings.link_delay_ms, strict=False)
     }
     return tuple(

@@ -7,7 +7,7 @@ describe the fault, and do not fall when a remedy hides it.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from statistics import median_low
 
 from paceline.api.diagnosis import Baseline, FindingKind, Loss
@@ -17,6 +17,7 @@ from paceline.telemetry.steps import PipelineStep, Replica
 # Smaller changes than these are within what a busy host does to the measurement.
 _LINK_NOISE_MS = 1.0
 _COMPUTE_NOISE = 1.02
+_REMEMBERED_STEPS = 256
 
 _Model = Callable[[Problem], float]
 
@@ -31,7 +32,7 @@ class Suspect:
     loss: Loss | None = None
 
 
-def suspects(step: PipelineStep, baseline: Baseline) -> Iterator[Suspect]:
+def suspects(step: PipelineStep, baseline: Baseline) -> Sequence[Suspect]:
     """At most one for each place."""
     healthy = replace(
         step.measured,
@@ -41,14 +42,17 @@ def suspects(step: PipelineStep, baseline: Baseline) -> Iterator[Suspect]:
         link_delay_ms=baseline.link_delay_ms,
         link_gap_ms=tuple(Gaps(ms, ms) for ms in baseline.link_gap_ms),
     )
+    return _against(step, healthy)
 
+
+@lru_cache(maxsize=_REMEMBERED_STEPS)  # a step stays among the recent ones for several turns
+def _against(step: PipelineStep, healthy: Problem) -> Sequence[Suspect]:
     @cache
     def step_ms(timings: Problem) -> float:
         return makespan(timings, step.own_order)
 
-    for replica in step.replicas:
-        yield from _slow_links(replica, healthy, step_ms)
-    yield from _slow_stages(step.replicas, healthy, step_ms)
+    links = (s for replica in step.replicas for s in _slow_links(replica, healthy, step_ms))
+    return *links, *_slow_stages(step.replicas, healthy, step_ms)
 
 
 def _slow_links(replica: Replica, healthy: Problem, step_ms: _Model) -> Iterator[Suspect]:
