@@ -159,6 +159,14 @@ def test_inspector_logs_give_the_findings_that_analyze_gives(capture):
         ]
 
 
+def test_a_recording_may_have_been_unpacked_and_had_its_keys_reordered(tmp_path):
+    lines = gzip.decompress((EXAMPLE.with_name("tuning") / "slow-node.jsonl.gz").read_bytes())
+    reordered = (dict(reversed(json.loads(line).items())) for line in lines.splitlines())
+    (tmp_path / "job.jsonl").write_text("\n".join(map(json.dumps, reordered)))
+
+    assert replay(tmp_path / "job.jsonl", "--json")["matches_live"]
+
+
 def test_a_recording_that_is_cut_short_gives_what_it_has(recording):
     recording.write_bytes(recording.read_bytes()[:-300])
 

@@ -22,7 +22,7 @@ from paceline.telemetry.history import HeardStep, Host
 from paceline.wire.reports import PodReport, Symptom
 
 VERSION = 1
-_OPENING = re.compile(rb'\s*\{\s*"entry"\s*:\s*"Start"')
+_OPENING = re.compile(rb'\s*\{[^{]*"entry"\s*:\s*"Start"')
 _MAX_LINE_BYTES = 2**30
 
 

@@ -39,7 +39,7 @@ def read_policies(path: Path) -> dict[str, StragglerPolicySpec]:
             objects = list(_objects(file.read(_MAX_BYTES + 1)))
         policies = dict(_policy(each, path.stem) for each in objects if _meant_as_policy(each))
         if not policies:
-            kinds = sorted({str(each["kind"]) for each in objects if "kind" in each})
+            kinds = sorted({str(each["kind"]) for each in objects if each.get("kind")})
             found = f"only {', '.join(kinds)}" if kinds else "no object"
             raise AnalysisError(f"it holds {found}. Give a manifest with `kind: {_KIND}`")
     except OSError as error:
@@ -68,7 +68,8 @@ def _objects(data: bytes) -> Iterator[dict[str, Any]]:
 
 
 def _meant_as_policy(manifest: dict[str, Any]) -> bool:
-    return "kind" not in manifest or _closest(str(manifest["kind"]), [_KIND], 0.85) is not None
+    kind = manifest.get("kind")
+    return not kind or _closest(str(kind), [_KIND], 0.85) is not None
 
 
 def _policy(manifest: dict[str, Any], default_name: str) -> tuple[str, StragglerPolicySpec]:
