@@ -14,7 +14,7 @@ from paceline.telemetry.gang import GangWindow
 from paceline.telemetry.nccl.cadence import dump_interval_us, find_cadence, step_lengths_ms
 from paceline.telemetry.nccl.operations import Process, merge
 
-_STEADY_STEPS, _LOOK_EVERY_STEPS, _LONGEST_BETWEEN_TURNS_MS = 12, 64, 3000
+_STEADY_STEPS, _LOOK_EVERY_STEPS = 12, 64
 _LOOK_EVERY_US = 60 * 10**6
 _LEAST_SHARE_OF_A_STEP = 0.75
 
@@ -43,13 +43,13 @@ def steady_steps_ms(
 
 
 def _by_pulses(gang: GangWindow, policy: StragglerPolicySpec) -> Sequence[float]:
-    count = policy.persistence.steps + _STEADY_STEPS
-    if len(recent := gang.step_ms[-count:]) < count:
+    count = policy.persistence.steps + _STEADY_STEPS + gang.new_steps
+    due = gang.steps[0][-1].steps_done % _LOOK_EVERY_STEPS < gang.new_steps
+    if due or len(recent := gang.step_ms[-count:]) < count:
         return ()
     level = median(recent)
-    since_look_ms = gang.steps[0][-1].steps_done % _LOOK_EVERY_STEPS * level
     even = all(abs(ms - level) <= level * policy.slowdown_share / 2 for ms in recent)
-    return gang.step_ms if even and since_look_ms >= _LONGEST_BETWEEN_TURNS_MS else ()
+    return gang.step_ms if even else ()
 
 
 def _by_operations(

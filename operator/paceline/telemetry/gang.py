@@ -39,6 +39,8 @@ class GangWindow:
     """How many of them have come since the last window."""
     steps: Mapping[int, Sequence[Pulse]]
     """Each rank's pulses that ended a step, oldest first."""
+    new_steps: int
+    """How many rank 0 has done since the last window."""
     pods: int
     hosts: Mapping[str, Host]
     """For each name that stands for a host in the operations."""
@@ -92,6 +94,7 @@ class GangSnapshot:
     hosts: dict[str, Host]
     pulses: tuple[Heard, ...]
     steps: tuple[Pulse, ...]
+    new_steps: int = 0
     heard: dict[str, datetime]
     symptoms: tuple[tuple[Host, SymptomLog], ...]
 
@@ -104,6 +107,7 @@ class GangHistory:
         self._shape: tuple[str, int] | None = None
         self._pulses: dict[int, Heard] = {}
         self._steps: defaultdict[int, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
+        self._new_steps = 0
         self._heard: dict[str, datetime] = {}
         self._symptoms: defaultdict[Host, SymptomLog] = defaultdict(SymptomLog)
 
@@ -126,13 +130,14 @@ class GangHistory:
             for host, log in self._symptoms.items()
             if log.reported_at and now - log.reported_at <= _AGENT_SILENCE
         }
-        news = self._news()
+        news, new_steps, self._new_steps = self._news(), self._new_steps, 0
         for recent in self._processes():
             recent.news.clear()
         return GangWindow(
             arrived=self._arrived(),
             new_operations=news,
             steps={rank: tuple(steps) for rank, steps in self._steps.items()},
+            new_steps=new_steps,
             pods=pods,
             hosts=dict(self._hosts),
             pulses=tuple(self._pulses.values()),
@@ -152,6 +157,7 @@ class GangHistory:
             hosts=self._hosts,
             pulses=tuple(self._pulses.values()),
             steps=tuple(pulse for steps in self._steps.values() for pulse in steps),
+            new_steps=self._new_steps,
             heard=self._heard,
             symptoms=tuple(self._symptoms.items()),
         )
@@ -161,7 +167,7 @@ class GangHistory:
         history = cls()
         history._hosts, history._heard = dict(snapshot.hosts), dict(snapshot.heard)
         history._symptoms.update((host, replace(log)) for host, log in snapshot.symptoms)
-        news = dict(snapshot.new_operations)
+        news, history._new_steps = dict(snapshot.new_operations), snapshot.new_steps
         for part in snapshot.operations:
             stream = Stream(*part.stream)
             own = history._operations[snapshot.hosts[stream.host].pod]
@@ -203,15 +209,19 @@ class GangHistory:
             self._shape = shape
             self._pulses.clear()
             self._steps.clear()
-        of_this_pod = (heard.host == host for heard in self._pulses.values())
-        if pulse.rank not in self._pulses and sum(of_this_pod) >= _MAX_PROCESSES_A_POD:
+        if pulse.rank not in self._pulses and self._ranks_on(host) >= _MAX_PROCESSES_A_POD:
             return False
         self._hosts[host.pod] = host
         self._pulses[pulse.rank] = Heard(pulse, host, now)
         steps = self._steps[pulse.rank]
         if pulse.step_ms is not None and (not steps or pulse.steps_done > steps[-1].steps_done):
+            if pulse.rank == 0 and steps:
+                self._new_steps += pulse.steps_done - steps[-1].steps_done
             steps.append(pulse)
         return True
+
+    def _ranks_on(self, host: Host) -> int:
+        return sum(heard.host == host for heard in self._pulses.values())
 
 
 def _ranks_in_world(operations: Operations) -> dict[Process, int]:
