@@ -12,7 +12,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective import find_faults
 from paceline.policy.assessment import assess
 from paceline.policy.story import job_notices
-from paceline.telemetry import gang
+from paceline.telemetry import gang, step_log
 from paceline.telemetry.codec import decode_report, encode_report
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.json_lines import LogDecoder
@@ -129,7 +129,7 @@ def test_a_finding_opens_closes_and_is_then_forgotten(job):
 
 @pytest.mark.parametrize("syncs", [(110, 10, 110, 110), (110,) * 4], ids=["a rank", "a link"])
 def test_a_lasting_fault_outlives_the_window_and_the_operator(job, syncs, monkeypatch):
-    monkeypatch.setattr(gang, "KEPT_PULSES", 24)
+    monkeypatch.setattr(step_log, "KEPT_STEPS", 24)
     before = job.train(6, syncs).status
     job.history = gang.GangHistory()
 

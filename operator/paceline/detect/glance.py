@@ -44,7 +44,7 @@ def steady_steps_ms(
 
 def _by_pulses(gang: GangWindow, policy: StragglerPolicySpec) -> Sequence[float]:
     count = policy.persistence.steps + _STEADY_STEPS + gang.new_steps
-    due = gang.steps[0][-1].steps_done % _LOOK_EVERY_STEPS < gang.new_steps
+    due = gang.steps[0].steps_done % _LOOK_EVERY_STEPS < gang.new_steps
     if due or len(recent := gang.step_ms[-count:]) < count:
         return ()
     level = median(recent)

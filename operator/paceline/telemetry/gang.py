@@ -1,6 +1,6 @@
 """The recent telemetry of a job that is only watched: Inspector's operations, and pulses."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -13,11 +13,11 @@ from paceline.telemetry.codec import pack
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, merge
 from paceline.telemetry.nccl.recent import RecentOperations
+from paceline.telemetry.step_log import StepLog
 from paceline.telemetry.symptoms import NodeSymptoms, SymptomLog
 from paceline.wire.records import Pulse
 from paceline.wire.reports import PodReport, StreamReport, Symptom
 
-KEPT_PULSES = 256
 _MAX_PROCESSES_A_POD = 64
 _AGENT_SILENCE = timedelta(seconds=10)
 
@@ -37,8 +37,8 @@ class GangWindow:
     """From Inspector. Some may be out of order, or there twice."""
     new_operations: Mapping[Stream, int]
     """How many of them have come since the last window."""
-    steps: Mapping[int, Sequence[Pulse]]
-    """Each rank's pulses that ended a step, oldest first."""
+    steps: Mapping[int, StepLog]
+    """By rank, for those that have ended a step."""
     new_steps: int
     """How many rank 0 has done since the last window."""
     pods: int
@@ -54,12 +54,12 @@ class GangWindow:
 
     @cached_property
     def step_ms(self) -> tuple[float, ...]:
-        return tuple(pulse.step_ms or 0 for pulse in self.steps.get(0, ()))
+        return self.steps.get(0, StepLog()).step_ms
 
     @cached_property
     def operations(self) -> Operations:
         """Those logged; or, with none, each step's gradient sync as one operation."""
-        stepped = filter(self._stepped, self.pulses)
+        stepped = (heard for heard in self.pulses if heard.pulse.rank in self.steps)
         return merge([self.arrived]) or dict(map(self._gradient_syncs, stepped))
 
     @cached_property
@@ -71,15 +71,11 @@ class GangWindow:
                 ranks[process] = rank
         return ranks
 
-    def _stepped(self, heard: Heard) -> bool:
-        return bool(self.steps.get(heard.pulse.rank))
-
     def _gradient_syncs(self, heard: Heard) -> tuple[Stream, Rows]:
-        pulse, steps = heard.pulse, self.steps[heard.pulse.rank]
+        pulse = heard.pulse
         place = "world", "observed", pulse.rank, pulse.world_size, self.pods
-        numbers = np.array([step.steps_done - 1 for step in steps])
-        sync_us = 1000 * np.array([step.sync_ms or 0 for step in steps])
-        step_us = 1000 * np.array([step.step_ms or 0 for step in steps])
+        done, step_ms, sync_ms = self.steps[pulse.rank].columns()
+        numbers, step_us, sync_us = done - 1, 1000 * step_ms, 1000 * sync_ms
         ended = 1 + np.cumsum(step_us * np.diff(numbers, prepend=numbers[0] - 1))
         table = np.array([numbers, numbers, 0 * numbers, sync_us, ended, ended]).astype(np.int64)
         return Stream(heard.host.pod, pulse.pid, *place, "Gradient sync"), Rows(table)
@@ -93,7 +89,7 @@ class GangSnapshot:
     new_operations: tuple[tuple[Stream, int], ...] = ()
     hosts: dict[str, Host]
     pulses: tuple[Heard, ...]
-    steps: tuple[Pulse, ...]
+    steps: tuple[tuple[int, tuple[float, ...]], ...]
     new_steps: int = 0
     heard: dict[str, datetime]
     symptoms: tuple[tuple[Host, SymptomLog], ...]
@@ -106,7 +102,7 @@ class GangHistory:
         self._hosts: dict[str, Host] = {}
         self._shape: tuple[str, int] | None = None
         self._pulses: dict[int, Heard] = {}
-        self._steps: defaultdict[int, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
+        self._steps: defaultdict[int, StepLog] = defaultdict(StepLog)
         self._new_steps = 0
         self._heard: dict[str, datetime] = {}
         self._symptoms: defaultdict[Host, SymptomLog] = defaultdict(SymptomLog)
@@ -136,7 +132,7 @@ class GangHistory:
         return GangWindow(
             arrived=self._arrived(),
             new_operations=news,
-            steps={rank: tuple(steps) for rank, steps in self._steps.items()},
+            steps={rank: StepLog(log.numbers) for rank, log in self._steps.items() if log.numbers},
             new_steps=new_steps,
             pods=pods,
             hosts=dict(self._hosts),
@@ -148,7 +144,7 @@ class GangHistory:
 
     @property
     def step_ms(self) -> tuple[float, ...]:
-        return tuple(pulse.step_ms or 0 for pulse in self._steps.get(0, ()))
+        return self._steps.get(0, StepLog()).step_ms
 
     def snapshot(self) -> GangSnapshot:
         return GangSnapshot(
@@ -156,7 +152,7 @@ class GangHistory:
             new_operations=tuple(self._news().items()),
             hosts=self._hosts,
             pulses=tuple(self._pulses.values()),
-            steps=tuple(pulse for steps in self._steps.values() for pulse in steps),
+            steps=tuple((rank, tuple(log.numbers)) for rank, log in self._steps.items()),
             new_steps=self._new_steps,
             heard=self._heard,
             symptoms=tuple(self._symptoms.items()),
@@ -177,8 +173,7 @@ class GangHistory:
         for heard in snapshot.pulses:
             history._shape = heard.pulse.run, heard.pulse.world_size
             history._pulses[heard.pulse.rank] = heard
-        for pulse in snapshot.steps:
-            history._steps[pulse.rank].append(pulse)
+        history._steps.update((rank, StepLog(numbers)) for rank, numbers in snapshot.steps)
         return history
 
     def _processes(self) -> list[RecentOperations]:
@@ -213,11 +208,9 @@ class GangHistory:
             return False
         self._hosts[host.pod] = host
         self._pulses[pulse.rank] = Heard(pulse, host, now)
-        steps = self._steps[pulse.rank]
-        if pulse.step_ms is not None and (not steps or pulse.steps_done > steps[-1].steps_done):
-            if pulse.rank == 0 and steps:
-                self._new_steps += pulse.steps_done - steps[-1].steps_done
-            steps.append(pulse)
+        further = self._steps[pulse.rank].add(pulse)
+        if pulse.rank == 0:
+            self._new_steps += further
         return True
 
     def _ranks_on(self, host: Host) -> int:
