@@ -99,7 +99,7 @@ def inspected() -> Reports:
 
 def watched(source: Callable[[], Reports]) -> bytes:
     """At the agents' and the operator's own periods."""
-    spec, running = TrainingJobSpec(nodes=NODES, template={}), JobPhase.RUNNING
+    spec, running = TrainingJobSpec(nodes=NODES), JobPhase.RUNNING
     job = TrainingJob(
         metadata=Metadata(name="job"), spec=spec, status=TrainingJobStatus(phase=running)
     )

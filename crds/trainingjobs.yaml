@@ -57,17 +57,17 @@ spec:
       priority: 0
     schema:
       openAPIV3Schema:
-        description: A distributed training job that Paceline runs, watches and repairs.
+        description: A distributed training job that Paceline runs or attaches to, watches and repairs.
         properties:
           metadata:
             type: object
           spec:
             properties:
               nodes:
-                description: The number of pods.
                 maximum: 10000
                 minimum: 1
                 type: integer
+                description: The number of pods. With `attach` it is optional, and the least to wait for.
               processesPerNode:
                 default: 1
                 description: The number of training processes in each pod.
@@ -75,22 +75,57 @@ spec:
                 minimum: 1
                 type: integer
               policy:
-                default: default
-                description: The StragglerPolicy to follow. While it is missing or forbidden, the job
-                  is only observed.
                 maxLength: 253
                 minLength: 1
                 type: string
+                description: 'The StragglerPolicy to follow: by default `default`, or `observe` with `attach`.'
+              suspend:
+                default: false
+                description: Frees all pods until it is cleared, when a new attempt starts.
+                type: boolean
               restartLimit:
                 default: 3
-                description: How many times a failure may restart the whole gang.
+                description: How many times the job's own failure may restart the whole gang. Disruptions
+                  are free.
                 maximum: 1000
                 minimum: 0
                 type: integer
+              startTimeout:
+                default: 15m
+                description: How long some pods may hold nodes before all have started. Allow for pulling
+                  the image.
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+              deadline:
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                description: The job fails this long after it first ran. Resuming it starts the time again.
+              cleanUp:
+                enum:
+                - Stop
+                - Delete
+                type: string
+                default: Stop
+                description: When the job ends, `Stop` frees the pods' resources and keeps their logs.
+                  `Delete` keeps only the TrainingJob.
+              ttlAfterFinished:
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                description: The TrainingJob is deleted this long after it has succeeded or failed.
               trainerContainer:
                 maxLength: 63
                 type: string
-                description: The container that runs `torchrun`. By default, the first.
+                description: The container that runs `torchrun`, and whose exit decides. By default, the
+                  first.
               inspector:
                 properties:
                   plugin:
@@ -104,7 +139,6 @@ spec:
                 description: Turns on NCCL Inspector, unless the template names a profiler plugin of its
                   own.
               template:
-                description: A pod template, passed through whole.
                 properties:
                   spec:
                     properties:
@@ -129,15 +163,79 @@ spec:
                 - spec
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-            required:
-            - nodes
-            - template
+                description: A pod template, passed through whole.
+              attach:
+                properties:
+                  selector:
+                    properties:
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^[-._a-zA-Z0-9]*$
+                          type: string
+                        description: Labels that a pod must have.
+                        maxProperties: 32
+                        type: object
+                        x-kubernetes-validations:
+                        - message: keys must be label names
+                          rule: self.all(k, k.matches('^[-./_a-zA-Z0-9]+$'))
+                      matchExpressions:
+                        default: []
+                        description: Tests that it must pass.
+                        items:
+                          properties:
+                            key:
+                              description: A label's name.
+                              maxLength: 317
+                              pattern: ^[-./_a-zA-Z0-9]+$
+                              type: string
+                            operator:
+                              description: How it is tested.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              default: []
+                              description: For `In` and `NotIn`.
+                              items:
+                                maxLength: 63
+                                pattern: ^[-._a-zA-Z0-9]*$
+                                type: string
+                              maxItems: 32
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        maxItems: 32
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must not be empty, which would take every pod in the namespace
+                      rule: (has(self.matchLabels) && size(self.matchLabels) > 0) || size(self.matchExpressions)
+                        > 0
+                    description: The job's training pods, and no others, in this namespace.
+                required:
+                - selector
+                type: object
+                description: 'In place of a template: watch pods that something else runs.'
             type: object
             x-kubernetes-validations:
+            - message: needs one of template and attach
+              rule: has(self.template) != has(self.attach)
+            - fieldPath: .nodes
+              message: is required with a template
+              rule: has(self.nodes) || has(self.attach)
             - fieldPath: .trainerContainer
               message: must be the name of a container in spec.template
-              rule: '!has(self.trainerContainer) || self.template.spec.containers.exists(c, c.name ==
-                self.trainerContainer)'
+              rule: '!has(self.trainerContainer) || !has(self.template) || self.template.spec.containers.exists(c,
+                c.name == self.trainerContainer)'
+            - fieldPath: .attach
+              message: leaves the pods to their owner, and so excludes suspend, deadline and inspector
+              rule: '!has(self.attach) || !(self.suspend || has(self.deadline) || has(self.inspector))'
             - fieldPath: .nodes
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.nodes) ? has(oldSelf.nodes) && self.nodes == oldSelf.nodes : !has(oldSelf.nodes)'
@@ -157,6 +255,9 @@ spec:
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
                 !has(oldSelf.template)'
+            - fieldPath: .attach
+              message: 'cannot change: delete the job and apply it again'
+              rule: 'has(self.attach) ? has(oldSelf.attach) && self.attach == oldSelf.attach : !has(oldSelf.attach)'
           status:
             properties:
               phase:
@@ -164,15 +265,20 @@ spec:
                 - Pending
                 - Running
                 - Restarting
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
                 description: Where the job is in its life.
               restarts:
-                description: How many times a failure has restarted the gang.
+                description: How many times a failure has restarted the gang; if attached, anything.
+                type: integer
+              interruptions:
+                description: How many times a disruption, a suspension or a start's time-out has. These
+                  are free.
                 type: integer
               evacuations:
-                description: How many times `Evacuate` has. These do not count towards the restart limit.
+                description: How many times `Evacuate` has. These are free too.
                 type: integer
               avoidedNodes:
                 description: The nodes that it was evacuated from, which later attempts keep off.
@@ -181,7 +287,7 @@ spec:
                 type: array
               ready:
                 type: string
-                description: Ready pods out of all, as `3/4`.
+                description: Pods whose trainer has started, out of all, as `3/4`.
               health:
                 enum:
                 - Healthy
@@ -525,18 +631,47 @@ spec:
                 description: This attempt's healthy timings.
               lastFailure:
                 type: string
-                description: The pod, node and exit code that ended the last failed attempt.
+                description: The pod, node and exit code that ended the last attempt, or what disrupted
+                  it.
               startTime:
                 format: date-time
                 type: string
                 description: When the job first ran.
+              startingSince:
+                format: date-time
+                type: string
+                description: When the first pod got a node, until all have started.
+              stoppingSince:
+                format: date-time
+                type: string
+                description: When an attempt's pods were told to stop, until the next attempt is made.
+              restingUntil:
+                format: date-time
+                type: string
+                description: When the next attempt may be made, after one that never started.
+              attachment:
+                properties:
+                  pods:
+                    description: How many the attempt began with.
+                    type: integer
+                  finished:
+                    description: The other matching pods, which had succeeded by then.
+                    type: integer
+                  fingerprint:
+                    description: Of their UIDs and restart counts. A change is a new attempt.
+                    type: string
+                required:
+                - pods
+                - fingerprint
+                type: object
+                description: An attached job's pods, once all run.
               completionTime:
                 format: date-time
                 type: string
                 description: When it succeeded or failed.
               conditions:
                 description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-                  `LinksDelegated` and `InspectorOn`.'
+                  `LinksDelegated`, `InspectorOn`, `Wired` and `Attached`.'
                 items:
                   properties:
                     type:

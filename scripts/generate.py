@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prometheus_client import Counter, Gauge
 
+import chart_values
 from paceline.api import RESOURCES
 from paceline.api.base import API_VERSION, Manifest
 from paceline.api.crd import crd_yaml, schema
@@ -16,9 +17,11 @@ from paceline_agent import metrics as agent_metrics
 from paceline_agent.aggregator import metrics as aggregator_metrics
 
 ROOT = Path(__file__).parents[1]
+CHART = ROOT / "charts/paceline"
 UNDESCRIBED = {"apiVersion", "kind", "metadata"}
 SHOWN_WHOLE = {
     "spec.template",
+    "spec.attach.selector",
     "status.conditions",
     "status.pastFindings",
     "status.pastFaults",
@@ -31,9 +34,13 @@ SHOWN_WHOLE = {
 
 def generated_files() -> Iterator[tuple[Path, str]]:
     for resource in RESOURCES:
+        name, crd = f"crds/{resource.plural}.yaml", crd_yaml(resource)
+        yield ROOT / name, crd
         # Helm upgrades only the CRDs that are templates, and reads nothing outside the chart.
-        for folder in "crds", "charts/paceline/templates/crds":
-            yield ROOT / folder / f"{resource.plural}.yaml", crd_yaml(resource)
+        yield CHART / "templates" / name, "{{- if .Values.primary }}\n" + crd + "{{- end }}\n"
+    yield CHART / "values.yaml", chart_values.values_file()
+    yield CHART / "values.schema.json", chart_values.schema_file()
+    yield ROOT / "docs/values.md", chart_values.reference_page()
     yield ROOT / "docs/resources.md", "\n".join(reference_page()) + "\n"
     yield ROOT / "docs/metrics.md", "\n".join(metrics_page()) + "\n"
 

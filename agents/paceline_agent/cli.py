@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from prometheus_client import start_http_server
 
+from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_agent.aggregator.command import aggregate
 from paceline_agent.collector import Collector
 from paceline_agent.nics.command import nics
@@ -38,7 +39,9 @@ def run(
     pods_dir: Annotated[
         Path, typer.Option(exists=True, file_okay=False, help="The kubelet's pods folder.")
     ] = Path("/var/lib/kubelet/pods"),
-    period: Annotated[float, typer.Option(min=0.1, max=5, help="Seconds between reports.")] = 1.0,
+    period: Annotated[
+        float, typer.Option(min=0.1, max=5, help="Seconds between reports.")
+    ] = REPORT_PERIOD_S,
     metrics_address: Annotated[str, typer.Option(help="For /metrics.")] = "127.0.0.1",
     metrics_port: Annotated[int, typer.Option(help="For /metrics; 0 turns it off.")] = 0,
     routes_dir: Annotated[
@@ -67,5 +70,5 @@ def run(
     while not stopped.wait(period):
         report = collector.collect(ports.symptoms(), member.turn())
         if reply := uplink.send(report, member.detours):
-            collector.delivered()
+            collector.delivered(reply.strangers)
             member.hear(reply)

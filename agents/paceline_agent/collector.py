@@ -1,7 +1,7 @@
 """Finds the training pods on this node, and keeps their telemetry until it is delivered."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -87,21 +87,27 @@ class Collector:
     def __init__(self, pods_folder: Path) -> None:
         self._pods_folder = pods_folder
         self._pods: dict[str, PodReader] = {}
+        self._claimed: set[str] = set()
 
     def collect(self, symptoms: Sequence[Symptom] = (), paths: PathReport | None = None) -> Report:
-        """Everything not yet delivered. A pod's identity is its folder's name, never its word."""
+        """Everything not yet delivered. A pod's identity is its folder's name, never its word.
+
+        Reading frees the bytes, so a pod is only named until the operator has claimed it. It may be
+        another operator's, with an agent of its own.
+        """
         self._pods = {
             pod.name: self._pods.get(pod.name) or PodReader(pod / _VOLUME)
             for pod in self._pods_folder.iterdir()
             if _has_telemetry(pod)
         }
         metrics.PODS.set(len(self._pods))
-        for reader in self._pods.values():
-            reader.poll()
+        for uid in self._claimed & self._pods.keys():
+            self._pods[uid].poll()
         pods = {uid: reader.undelivered for uid, reader in self._pods.items()}
         return summarize(pods, symptoms, paths=paths)
 
-    def delivered(self) -> None:
+    def delivered(self, strangers: Collection[str] = ()) -> None:
+        self._claimed = self._pods.keys() - set(strangers)
         for reader in self._pods.values():
             reader.undelivered = PodTelemetry()
 

@@ -60,9 +60,10 @@ class Judge:
     attempt: str | None = field(default_factory=lambda: os.environ.get(ATTEMPT_ENV))
 
     def check(self, directive: Directive) -> None:
-        if directive.job_uid != self.job_uid:
+        # A pod that another operator runs is told neither. Its annotation is its own all the same.
+        if self.job_uid not in (None, directive.job_uid):
             raise DirectiveError("stale: it is meant for another job")
-        if str(directive.attempt) != self.attempt:
+        if self.attempt not in (None, str(directive.attempt)):
             raise DirectiveError(f"stale: it is meant for attempt {directive.attempt}")
         if directive.generation <= self.generation:
             raise DirectiveError(

@@ -12,8 +12,9 @@ import typer
 from rich.console import Console
 
 from paceline_lab import paths
-from paceline_lab.cluster import faults, startup
+from paceline_lab.cluster import faults, outages, startup
 from paceline_lab.cluster.aggregator import start_aggregator
+from paceline_lab.cluster.node import PLAIN_RUNTIME, load_image
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import NODES, SPINES, Spine
 from paceline_lab.host import LabError
@@ -117,6 +118,17 @@ def aggregator() -> None:
 
 
 @app.command()
+def load(
+    archive: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="As `docker save` writes.")
+    ],
+) -> None:
+    """Put a real image on every node."""
+    load_image(_running_site(), archive)
+    _say(f"It is loaded. Give its pods `runtimeClassName: {PLAIN_RUNTIME}`, or the host hides it.")
+
+
+@app.command()
 def tools() -> None:
     """Fetch the cluster's programs now. `up` and `demo` do it when they need to."""
     fetch_tools(_say)
@@ -213,9 +225,25 @@ def slow_stage(
 
 
 @fault.command()
+def lose_node(node: Annotated[str, typer.Argument(help="As node-2.")]) -> None:
+    """Cut a node off from everything. Its pods run on."""
+    outages.isolate(_running_site(), faults.node_named(node))
+    _say(f"Nothing reaches or leaves {node}.")
+
+
+@fault.command()
+def api_server() -> None:
+    """Kill the API server. `clear` starts it again."""
+    outages.kill_api_server(_running_site())
+    _say("The API server is down.")
+
+
+@fault.command()
 def clear() -> None:
     """End every fault."""
     site = _running_site()
+    outages.restart_api_server(site)
+    outages.rejoin_all(site)
     faults.clear_delays(site)
     faults.clear_throttles(site)
     faults.clear_cuts(site)

@@ -81,7 +81,7 @@ class Ledger:
         else:
             source = (os.POSIX_SPAWN_DUP2, stdin, 0)
         self.log(name).touch()
-        log = (os.POSIX_SPAWN_OPEN, 1, self.log(name), os.O_WRONLY, 0)
+        log = (os.POSIX_SPAWN_OPEN, 1, self.log(name), os.O_WRONLY | os.O_APPEND, 0)
         os.posix_spawn(
             "/bin/sh",
             ("sh", "-c", _RECORD_THEN_RUN, self._processes / name, *command),
@@ -89,6 +89,20 @@ class Ledger:
             file_actions=[source, log, (os.POSIX_SPAWN_DUP2, 1, 2)],
             setsid=True,
         )
+
+    def pid(self, name: str) -> int:
+        record = self._processes / name
+        return wait_until(f"{name} has started", lambda: _Process.running(record)).pid
+
+    def kill(self, name: str) -> list[str]:
+        """Returns the command that it ran, or nothing if it was not running."""
+        record, command = self._processes / name, []
+        if (process := _Process.running(record)) and process.alive:
+            command = Path(f"/proc/{process.pid}/cmdline").read_text().split("\0")[:-1]
+            os.kill(process.pid, signal.SIGKILL)
+            wait_until(f"{name} has ended", lambda: not process.alive, period_s=0.02)
+        record.unlink(missing_ok=True)
+        return command
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"

@@ -56,7 +56,7 @@ class FolderLoop(Loop):
     def __init__(self, folder: Path, ranks: int) -> None:
         job = TrainingJob(
             metadata=Metadata(name="pipeline", uid="local"),
-            spec=TrainingJobSpec(nodes=ranks, template={}),
+            spec=TrainingJobSpec(nodes=ranks),
             status=TrainingJobStatus(phase=JobPhase.RUNNING),
         )
         super().__init__(job)

@@ -4,21 +4,25 @@ Objects stay plain JSON. The client's typed models cost several times the CPU, a
 pod field that is newer than they are.
 """
 
-import json
+import asyncio
+import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import aiohttp
+import msgspec
 from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient
+from kubernetes.aio.client import ApiClient, Configuration
 
 from paceline.api import Fabric, Remediation, StragglerPolicy, TrainingJob
 from paceline.api.base import API_VERSION, Manifest
 
 _TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 20.0, 600.0
-_PAGE = 500
+_PAGE, _MOST_AT_ONCE = 500, 32
+# The server ends each watch. One that outlasts this by far has gone deaf.
+_WATCH_S = 45
 _JSON = "application/json"
 _ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -47,6 +51,7 @@ PODS = Kind("v1", "Pod", "pods")
 NODES = Kind("v1", "Node", "nodes")
 SERVICES = Kind("v1", "Service", "services")
 CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps")
+SECRETS = Kind("v1", "Secret", "secrets")
 EVENTS = Kind("v1", "Event", "events")
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
 ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
@@ -64,18 +69,20 @@ class ApiError(Exception):
 
 class Kube:
     def __init__(self, client: ApiClient, namespace: str = "default") -> None:
-        self._client = client
+        self._client, self._turns = client, asyncio.Semaphore(_MOST_AT_ONCE)
         self.namespace = namespace
         """The context's own."""
 
     @classmethod
     async def connect(cls, context: str | None = None, kubeconfig: str | None = None) -> Self:
+        settings = Configuration(connection_pool_maxsize=0)  # watches must not use up a pool
         chosen = context or kubeconfig or os.environ.get("KUBECONFIG")
         if "KUBERNETES_SERVICE_HOST" in os.environ and not chosen:
-            config.load_incluster_config()
-            return cls(ApiClient())
-        loader = await config.load_kube_config(kubeconfig, context)
-        return cls(ApiClient(), loader.current_context["context"].get("namespace") or "default")
+            config.load_incluster_config(settings)
+            return cls(ApiClient(settings))
+        loader = await config.load_kube_config(kubeconfig, context, settings)
+        namespace = loader.current_context["context"].get("namespace")
+        return cls(ApiClient(settings), namespace or "default")
 
     async def close(self) -> None:
         await self._client.close()
@@ -84,16 +91,37 @@ class Kube:
         query = {"labelSelector": label_selector}
         return await self._request("GET", kind.path(namespace), query=query)
 
-    async def each(self, kind: Kind, field_selector: str = "") -> AsyncIterator[Manifest]:
+    async def each(
+        self, kind: Kind, field_selector: str = "", namespace: str = ""
+    ) -> AsyncIterator[Manifest]:
         """A page at a time, for a kind that may be too much to hold."""
         query = {"fieldSelector": field_selector, "limit": _PAGE}
         while True:
-            page = await self._request("GET", kind.path(), query=query)
+            page = await self._request("GET", kind.path(namespace), query=query)
             for body in page["items"]:
                 yield body
             if not (rest := page["metadata"].get("continue")):
                 return
             query["continue"] = rest
+
+    async def watch(
+        self, kind: Kind, label_selector: str, namespace: str, version: str
+    ) -> AsyncIterator[tuple[Manifest, bool]]:
+        """Each change since that version, and whether it is a deletion. It ends in ApiError."""
+        query = {"labelSelector": label_selector, "watch": "true", "timeoutSeconds": _WATCH_S}
+        while True:
+            asked = query | {"resourceVersion": version, "allowWatchBookmarks": "true"}
+            with _answered():
+                path, timeout_s = kind.path(namespace), _WATCH_S + _TIMEOUT_S
+                async with await self._send("GET", path, {}, None, asked, timeout_s) as response:
+                    async for line in response.content:
+                        event = _parse(line)
+                        body = event.get("object", {})
+                        if event.get("type", "ERROR") == "ERROR":
+                            raise ApiError(body.get("code"), body.get("message", "a broken watch"))
+                        version = body["metadata"]["resourceVersion"]
+                        if event["type"] != "BOOKMARK":
+                            yield body, event["type"] == "DELETED"
 
     async def names(self, kind: Kind) -> set[str]:
         listing = await self._request("GET", kind.path(), accept=_ONLY_METADATA)
@@ -118,12 +146,13 @@ class Kube:
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
         return await self._request("POST", path, body, query={"fieldValidation": "Strict"})
 
-    async def delete(self, kind: Kind, namespace: str, name: str) -> None:
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str | None = None) -> None:
+        """With a UID, a later namesake is left alone."""
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid} if uid else {}}
         try:
-            query = {"propagationPolicy": "Background"}
-            await self._request("DELETE", kind.path(namespace, name), query=query)
+            await self._request("DELETE", kind.path(namespace, name), options)
         except ApiError as error:
-            if error.status != 404:
+            if error.status not in (404, 409):
                 raise
 
     async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> Manifest:
@@ -167,27 +196,48 @@ class Kube:
         query: Manifest | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> bytes:
-        request = await self._client.param_serialize(
+        async with self._turns:
+            with _answered():
+                return await (
+                    await self._send(method, path, headers, body, query, timeout_s)
+                ).read()
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: Manifest | None,
+        query: Manifest | None,
+        timeout_s: float,
+    ) -> aiohttp.ClientResponse:
+        # The body is kept out of this, which would copy it field by field.
+        _, url, all_headers, *_ = await self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
             header_params=dict(headers),
-            body=body,
             auth_settings=["BearerToken"],
         )
-        try:
-            response = await self._client.call_api(*request, _request_timeout=timeout_s)
-            data: bytes = await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            why = str(error) or type(error).__name__
-            raise ApiError(None, f"no answer from the API server: {why}") from error
+        sent = await self._client.call_api(method, url, all_headers, body, None, timeout_s)
+        response: aiohttp.ClientResponse = sent.response
         if response.status >= 400:
-            raise ApiError(response.status, _parse(data).get("message", f"HTTP {response.status}"))
-        return data
+            message = _parse(await response.read()).get("message", f"HTTP {response.status}")
+            raise ApiError(response.status, message)
+        return response
+
+
+@contextlib.contextmanager
+def _answered() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, TimeoutError) as error:
+        why = str(error) or type(error).__name__
+        raise ApiError(None, f"no answer from the API server: {why}") from error
 
 
 def _parse(data: bytes) -> dict[str, Any]:
     try:
-        return dict(json.loads(data))
-    except ValueError:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
         return {"message": data.decode(errors="replace").strip()}

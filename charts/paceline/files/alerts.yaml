@@ -14,6 +14,12 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} is slow, and nothing repairs it."
           description: "Run: paceline explain {{ $labels.trainingjob }} -n {{ $labels.namespace }}"
+      - alert: PacelineBudgetSpent
+        expr: max by (namespace, trainingjob) (paceline_job_budget_spent) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "A remedy has used up its budget on {{ $labels.namespace }}/{{ $labels.trainingjob }}."
+          description: "Run: paceline explain {{ $labels.trainingjob }} -n {{ $labels.namespace }}"
       - alert: PacelineBreakerOpen
         expr: paceline_breaker_open == 1
         for: 1m

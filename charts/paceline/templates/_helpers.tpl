@@ -26,7 +26,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "paceline.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+{{- with .Values.image -}}
+image: "{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}"
+{{- end }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -38,11 +40,22 @@ securityContext:
   capabilities: {drop: [ALL], add: {{ toJson . }}}
 {{- end }}
 
+{{/* Takes the root, and one part's values. */}}
+{{- define "paceline.placement" -}}
+{{- $root := first . }}{{ $part := last . -}}
+imagePullSecrets: {{ toJson $root.Values.imagePullSecrets }}
+nodeSelector: {{ toJson $part.nodeSelector }}
+tolerations: {{ toJson $part.tolerations }}
+{{- with $part.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with $root.Values.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
+{{- end }}
+
 {{- define "paceline.operatorPod" -}}
-serviceAccountName: {{ include "paceline.operator" . }}
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-tolerations: {{ toJson .Values.operator.tolerations }}
+{{ include "paceline.placement" (list . .Values.operator) }}
 {{ include "paceline.nonRoot" . }}
   fsGroup: 65532
 {{- end }}

@@ -15,6 +15,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "paceline.labels" . | nindent 4 }}
 spec:
+  # One node at a time would take a day on a large cluster. No job waits for an agent.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 10%}}
   selector:
     matchLabels: {{- include "paceline.selector" . | nindent 6 }}
       app.kubernetes.io/component: agent
@@ -24,9 +26,7 @@ spec:
         app.kubernetes.io/component: agent
     spec:
       serviceAccountName: {{ include "paceline.agent" . }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.agent.nodeSelector }}
-      tolerations: {{ toJson .Values.agent.tolerations }}
+      {{- include "paceline.placement" (list . .Values.agent) | nindent 6 }}
       # The node's NICs show only in its own network namespace.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -76,7 +76,7 @@ spec:
                   items: [{key: ca.crt, path: ca.crt}]
         - name: pods
           hostPath:
-            path: {{ .Values.agent.kubeletDir }}/pods
+            path: {{ printf "%s/pods" .Values.agent.kubeletDir | clean | quote }}
             type: Directory
         {{- if $steers }}
         # It outlasts the pod, and ends with the boot, as the routes do.

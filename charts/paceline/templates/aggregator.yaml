@@ -1,20 +1,5 @@
 {{- $name := printf "%s-aggregator" (include "paceline.name" .) -}}
-{{- if not .Values.aggregator.existingSecret }}
-apiVersion: v1
-kind: Secret
-metadata:
-  name: {{ include "paceline.aggregatorSecret" . }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "paceline.labels" . | nindent 4 }}
-data:
-{{- with lookup "v1" "Secret" .Release.Namespace (include "paceline.aggregatorSecret" .) }}
-  {{- toYaml .data | nindent 2 }}
-{{- else }}
-  key: {{ randAlphaNum 48 | b64enc }}
-{{- end }}
-{{- end }}
 {{- if .Values.aggregator.replicas }}
----
 # A StatefulSet, so that a Fabric can name each pod.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -35,9 +20,7 @@ spec:
         app.kubernetes.io/component: aggregator
     spec:
       automountServiceAccountToken: false
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.aggregator.nodeSelector }}
-      tolerations: {{ toJson .Values.aggregator.tolerations }}
+      {{- include "paceline.placement" (list . .Values.aggregator) | nindent 6 }}
       {{- include "paceline.nonRoot" . | nindent 6 }}
       # Two behind one link would each have half of it.
       affinity:

@@ -17,6 +17,7 @@ spec:
       labels: {{- include "paceline.labels" . | nindent 8 }}
         app.kubernetes.io/component: operator
     spec:
+      serviceAccountName: {{ include "paceline.operator" . }}
       {{- include "paceline.operatorPod" . | nindent 6 }}
       containers:
         - name: operator
@@ -28,6 +29,12 @@ spec:
             - --tls-cert=/etc/paceline/tls.crt
             - --tls-key=/etc/paceline/tls.key
             - --agent-account={{ .Release.Namespace }}:{{ include "paceline.agent" . }}
+            {{- range .Values.namespaces }}
+            - --watch={{ . }}
+            {{- end }}
+            {{- if not .Values.primary }}
+            - --no-fabrics
+            {{- end }}
             - --aggregator-key=/etc/paceline-aggregator/key
             - --recordings=/var/lib/paceline
             - --recordings-mib={{ int .Values.recordings.totalMiB }}

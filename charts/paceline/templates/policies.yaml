@@ -1,3 +1,4 @@
+{{- if .Values.primary }}
 {{- range $path, $_ := .Files.Glob "policies/*.yaml" }}
 {{- $preset := $.Files.Get $path | fromYaml }}
 {{- $own := ternary $.Values.defaultPolicy dict (eq $preset.metadata.name "default") }}
@@ -11,4 +12,5 @@ metadata:
     # A hook, because its kind does not exist until this chart's CRDs are installed.
     helm.sh/hook: post-install,post-upgrade,post-rollback
 spec: {{- mergeOverwrite $preset.spec (deepCopy $own) | toYaml | nindent 2 }}
+{{- end }}
 {{- end }}

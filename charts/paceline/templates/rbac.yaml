@@ -1,19 +1,32 @@
+{{- $name := include "paceline.operator" . }}
+{{- define "paceline.operatorSubject" -}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "paceline.operator" . }}, namespace: {{ .Release.Namespace }}}
+{{- end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "paceline.operator" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "paceline.labels" . | nindent 4 }}
 ---
+# What it needs across the cluster.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ include "paceline.operator" . }}
+  name: {{ $name }}
   labels: {{- include "paceline.labels" . | nindent 4 }}
 rules:
   - apiGroups: [paceline.dev]
-    resources: [trainingjobs, stragglerpolicies]
+    resources: [stragglerpolicies]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  {{- if .Values.primary }}
   # Patch: a finalizer keeps a Fabric until its paths are restored.
   - apiGroups: [paceline.dev]
     resources: [fabrics]
@@ -22,8 +35,29 @@ rules:
     resources: [fabrics/status]
     verbs: [update]
   - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list]
+    resources: [events]
+    verbs: [create]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "paceline.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+{{ include "paceline.operatorSubject" . }}
+---
+# What it needs wherever it runs jobs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-jobs
+  labels: {{- include "paceline.labels" . | nindent 4 }}
+rules:
+  # Delete: for ttlAfterFinished.
+  - apiGroups: [paceline.dev]
+    resources: [trainingjobs]
+    verbs: [list, watch, delete]
   # It cannot edit a Remediation's spec, and so cannot approve its own proposals.
   - apiGroups: [paceline.dev]
     resources: [remediations]
@@ -34,31 +68,28 @@ rules:
     verbs: [update]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [services]
     verbs: [get, create, delete]
-  # Patch: the directive is an annotation.
+  # Patch: a directive is an annotation, and a pod is stopped by its deadline.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
+  # List: only an Event says why a Job's pods are refused.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
-  - apiGroups: [authentication.k8s.io]
-    resources: [tokenreviews]
-    verbs: [create]
+    verbs: [list, create]
+{{- range $namespace := .Values.namespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ ternary "ClusterRoleBinding" "RoleBinding" (empty $namespace) }}
 metadata:
-  name: {{ include "paceline.operator" . }}
-  labels: {{- include "paceline.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "paceline.operator" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "paceline.operator" . }}
-    namespace: {{ .Release.Namespace }}
+  name: {{ $name }}-jobs
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "paceline.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-jobs}
+{{ include "paceline.operatorSubject" $ }}
+{{- end }}

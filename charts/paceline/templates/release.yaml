@@ -1,3 +1,4 @@
+{{- if .Values.primary }}
 # Before the operator goes, it must put back every route and switch that it has changed.
 apiVersion: batch/v1
 kind: Job
@@ -12,6 +13,7 @@ spec:
   backoffLimit: 0
   template:
     spec:
+      serviceAccountName: {{ include "paceline.operator" . }}
       {{- include "paceline.operatorPod" . | nindent 6 }}
       restartPolicy: Never
       containers:
@@ -20,3 +22,4 @@ spec:
           {{- include "paceline.confinement" list | nindent 10 }}
           command: [paceline, fabric, --release]
           resources: {{ toJson .Values.operator.resources }}
+{{- end }}

@@ -1,5 +1,7 @@
 """etcd, the API server, the controllers, the scheduler and DNS, all in one network namespace."""
 
+from collections.abc import Sequence
+
 from paceline_lab.cluster.credentials import Credentials
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import API_PORT, CONTROL_IP, CONTROL_PLANE, SERVICE_NETWORK
@@ -19,7 +21,8 @@ cluster.local in-addr.arpa {{
 """
 
 
-def start_control_plane(site: Site, credentials: Credentials) -> None:
+def start_control_plane(site: Site, credentials: Credentials, only: Sequence[str] = ()) -> None:
+    """With `only`, just those controllers run, and neither the scheduler nor DNS."""
     door = site.open_door(CONTROL_IP, API_PORT)
     credentials.kubeconfig("admin", "system:masters", door).rename(site.kubectl.kubeconfig)
     controllers = credentials.kubeconfig("system:kube-controller-manager")
@@ -56,9 +59,11 @@ def start_control_plane(site: Site, credentials: Credentials) -> None:
         flex_volume_plugin_dir=site.folder / "volume-plugins",
         kube_api_qps=200,
         kube_api_burst=400,
+        controllers=",".join(only) or "*",
     )
-    _start(site, "kube-scheduler", kubeconfig=scheduler, leader_elect=False, secure_port=0)
-    _start(site, "coredns", conf=corefile)
+    if not only:
+        _start(site, "kube-scheduler", kubeconfig=scheduler, leader_elect=False, secure_port=0)
+        _start(site, "coredns", conf=corefile)
 
 
 def _start_api_server(site: Site, credentials: Credentials) -> None:

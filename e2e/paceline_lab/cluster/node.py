@@ -8,8 +8,10 @@ from paceline.api.base import Manifest
 from paceline_lab.cluster import cgroups, node_init
 from paceline_lab.cluster.images import PAUSE_IMAGE
 from paceline_lab.cluster.site import Site
-from paceline_lab.cluster.topology import CONTROL_IP, MTU, POD_NETWORK, Node
-from paceline_lab.host import python_module
+from paceline_lab.cluster.topology import CONTROL_IP, MTU, NODES, POD_NETWORK, Node
+from paceline_lab.host import python_module, run
+
+PLAIN_RUNTIME = "plain"
 
 _CONTAINERD = """\
 version = 2
@@ -31,6 +33,10 @@ cni = {{ bin_dir = "{cni_plugins}", conf_dir = "{cni_config}" }}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 base_runtime_spec = "{runtime_spec}"
+
+# For a real image, which must see nothing of the host.
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{plain_runtime}]
+runtime_type = "io.containerd.runc.v2"
 """
 
 
@@ -49,6 +55,7 @@ def start_node(site: Site, node: Node, kubeconfig: Path, kit: NodeKit) -> None:
     (folder / "cni").mkdir(parents=True)
     containerd = _CONTAINERD.format(
         pause_image=PAUSE_IMAGE,
+        plain_runtime=PLAIN_RUNTIME,
         cni_plugins=site.tools.cni_plugins,
         cni_config=folder / "cni",
         runtime_spec=kit.runtime_spec,
@@ -73,6 +80,15 @@ def start_node(site: Site, node: Node, kubeconfig: Path, kit: NodeKit) -> None:
     )
     (folder / node_init.PLAN_FILE).write_text(json.dumps(asdict(plan)))
     site.start(node.name, node.name, *python_module(node_init.__name__), folder)
+
+
+def load_image(site: Site, archive: Path) -> None:
+    """Onto every node. Pods that name the RuntimeClass `plain` run it with no host folder."""
+    for node in NODES:
+        address = f"--address=/proc/{site.ledger.pid(node.name)}/root{node_init.CONTAINERD_SOCKET}"
+        run(site.tools.programs / "ctr", address, "--namespace=k8s.io", "images", "import", archive)
+    kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
+    site.kubectl.apply(kind | {"metadata": {"name": PLAIN_RUNTIME}, "handler": PLAIN_RUNTIME})
 
 
 def _pod_network(node: Node) -> Manifest:

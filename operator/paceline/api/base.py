@@ -40,6 +40,13 @@ def switched_on(value: str | None) -> bool:
     return value is not None and value.strip().lower() not in ("", "false", "no", "off", "0")
 
 
+def without_nulls(value: Any) -> Any:
+    """A copy. Kubernetes takes a field with no value as one that is left out."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def rule(expression: str, message: str, field: str | None = None) -> dict[str, JsonValue]:
     """A CEL rule, which the API server checks at `kubectl apply`."""
     return {"rule": expression, "message": message, **({"fieldPath": field} if field else {})}

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field, WithJsonSchema
 
 from paceline.api.account import Decision, Reading, Signal, TimeAccount
+from paceline.api.attachment import Attach, Attachment
 from paceline.api.base import (
     GROUP,
     Column,
@@ -18,9 +19,11 @@ from paceline.api.base import (
     rule,
     switched_on,
     validated_by,
+    with_condition,
 )
 from paceline.api.diagnosis import Baseline, Finding, Health
-from paceline.api.policy import DEFAULT_POLICY, RemedyName
+from paceline.api.policy import DEFAULT_POLICY, OBSERVING_POLICY, RemedyName
+from paceline.api.units import Duration
 
 PAUSED_ANNOTATION = f"{GROUP}/paused"
 REVERT_ANNOTATION = f"{GROUP}/revert"
@@ -28,6 +31,11 @@ RECORD_ANNOTATION = f"{GROUP}/record-grant"
 
 # A pod's hostname is NAME-ATTEMPT-INDEX, and must fit in 63 characters.
 MAX_NAME_LENGTH = 50
+NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+NAME_ADVICE = (
+    "metadata.name becomes part of hostnames: it must start with a letter, and have "
+    f"at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens"
+)
 
 
 def _open_object(required: str, schema: Manifest) -> Manifest:
@@ -56,48 +64,72 @@ class Inspector(Model):
     """The path of `libnccl-profiler-inspector.so` in the trainer's image."""
 
 
+class CleanUp(StrEnum):
+    STOP = "Stop"
+    DELETE = "Delete"
+
+
+_FIXED = "nodes", "processesPerNode", "trainerContainer", "inspector", "template", "attach"
+
+
 class TrainingJobSpec(Model):
     model_config = ConfigDict(
         json_schema_extra=validated_by(
+            rule("has(self.template) != has(self.attach)", "needs one of template and attach"),
+            rule("has(self.nodes) || has(self.attach)", "is required with a template", ".nodes"),
             rule(
-                "!has(self.trainerContainer) || "
+                "!has(self.trainerContainer) || !has(self.template) || "
                 "self.template.spec.containers.exists(c, c.name == self.trainerContainer)",
                 "must be the name of a container in spec.template",
                 ".trainerContainer",
             ),
-            *(
-                immutable(field, "delete the job and apply it again")
-                for field in (
-                    "nodes",
-                    "processesPerNode",
-                    "trainerContainer",
-                    "inspector",
-                    "template",
-                )
+            rule(
+                "!has(self.attach) || !(self.suspend || has(self.deadline) || has(self.inspector))",
+                "leaves the pods to their owner, and so excludes suspend, deadline and inspector",
+                ".attach",
             ),
+            *(immutable(field, "delete the job and apply it again") for field in _FIXED),
         )
     )
 
-    nodes: int = Field(ge=1, le=10_000)
-    """The number of pods."""
+    nodes: int | None = Field(default=None, ge=1, le=10_000)
+    """The number of pods. With `attach` it is optional, and the least to wait for."""
     processes_per_node: int = Field(default=1, ge=1, le=64)
     """The number of training processes in each pod."""
-    policy: str = Field(default=DEFAULT_POLICY, min_length=1, max_length=253)
-    """The StragglerPolicy to follow. While it is missing or forbidden, the job is only observed."""
+    policy: str | None = Field(default=None, min_length=1, max_length=253)
+    """The StragglerPolicy to follow: by default `default`, or `observe` with `attach`."""
+    suspend: bool = False
+    """Frees all pods until it is cleared, when a new attempt starts."""
     restart_limit: int = Field(default=3, ge=0, le=1000)
-    """How many times a failure may restart the whole gang."""
+    """How many times the job's own failure may restart the whole gang. Disruptions are free."""
+    start_timeout: Duration = "15m"
+    """How long some pods may hold nodes before all have started. Allow for pulling the image."""
+    deadline: Duration | None = None
+    """The job fails this long after it first ran. Resuming it starts the time again."""
+    clean_up: CleanUp = CleanUp.STOP
+    """When the job ends, `Stop` frees the pods' resources and keeps their logs. `Delete` keeps
+    only the TrainingJob."""
+    ttl_after_finished: Duration | None = None
+    """The TrainingJob is deleted this long after it has succeeded or failed."""
     trainer_container: str | None = Field(default=None, max_length=63)
-    """The container that runs `torchrun`. By default, the first."""
+    """The container that runs `torchrun`, and whose exit decides. By default, the first."""
     inspector: Inspector | None = None
     """Turns on NCCL Inspector, unless the template names a profiler plugin of its own."""
-    template: PodTemplate
+    template: PodTemplate | None = None
     """A pod template, passed through whole."""
+    attach: Attach | None = None
+    """In place of a template: watch pods that something else runs."""
+
+    @property
+    def plugin(self) -> str | None:
+        return self.inspector.plugin if self.inspector else None
 
 
 class JobPhase(StrEnum):
     PENDING = "Pending"
     RUNNING = "Running"
     RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
 
@@ -119,13 +151,15 @@ class TrainingJobStatus(Model):
     phase: JobPhase = JobPhase.PENDING
     """Where the job is in its life."""
     restarts: int = 0
-    """How many times a failure has restarted the gang."""
+    """How many times a failure has restarted the gang; if attached, anything."""
+    interruptions: int = 0
+    """How many times a disruption, a suspension or a start's time-out has. These are free."""
     evacuations: int = 0
-    """How many times `Evacuate` has. These do not count towards the restart limit."""
+    """How many times `Evacuate` has. These are free too."""
     avoided_nodes: tuple[str, ...] = ()
     """The nodes that it was evacuated from, which later attempts keep off."""
     ready: str | None = None
-    """Ready pods out of all, as `3/4`."""
+    """Pods whose trainer has started, out of all, as `3/4`."""
     health: Health = Health.UNKNOWN
     """`Mitigated` when a verified remedy answers every finding. `Unknown` without telemetry."""
     step_time: str | None = None
@@ -151,41 +185,76 @@ class TrainingJobStatus(Model):
     baseline: Baseline | None = None
     """This attempt's healthy timings."""
     last_failure: str | None = None
-    """The pod, node and exit code that ended the last failed attempt."""
+    """The pod, node and exit code that ended the last attempt, or what disrupted it."""
     start_time: datetime | None = None
     """When the job first ran."""
+    starting_since: datetime | None = None
+    """When the first pod got a node, until all have started."""
+    stopping_since: datetime | None = None
+    """When an attempt's pods were told to stop, until the next attempt is made."""
+    resting_until: datetime | None = None
+    """When the next attempt may be made, after one that never started."""
+    attachment: Attachment | None = None
+    """An attached job's pods, once all run."""
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     conditions: tuple[Condition, ...] = ()
     """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-    `LinksDelegated` and `InspectorOn`."""
+    `LinksDelegated`, `InspectorOn`, `Wired` and `Attached`."""
 
     @property
     def attempt(self) -> int:
-        return self.restarts + self.evacuations + 1
+        return self.restarts + self.interruptions + self.evacuations + 1
 
     def standing(self, remedy: RemedyName) -> RemedyAvailability | None:
         return next((standing for standing in self.remedies if standing.name == remedy), None)
 
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def with_condition(
+        self, kind: str, holds: bool | None, reason: str, message: str, now: datetime
+    ) -> Self:
+        conditions = with_condition(
+            self.conditions, kind, holds, reason=reason, message=message, now=now
+        )
+        return self if conditions == self.conditions else self.replace(conditions=conditions)
+
+    def waiting(self, reason: str, message: str, now: datetime) -> Self:
+        return self.with_condition("Running", False, reason, message, now)
+
+    def started(self, pods: int, now: datetime) -> Self:
+        message = f"All {pods} pods of attempt {self.attempt} have started."
+        status = self._timers_cleared().with_condition("Running", True, "Started", message, now)
+        return status.replace(phase=JobPhase.RUNNING, start_time=self.start_time or now)
+
+    def ended(self, phase: JobPhase, reason: str, message: str, now: datetime) -> Self:
+        status = self._timers_cleared().waiting(phase.value, "The job has ended.", now)
+        status = status.with_condition(phase.value, True, reason, message, now)
+        return status.replace(phase=phase, completion_time=now)
+
     def afresh(self) -> Self:
         """For the next attempt. What was learned is dropped, as that may run on other nodes."""
-        lasting = "restarts", "evacuations", "avoided_nodes", "decisions", "time_account"
-        kept = {name: getattr(self, name) for name in (*lasting, "last_failure", "start_time")}
+        counts = "restarts", "interruptions", "evacuations"
+        story = "decisions", "time_account", "last_failure", "start_time", "stopping_since"
+        kept = {name: getattr(self, name) for name in (*counts, *story, "avoided_nodes")}
         conditions = tuple(c for c in self.conditions if c.type != "DirectiveAccepted")
         ready = self.ready and f"0/{self.ready.partition('/')[2]}"
         return type(self)(phase=JobPhase.RESTARTING, ready=ready, conditions=conditions, **kept)
 
+    def _timers_cleared(self) -> Self:
+        return self.replace(starting_since=None, stopping_since=None, resting_until=None)
+
 
 class TrainingJob(Resource):
-    """A distributed training job that Paceline runs, watches and repairs."""
+    """A distributed training job that Paceline runs or attaches to, watches and repairs."""
 
     model_config = ConfigDict(
         json_schema_extra=validated_by(
             rule(
                 f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && "
-                "self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')",
-                "metadata.name becomes part of hostnames: it must start with a letter, and have "
-                f"at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens",
+                f"self.metadata.name.matches('{NAME_PATTERN}')",
+                NAME_ADVICE,
             )
         )
     )
@@ -203,6 +272,15 @@ class TrainingJob(Resource):
 
     spec: TrainingJobSpec
     status: TrainingJobStatus = TrainingJobStatus()
+
+    @property
+    def policy(self) -> str:
+        return self.spec.policy or (OBSERVING_POLICY if self.spec.attach else DEFAULT_POLICY)
+
+    @property
+    def pods(self) -> int:
+        """How many an attempt has."""
+        return self.status.attachment.pods if self.status.attachment else self.spec.nodes or 0
 
     @property
     def paused(self) -> bool:

@@ -25,3 +25,8 @@ class Reply(Model):
     """Whether a Fabric names the node. If so, the orders that it has are renewed."""
     orders: Orders | None = None
     """Only if they differ from those."""
+    strangers: tuple[str, ...] = ()
+    """The reported pods that this operator does not follow. They may be another's."""
+
+
+PLAIN_REPLY = Reply()

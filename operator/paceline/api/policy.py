@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from paceline.api.base import Column, Model, Resource
 from paceline.api.units import Duration, Percentage, share
 
-DEFAULT_POLICY = "default"
+DEFAULT_POLICY, OBSERVING_POLICY = "default", "observe"
 MAX_PERSISTENCE_STEPS = 50
 
 

@@ -10,7 +10,7 @@ from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.policy import RemedyName
 from paceline.api.reduction import ReductionPlan
 
-JUST_PLANNED, REJECTED, BY_HAND = "Planned", "Rejected", "ByHand"
+JUST_PLANNED, REJECTED, BY_HAND, BUDGET_SPENT = "Planned", "Rejected", "ByHand", "BudgetSpent"
 
 
 class RemediationPhase(StrEnum):

@@ -6,20 +6,23 @@ import typer
 
 from paceline import __version__
 from paceline.cli.analyze import analyze
+from paceline.cli.attach import attach
 from paceline.cli.cluster import AllNamespaces, Kubeconfig, KubeContext, Namespace
+from paceline.cli.credentials import credentials
 from paceline.cli.fabric import fabric
 from paceline.cli.inspection import doctor, explain, record, status
 from paceline.cli.operator import operator
 from paceline.cli.orders import approve, pause, reject, resume, revert
 from paceline.cli.plan import plan
+from paceline.cli.render import render
 from paceline.cli.replay import replay
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _panel, _commands in {
-    "Look": (status, explain, fabric, doctor, record),
+    "Look": (status, explain, fabric, doctor, record, attach),
     "Steer": (approve, reject, pause, resume, revert),
-    "With no cluster": (replay, analyze, plan),
-    "Run by the chart": (operator,),
+    "With no cluster": (render, replay, analyze, plan),
+    "Run by the chart": (operator, credentials),
 }.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)

@@ -16,6 +16,11 @@ def operator(
     agent_account: Annotated[
         str, typer.Option(metavar="NAMESPACE:NAME", help="The agents' service account.")
     ],
+    watch: Annotated[
+        list[str] | None, typer.Option(metavar="NAMESPACE", help="Only this one. By default, all.")
+    ] = None,
+    fabrics: Annotated[bool, typer.Option(help="Only one operator may keep the Fabrics.")] = True,
+    address: Annotated[str | None, typer.Option(help="To listen on. By default, all.")] = None,
     report_port: Annotated[int, typer.Option(help="For the agents' reports.")] = 8443,
     metrics_port: Annotated[int, typer.Option(help="For /metrics, /healthz and /readyz.")] = 8080,
     frr_credentials: Annotated[
@@ -55,14 +60,16 @@ def operator(
 ) -> None:
     """Run the operator until stopped. The chart runs this, as one replica."""
     # Imported here because the Kubernetes client takes a second to load.
-    import asyncio
-    import ssl
+    import resource
 
+    import uvloop
     from kubernetes.aio.config import ConfigException
 
     from paceline.controller.aggregators import Aggregators
+    from paceline.controller.cluster import Scope
     from paceline.controller.drivers import DriverSettings
     from paceline.controller.main import run_operator
+    from paceline.intake.certificate import Certificate
     from paceline.intake.promql import Prometheus, PrometheusSettings
     from paceline.kube import ApiError
     from paceline.policy.breaker import BreakerLimits
@@ -71,17 +78,20 @@ def operator(
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in "kopf.objects", "httpx", "asyncssh":
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        tls.load_cert_chain(tls_cert, tls_key)
+        certificate = Certificate(tls_cert, tls_key)
     except OSError as error:
         fail(f"{tls_cert} and {tls_key} are not a PEM certificate and its key: {error}")
     namespace, window = agent_account.partition(":")[0], timedelta(minutes=breaker_minutes)
     prometheus = PrometheusSettings(prometheus_url, prometheus_credentials, prometheus_timeout)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each node
     try:
-        asyncio.run(
+        # asyncio's own loop keeps 256 KiB for each TLS connection.
+        uvloop.run(
             run_operator(
-                tls=tls,
+                certificate=certificate,
+                scope=Scope(tuple(watch or ()), fabrics),
                 secret=tls_key.read_bytes(),
                 drivers=DriverSettings(
                     frr_credentials, tuple(frr_allow or ()), webhook_credentials
@@ -92,6 +102,7 @@ def operator(
                 breaker=BreakerLimits(breaker_jobs, breaker_percent / 100, breaker_reverts, window),
                 namespace=namespace,
                 agent_user=f"system:serviceaccount:{agent_account}",
+                address=address,
                 report_port=report_port,
                 metrics_port=metrics_port,
             )

@@ -112,8 +112,10 @@ class Doctor:
                 yield Result("note", f"you may not {action}", f"Ask for the role paceline-{role}")
         else:
             yield Result("ok", "you may view, pause, revert, record and approve")
-        if denied := await rights.operator_lacks(access.api, await access.operator()):
-            yield Result("fail", f"the operator may not {_some(denied)}", _UPGRADE)
+        operator, namespace = await access.operator(), access.namespace or access.api.namespace
+        if denied := await rights.operator_lacks(access.api, operator, namespace):
+            fix = f"{_UPGRADE}, with {namespace} among its namespaces if it names any"
+            yield Result("fail", f"the operator may not {_some(denied)}", fix)
         else:
             yield Result("ok", "the operator has the rights that it needs")
 

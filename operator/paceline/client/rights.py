@@ -6,18 +6,18 @@ from paceline.client.access import Operator
 from paceline.kube import Kind, Kube
 
 _OPERATOR_NEEDS = (
-    ("list watch", kube.TRAINING_JOBS, ""),
+    ("list watch delete", kube.TRAINING_JOBS, ""),
     ("update", kube.TRAINING_JOBS, "status"),
     ("list watch", kube.POLICIES, ""),
     ("list watch create delete", kube.REMEDIATIONS, ""),
     ("update", kube.REMEDIATIONS, "status"),
     ("list watch patch", kube.FABRICS, ""),
     ("update", kube.FABRICS, "status"),
-    ("get list watch create delete", kube.JOBS, ""),
+    ("get list watch create patch delete", kube.JOBS, ""),
     ("get create delete", kube.SERVICES, ""),
     ("list watch patch", kube.PODS, ""),
     ("list", kube.NODES, ""),
-    ("create", kube.EVENTS, ""),
+    ("list create", kube.EVENTS, ""),
     ("create", kube.TOKEN_REVIEWS, ""),
 )
 _USER_ROLES = (
@@ -27,13 +27,16 @@ _USER_ROLES = (
 )
 
 
-async def operator_lacks(api: Kube, operator: Operator) -> list[str]:
+async def operator_lacks(api: Kube, operator: Operator, namespace: str) -> list[str]:
+    """For the jobs of one namespace, since it may have been given only some."""
     account = f"system:serviceaccount:{operator.namespace}:{operator.name}"
     return [
         f"{verb} {kind.plural}{'/' * bool(part)}{part}"
         for verbs, kind, part in _OPERATOR_NEEDS
         for verb in verbs.split()
-        if not await _allowed(api, verb, kind, {"subresource": part}, account)
+        if not await _allowed(
+            api, verb, kind, {"subresource": part, "namespace": namespace}, account
+        )
     ]
 
 

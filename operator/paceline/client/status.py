@@ -50,7 +50,7 @@ def job_status(survey: Survey) -> RenderableType:
 def headline(view: JobView) -> Text:
     job, status = view.job, view.job.status
     ready = f", {status.ready} pods ready" if status.ready else ""
-    facts = f"  {status.phase}{ready}, attempt {status.attempt}, policy {job.spec.policy}"
+    facts = f"  {status.phase}{ready}, attempt {status.attempt}, policy {job.policy}"
     return plain(f"{job.metadata.namespace}/{job.metadata.name}", "bold") + plain(facts, "not bold")
 
 

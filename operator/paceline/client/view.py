@@ -26,7 +26,7 @@ class JobView:
 
     @property
     def ranks(self) -> int:
-        return self.job.spec.nodes * self.job.spec.processes_per_node
+        return self.job.pods * self.job.spec.processes_per_node
 
     @property
     def healthy_ms(self) -> float | None:
@@ -53,7 +53,7 @@ class JobView:
         return {
             "name": metadata.name,
             "namespace": metadata.namespace,
-            "policy": self.job.spec.policy,
+            "policy": self.job.policy,
             "paused": self.job.paused,
             **self.job.status.to_manifest(),
             "recentStepsMs": self.steps_ms and list(self.steps_ms),
@@ -84,7 +84,7 @@ async def survey(access: Access, name: str | None) -> Survey:
             return JobView(job, own, now)
         policy = None
         with contextlib.suppress(ApiError):
-            if body := await access.api.get(kube.POLICIES, "", job.spec.policy):
+            if body := await access.api.get(kube.POLICIES, "", job.policy):
                 policy = StragglerPolicy.model_validate(body).spec
         in_use = policy if policy and policy.admits(job.metadata.namespace) else None
         return JobView(job, own, now, tuple(await access.remediations(job)), in_use)

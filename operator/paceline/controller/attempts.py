@@ -1,92 +1,152 @@
-"""Creates, follows and clears away the objects of a job's attempts."""
+"""Creates, follows, stops and clears away the objects of a job's attempts."""
 
-from datetime import datetime
+import asyncio
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 
 from paceline import kube
-from paceline.api.base import ATTEMPT_LABEL, Manifest
-from paceline.api.job import JobPhase, TrainingJob, TrainingJobStatus
-from paceline.controller import phases, render
+from paceline.api.base import Manifest
+from paceline.api.job import CleanUp, JobPhase, TrainingJob, TrainingJobStatus
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.kube import ApiError, Kind
+from paceline.workload import phases, render
+from paceline.workload import pods as pod_facts
 
-_MORE_GRACE_S = 60
+_FIRST_LOOK, _LONGEST_BETWEEN_LOOKS = timedelta(seconds=1), timedelta(seconds=30)
+_POD_NAME = re.compile('^pods "[^"]*" ')
 
 
-async def run_attempt(cluster: Cluster, job: TrainingJob, now: datetime) -> TrainingJobStatus:
-    """Make the attempt that the stored status names exist, and return the status that follows."""
-    if job.status.phase.ended:
-        return job.status
+class Attempts:
+    """One job's. It acts only on the stored status, so no step is taken and then forgotten."""
 
-    batch_job = None
-    for body in cluster[kube.JOBS].of_job(job.metadata):
-        if in_attempt(body, job):
-            batch_job = body
-        else:
-            await _delete_attempt(cluster, body)
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._refusals = cluster, _Refusals(cluster)
 
-    if batch_job is None and job.status.phase is JobPhase.RUNNING:
-        return phases.attempt_deleted(job, now)
-    if batch_job is None and _earlier_pods_remain(cluster, job, now):
-        return job.status
-    if batch_job is None:
-        try:
-            # The Service comes first, so that no pod starts without a name to meet at.
-            await _create(cluster, job, kube.SERVICES, render.service(job))
-            created = await _create(cluster, job, kube.JOBS, _render_job(job))
-            batch_job = cluster[kube.JOBS].put(created)
-        except ApiError as error:
-            if error.status in (400, 422):
+    async def run(self, job: TrainingJob, now: datetime) -> TrainingJobStatus:
+        """Make the attempt that the status names exist, and return the status that follows."""
+        cluster, status = self._cluster, job.status
+        batch_job, pods = await self._clear_earlier(job), cluster.pods_of(job)
+        if status.phase.ended:
+            await self._clean_up(job, batch_job, pods)
+            return status
+        if ordered := phases.by_order(job, batch_job is not None, now):
+            return ordered
+
+        if batch_job is None:
+            if status.phase is JobPhase.RUNNING or phases.is_stopping(status):
+                return phases.attempt_deleted(job, now)
+            if held := phases.held_back(job, cluster[kube.PODS].of_job(job.metadata), now):
+                return held
+            try:
+                batch_job = await self._start(job)
+            except render.TemplateError as error:
                 return phases.template_invalid(job, str(error), now)
-            if error.status in (403, 409):
-                return phases.create_refused(job, str(error), now)
+            except ApiError as error:
+                if error.status in (400, 422):
+                    return phases.template_invalid(job, str(error), now)
+                if error.status in (403, 409):
+                    return phases.create_refused(status, str(error), now)
+                raise
+        if phases.is_stopping(status):
+            await self._stop(pods)
+
+        status = phases.observe(job, batch_job, pods, now)
+        running = status.condition("Running")
+        short = running and running.reason == "WaitingForPods" and len(pods) < job.pods
+        refusal = await self._refusals.latest(job, batch_job, now) if short else None
+        return phases.create_refused(status, refusal, now) if refusal else status
+
+    async def _clear_earlier(self, job: TrainingJob) -> Manifest | None:
+        """Returns the present attempt's Job."""
+        present = None
+        for batch_job in self._cluster[kube.JOBS].of_job(job.metadata):
+            if batch_job["metadata"]["name"] == render.attempt_name(job):
+                present = batch_job
+            else:
+                await self._delete(batch_job)
+        return present
+
+    async def _start(self, job: TrainingJob) -> Manifest:
+        batch_job = render.indexed_job(job)
+        # The Service comes first, so that no pod starts without a name to meet at.
+        await self._create(job, kube.SERVICES, render.service(job))
+        return self._cluster[kube.JOBS].put(await self._create(job, kube.JOBS, batch_job))
+
+    async def _create(self, job: TrainingJob, kind: Kind, body: Manifest) -> Manifest:
+        """Create the object, or find that this job already has. A namesake is never adopted."""
+        api = self._cluster.api
+        try:
+            return await api.create(kind, body)
+        except ApiError as error:
+            if error.status == 409:
+                existing = await api.get(kind, job.metadata.namespace, body["metadata"]["name"])
+                if existing and job_uid_of(existing) == job.metadata.uid:
+                    return existing
             raise
-    return phases.observe(job, batch_job, pods_of_attempt(cluster, job), now)
+
+    async def _stop(self, pods: Sequence[Manifest]) -> None:
+        """A deadline in the past frees a pod's GPUs, sidecars and all, and keeps its logs."""
+
+        async def stop(pod: Manifest) -> None:
+            patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "spec": {deadline: 1}}
+            try:
+                await self._cluster.patch(kube.PODS, pod, patch)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+
+        deadline = "activeDeadlineSeconds"
+        live = filter(pod_facts.is_busy, pods)
+        await asyncio.gather(*(stop(pod) for pod in live if pod["spec"].get(deadline) != 1))
+
+    async def _clean_up(
+        self, job: TrainingJob, batch_job: Manifest | None, pods: Sequence[Manifest]
+    ) -> None:
+        if batch_job is None:
+            return
+        if job.spec.clean_up is CleanUp.DELETE:
+            await self._delete(batch_job)
+            return
+        await self._stop(pods)
+        # Suspending the Job deletes the pods that have yet to end, so those with logs go first.
+        placed = sum("nodeName" in pod["spec"] for pod in pods)
+        outcomes = {c["type"] for c in batch_job.get("status", {}).get("conditions", ())}
+        at_rest = batch_job["spec"].get("suspend") or outcomes & {"Complete", "Failed"}
+        if placed < job.pods and not at_rest and not any(map(pod_facts.holds_node, pods)):
+            await self._cluster.patch(kube.JOBS, batch_job, {"spec": {"suspend": True}})
+
+    async def _delete(self, batch_job: Manifest) -> None:
+        metadata = batch_job["metadata"]
+        await self._cluster.api.delete(kube.SERVICES, metadata["namespace"], metadata["name"])
+        await self._cluster.delete(kube.JOBS, batch_job)
 
 
-def in_attempt(body: Manifest, job: TrainingJob) -> bool:
-    return bool(body["metadata"]["labels"].get(ATTEMPT_LABEL) == str(job.status.attempt))
+class _Refusals:
+    """Why a Job's pods are not being made. The Job controller says that only in Events."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._uid = cluster, ""
+        self._since = self._due = datetime.now(UTC)
+        self._message: str | None = None
 
-def pods_of_attempt(cluster: Cluster, job: TrainingJob) -> list[Manifest]:
-    return [pod for pod in cluster[kube.PODS].of_job(job.metadata) if in_attempt(pod, job)]
+    async def latest(self, job: TrainingJob, batch_job: Manifest, now: datetime) -> str | None:
+        """Events are costly to list, so it looks ever less often."""
+        if (uid := batch_job["metadata"]["uid"]) != self._uid:
+            known = any(c.reason == "CreateRefused" for c in job.status.conditions)
+            self._uid, self._since, self._message = uid, now, None
+            self._due = now if known else now + _FIRST_LOOK
+        if now >= self._due:
+            pause = min(max(_FIRST_LOOK, (now - self._since) / 4), _LONGEST_BETWEEN_LOOKS)
+            self._message, self._due = await self._look(job, uid), now + pause
+        return self._message
 
-
-def _render_job(job: TrainingJob) -> Manifest:
-    try:
-        return render.indexed_job(job)
-    except (AttributeError, TypeError):
-        # The template has no schema, so this is the first code to trip over a misshapen one.
-        raise ApiError(
-            422, "env, volumeMounts and volumes must be lists of objects, and labels a map"
-        ) from None
-
-
-async def _create(cluster: Cluster, job: TrainingJob, kind: Kind, body: Manifest) -> Manifest:
-    """Create the object, or find that this job already has. A namesake is never adopted."""
-    try:
-        return await cluster.api.create(kind, body)
-    except ApiError as error:
-        if error.status == 409:
-            existing = await cluster.api.get(kind, job.metadata.namespace, body["metadata"]["name"])
-            if existing and job_uid_of(existing) == job.metadata.uid:
-                return existing
-        raise
-
-
-async def _delete_attempt(cluster: Cluster, batch_job: Manifest) -> None:
-    metadata = batch_job["metadata"]
-    await cluster.api.delete(kube.SERVICES, metadata["namespace"], metadata["name"])
-    await cluster.delete(kube.JOBS, batch_job)
-
-
-def _earlier_pods_remain(cluster: Cluster, job: TrainingJob, now: datetime) -> bool:
-    """Two attempts would write to one checkpoint. But a pod on a lost node never goes."""
-    stopped = (c.last_transition_time for c in job.status.conditions if c.type == "Running")
-    waited_s = (now - next(stopped, now)).total_seconds()
-    return any(
-        not in_attempt(pod, job)
-        and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
-        and waited_s < pod["spec"].get("terminationGracePeriodSeconds", 0) + _MORE_GRACE_S
-        for pod in cluster[kube.PODS].of_job(job.metadata)
-    )
+    async def _look(self, job: TrainingJob, uid: str) -> str | None:
+        fields = f"involvedObject.uid={uid},reason=FailedCreate"
+        each = self._cluster.api.each(kube.EVENTS, fields, job.metadata.namespace)
+        events = [(event.get("lastTimestamp") or "", event["message"]) async for event in each]
+        if not events:
+            return None
+        # Each try names another pod, which is no news.
+        return _POD_NAME.sub("a pod ", max(events)[1].rpartition("Error creating: ")[2])

@@ -32,9 +32,17 @@ class Cache:
         known = self._by_uid.get(uid)
         if known is None or _version(known) <= _version(body):
             self.drop(uid)
+            body["metadata"].pop("managedFields", None)  # half of a pod's size
             self._by_uid[uid] = body
             self._by_job[job_uid_of(body)].add(uid)
         return self._by_uid[uid]
+
+    def follow(self, body: Manifest, deleted: bool) -> None:
+        """Take a watch's event."""
+        if deleted:
+            self.drop(body["metadata"]["uid"])
+        else:
+            self.put(body)
 
     def drop(self, uid: str) -> None:
         if body := self._by_uid.pop(uid, None):
@@ -43,11 +51,12 @@ class Cache:
             if not siblings:
                 del self._by_job[job_uid_of(body)]
 
-    def replace(self, listing: Manifest) -> None:
-        """Take a full listing. What was created after it was made stays."""
+    def replace(self, listing: Manifest, namespace: str = "") -> None:
+        """Take a full listing, of one namespace or of all. What is newer than it stays."""
         listed = {body["metadata"]["uid"] for body in listing["items"]}
         for uid, body in list(self._by_uid.items()):
-            if uid not in listed and _version(body) <= _version(listing):
+            covered = not namespace or body["metadata"]["namespace"] == namespace
+            if covered and uid not in listed and _version(body) <= _version(listing):
                 self.drop(uid)
         for body in listing["items"]:
             self.put(body)

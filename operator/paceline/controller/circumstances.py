@@ -9,7 +9,6 @@ from paceline.api.job import JobPhase, TrainingJob
 from paceline.api.policy import Mode, StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.api.units import span
-from paceline.controller.attempts import pods_of_attempt
 from paceline.controller.brakes import Brakes
 from paceline.controller.cluster import Cluster
 from paceline.controller.spares import Spares
@@ -28,7 +27,7 @@ _GUARD_PERIOD_S, _QUIET_PERIOD_S = 3.0, 60.0
 class Lookout:
     def __init__(self, cluster: Cluster, brakes: Brakes, prometheus: Prometheus) -> None:
         self._cluster, self._brakes, self._prometheus = cluster, brakes, prometheus
-        self._spares = Spares(cluster.api)
+        self._spares = Spares(cluster.api, cluster.scope.namespaces)
 
     async def circumstances(
         self,
@@ -49,7 +48,7 @@ class Lookout:
     ) -> Circumstances:
         if not (policy.guards or policy.evidence):
             return Circumstances()
-        findings, pods = job.status.findings, pods_of_attempt(self._cluster, job)
+        findings, pods = job.status.findings, self._cluster.pods_of(job)
         values = {
             "namespace": job.metadata.namespace,
             "job": job.metadata.name,
@@ -78,7 +77,8 @@ class Lookout:
         """It lists every pod in the cluster, so it waits until an evacuation is in question."""
         rules, found = policy.remedies.evacuate, unanswered(job.status.findings, remediations)
         due = any(now - finding.began >= span(rules.restart_cost) for finding in culprits(found))
-        if not due or rules.mode is Mode.OFF or not (pods := pods_of_attempt(self._cluster, job)):
+        possible = rules.mode is not Mode.OFF and not job.spec.attach
+        if not (due and possible and (pods := self._cluster.pods_of(job))):
             return None
         try:
             return await self._spares.count(pods)

@@ -1,6 +1,7 @@
 """What the operator knows of the cluster, and the writes that keep that knowledge current."""
 
 import logging
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TypeVar, cast
 
@@ -11,13 +12,33 @@ from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.controller import metrics
+from paceline.controller.attachments import Attachments
 from paceline.controller.cache import Cache
 from paceline.kube import ApiError, Kind, Kube
+from paceline.workload.attached import members
+from paceline.workload.render import attempt_name
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Resource)
 
-WATCHED = {
+
+@dataclass(frozen=True)
+class Scope:
+    """One operator's share of the cluster."""
+
+    namespaces: tuple[str, ...] = ()
+    """With none, all."""
+    fabrics: bool = True
+
+    @property
+    def watched(self) -> dict[Kind, str]:
+        """Each kind with its label selector. The server filters, so other pods cost no memory."""
+        return {
+            kind: labels for kind, labels in _KINDS.items() if self.fabrics or kind != kube.FABRICS
+        }
+
+
+_KINDS = {
     kube.POLICIES: "",
     kube.FABRICS: "",
     kube.REMEDIATIONS: JOB_UID_LABEL,
@@ -25,26 +46,36 @@ WATCHED = {
     kube.PODS: JOB_UID_LABEL,
     kube.TRAINING_JOBS: "",
 }
-"""Each kind with its label selector. The server filters, so other pods cost no memory."""
 
 
 class Cluster:
-    def __init__(self, api: Kube) -> None:
-        self.api = api
-        self._caches = {kind: Cache() for kind in WATCHED}
+    def __init__(self, api: Kube, scope: Scope) -> None:
+        self.api, self.scope, self.attachments = api, scope, Attachments(api)
+        self._caches = {kind: Cache() for kind in _KINDS}
         self._parsed: dict[Kind, dict[tuple[str, str], Resource]] = {}
 
     def __getitem__(self, kind: Kind) -> Cache:
         return self._caches[kind]
 
     async def list_everything(self) -> None:
-        for kind, selector in WATCHED.items():
-            try:
-                self[kind].replace(await self.api.list_all(kind, selector))
-            except ApiError as error:
-                if error.status == 404:
-                    raise ApiError(404, f"the CRD of {kind.name} is not installed") from None
-                raise
+        for kind, selector in self.scope.watched.items():
+            everywhere = kind in (kube.POLICIES, kube.FABRICS) or not self.scope.namespaces
+            for namespace in ("",) if everywhere else self.scope.namespaces:
+                try:
+                    listing = await self.api.list_all(kind, selector, namespace)
+                except ApiError as error:
+                    if error.status == 404:
+                        raise ApiError(404, f"the CRD of {kind.name} is not installed") from None
+                    raise
+                self[kind].replace(listing, namespace)
+
+    def pods_of(self, job: TrainingJob) -> list[Manifest]:
+        """Those of its present attempt."""
+        if job.spec.attach:
+            return members(self.attachments.cache(job).all()) if job.status.attachment else []
+        # A helper pod may have been given the labels, but the attempt's Job has not made it.
+        name, labelled = attempt_name(job), self[kube.PODS].of_job(job.metadata)
+        return [pod for pod in labelled if _made_by(pod, name)]
 
     def policy(self, name: str) -> StragglerPolicySpec | None:
         policies = self._models(kube.POLICIES, StragglerPolicy)
@@ -52,7 +83,7 @@ class Cluster:
 
     def policy_of(self, job: TrainingJob) -> StragglerPolicySpec | None:
         """None if it is missing, or forbidden to the job's namespace."""
-        policy = self.policy(job.spec.policy)
+        policy = self.policy(job.policy)
         return policy if policy and policy.admits(job.metadata.namespace) else None
 
     def remediations_of(self, job: TrainingJob) -> list[Remediation]:
@@ -84,15 +115,21 @@ class Cluster:
 
     async def delete(self, kind: Kind, body: Manifest) -> None:
         metadata = body["metadata"]
-        await self.api.delete(kind, metadata["namespace"], metadata["name"])
+        await self.api.delete(kind, metadata["namespace"], metadata["name"], metadata["uid"])
         self[kind].drop(metadata["uid"])
 
     async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> None:
         self[kind].put(await self.api.set_status(kind, of, status))
         metrics.STATUS_WRITES.labels(kind.name).inc()
 
-    async def annotate(self, kind: Kind, of: Manifest, key: str, value: str | None) -> None:
-        self[kind].put(await self.api.annotate(kind, of, key, value))
+    async def patch(self, kind: Kind, of: Manifest, changes: Manifest) -> None:
+        self[kind].put(await self.api.patch(kind, of, changes))
+
+    async def annotate_pod(
+        self, job: TrainingJob, pod: Manifest, key: str, value: str | None
+    ) -> None:
+        cache = self.attachments.cache(job) if job.spec.attach else self[kube.PODS]
+        cache.put(await self.api.annotate(kube.PODS, pod, key, value))
 
     async def set_finalizers(self, kind: Kind, of: Manifest, finalizers: list[str]) -> None:
         body = self[kind].put(await self.api.set_finalizers(kind, of, finalizers))
@@ -132,3 +169,7 @@ class Cluster:
 
 def _age(body: Manifest) -> tuple[str, str]:
     return body["metadata"]["creationTimestamp"], body["metadata"]["name"]
+
+
+def _made_by(pod: Manifest, batch_job: str) -> bool:
+    return any(owner["name"] == batch_job for owner in pod["metadata"].get("ownerReferences", ()))

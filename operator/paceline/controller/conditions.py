@@ -2,16 +2,15 @@
 
 from datetime import datetime
 
-from paceline.api.base import with_condition
 from paceline.api.job import TrainingJob, TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
-from paceline.controller import render
+from paceline.workload import render
 
 
 def with_policy_state(
     job: TrainingJob, named: StragglerPolicySpec | None, now: datetime
 ) -> TrainingJobStatus:
-    name, namespace = job.spec.policy, job.metadata.namespace
+    name, namespace = job.policy, job.metadata.namespace
     reason, message = "Found", f"Following StragglerPolicy {name}."
     if named is None:
         reason = "PolicyMissing"
@@ -19,23 +18,16 @@ def with_policy_state(
     elif not named.admits(namespace):
         reason = "PolicyForbidden"
         message = f"StragglerPolicy {name} is not for {namespace}, so the job is only observed."
-    return _with(job, "PolicyFound", reason == "Found", reason, message, now)
+    return job.status.with_condition("PolicyFound", reason == "Found", reason, message, now)
 
 
-def with_inspector_state(job: TrainingJob, now: datetime) -> TrainingJobStatus:
-    if not job.spec.inspector:
-        return job.status
-    reason, message = "Configured", f"NCCL is told to load {job.spec.inspector.plugin}."
+def with_template_state(job: TrainingJob, now: datetime) -> TrainingJobStatus:
+    status = job.status
+    if warning := render.overrides(job):
+        status = status.with_condition("Wired", False, "VariablesOverridden", warning, now)
+    if not job.spec.plugin:
+        return status
+    reason, message = "Configured", f"NCCL is told to load {job.spec.plugin}."
     if taken := render.has_own_profiler(job):
-        reason = "OtherProfiler"
-        message = "The template sets NCCL_PROFILER_PLUGIN itself, so Inspector is left off."
-    return _with(job, "InspectorOn", not taken, reason, message, now)
-
-
-def _with(
-    job: TrainingJob, kind: str, holds: bool, reason: str, message: str, now: datetime
-) -> TrainingJobStatus:
-    conditions = with_condition(
-        job.status.conditions, kind, holds, reason=reason, message=message, now=now
-    )
-    return job.status.replace(conditions=conditions)
+        reason, message = "OtherProfiler", render.OWN_PROFILER
+    return status.with_condition("InspectorOn", not taken, reason, message, now)

@@ -22,15 +22,16 @@ from paceline.wire.reports import Report
 
 log = logging.getLogger(__name__)
 
-# Silence is news too, and no event announces it.
-_IDLE_PASS_S = 2.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 15.0
+_NODE_FORGOTTEN_AFTER_S = 3600
 
 
 class Worker:
-    def __init__(self, cluster: Cluster, reconciler: Reconciler, uid: str) -> None:
-        self.reconciler = reconciler
-        self.due = asyncio.Event()
+    def __init__(
+        self, cluster: Cluster, reconciler: Reconciler, uid: str, roster: dict[str, "Worker"]
+    ) -> None:
+        self.reconciler, self.due = reconciler, asyncio.Event()
+        self._roster, self._enrolled = roster, set[str]()
         self.task = asyncio.create_task(self._run(cluster, uid))
 
     async def _run(self, cluster: Cluster, uid: str) -> None:
@@ -39,7 +40,7 @@ class Worker:
             name = body["metadata"]["namespace"], body["metadata"]["name"]
             self.due.clear()
             try:
-                await self.reconciler.reconcile(body)
+                idle_s = await self.reconciler.reconcile(body)
             except Exception as error:
                 metrics.RECONCILE_ERRORS.inc()
                 unexpected = not isinstance(error, ApiError)
@@ -47,12 +48,21 @@ class Worker:
                 await asyncio.sleep(retry_s)
                 retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
                 continue
+            finally:
+                self._enrol(set(self.reconciler.hosts))
             retry_s = _FIRST_RETRY_S
-            ended = "completionTime" in body.get("status", {})
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.due.wait(), None if ended else _IDLE_PASS_S)
+                await asyncio.wait_for(self.due.wait(), idle_s)
+        self._enrol(set())
         if name:
             metrics.forget_job(*name)
+
+    def _enrol(self, pods: set[str]) -> None:
+        for uid in self._enrolled - pods:
+            if self._roster.get(uid) is self:
+                del self._roster[uid]
+        self._roster.update(dict.fromkeys(pods, self))
+        self._enrolled = pods
 
 
 class Dispatcher:
@@ -61,6 +71,8 @@ class Dispatcher:
     ) -> None:
         self._cluster, self._fabrics, self._new_reconciler = cluster, fabrics, new_reconciler
         self._workers: dict[str, Worker] = {}
+        self._roster: dict[str, Worker] = {}
+        """By the UIDs of their jobs' pods."""
         self._reported_at: dict[str, float] = {}
 
     @property
@@ -74,54 +86,59 @@ class Dispatcher:
 
     def wake_all(self) -> None:
         self._fabrics.refresh()
+        self._follow_attachments()
         jobs = self._cluster[kube.TRAINING_JOBS].all()
         for uid in {body["metadata"]["uid"] for body in jobs} | set(self._workers):
             self._wake(uid)
+        since = time.monotonic() - _NODE_FORGOTTEN_AFTER_S
+        self._reported_at = {node: at for node, at in self._reported_at.items() if at > since}
 
     def on_event(self, kind: Kind, body: Manifest, deleted: bool) -> None:
         uid = body["metadata"]["uid"]
-        if deleted:
-            self._cluster[kind].drop(uid)
-        else:
-            self._cluster[kind].put(body)
+        if not deleted and not self._cluster[kind].get(uid):
+            metrics.show_watch_lag(kind.name, body["metadata"]["creationTimestamp"])
+        self._cluster[kind].follow(body, deleted)
         if kind is kube.FABRICS:
             self._fabrics.refresh()
             for worker in self._workers.values():
                 worker.due.set()
+        if kind is kube.TRAINING_JOBS and "attach" in body["spec"]:
+            self._follow_attachments()
         # A policy's jobs see its change on their next idle pass.
         self._wake(uid if kind is kube.TRAINING_JOBS else job_uid_of(body))
 
     def on_report(self, node: str, report: Report) -> Reply:
-        self._reported_at[node] = time.monotonic()
+        self._reported_at[node], strangers = time.monotonic(), []
         for part in report.pods:
-            pod = self._cluster[kube.PODS].get(part.pod_uid)
-            worker = self._worker_for(pod) if pod else None
-            if pod is None or worker is None:
-                metrics.DROPPED_RECORDS.labels("unknown_pod").inc(len(part.records))
-            elif pod["spec"].get("nodeName") != node:
-                metrics.DROPPED_RECORDS.labels("other_node").inc(len(part.records))
-            elif worker.reconciler.hear(pod, part, report.symptoms):
+            worker = self._roster.get(part.pod_uid)
+            host = worker.reconciler.hosts.get(part.pod_uid) if worker else None
+            if worker is None or host is None or host.node != node:
+                reason = "other_node" if host else "unknown_pod"
+                metrics.DROPPED_RECORDS.labels(reason).inc(len(part.records) + len(part.pulses))
+                strangers.append(part.pod_uid)
+            elif worker.reconciler.hear(host, part, report.symptoms):
                 worker.due.set()
-        return self._fabrics.on_report(node, report.paths)
+        reply = self._fabrics.on_report(node, report.paths)
+        return reply.replace(strangers=tuple(strangers)) if strangers else reply
 
     async def stop(self) -> None:
         await self._fabrics.stop()
+        self._cluster.attachments.follow((), self._wake)
         tasks = [worker.task for worker in self._workers.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _worker_for(self, pod: Manifest) -> Worker | None:
-        job = self._cluster[kube.TRAINING_JOBS].get(job_uid_of(pod))
-        if job and job["metadata"]["namespace"] == pod["metadata"]["namespace"]:
-            return self._workers.get(job_uid_of(pod))
-        return None
+    def _follow_attachments(self) -> None:
+        jobs = (job for job in self._cluster.training_jobs() if job.spec.attach)
+        self._cluster.attachments.follow((j for j in jobs if not j.status.phase.ended), self._wake)
 
     def _wake(self, uid: str) -> None:
         if worker := self._workers.get(uid):
             worker.due.set()
         elif self._cluster[kube.TRAINING_JOBS].get(uid):
-            worker = self._workers[uid] = Worker(self._cluster, self._new_reconciler(), uid)
+            worker = Worker(self._cluster, self._new_reconciler(), uid, self._roster)
+            self._workers[uid] = worker
             worker.task.add_done_callback(lambda _: self._workers.pop(uid))
 
 

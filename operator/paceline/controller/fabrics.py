@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from paceline import kube
-from paceline.api.orders import Reply
+from paceline.api.orders import PLAIN_REPLY, Reply
 from paceline.controller import metrics
 from paceline.controller.cluster import Cluster
 from paceline.controller.keeper import Keeper
@@ -43,7 +43,7 @@ class Fabrics:
 
     def on_report(self, node: str, report: PathReport | None) -> Reply:
         keeper = self._keepers.get(self._owners.get(node, ""))
-        return Reply(member=True, orders=keeper.hear(node, report)) if keeper else Reply()
+        return Reply(member=True, orders=keeper.hear(node, report)) if keeper else PLAIN_REPLY
 
     async def stop(self) -> None:
         for task in self._tasks:

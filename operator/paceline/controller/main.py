@@ -14,7 +14,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from paceline.controller.aggregators import Aggregators
 from paceline.controller.brakes import Brakes
 from paceline.controller.circumstances import Lookout
-from paceline.controller.cluster import WATCHED, Cluster
+from paceline.controller.cluster import Cluster, Scope
 from paceline.controller.dispatcher import Dispatcher
 from paceline.controller.drivers import DriverSettings
 from paceline.controller.fabrics import Fabrics
@@ -22,6 +22,7 @@ from paceline.controller.inquiries import inquiry_routes
 from paceline.controller.keeper import Keeper
 from paceline.controller.reconciler import Reconciler
 from paceline.intake.auth import NodeAuthenticator
+from paceline.intake.certificate import Certificate
 from paceline.intake.promql import Prometheus
 from paceline.intake.server import report_app
 from paceline.kube import ApiError, Kind, Kube
@@ -31,11 +32,14 @@ from paceline.recording.archive import Archive
 log = logging.getLogger(__name__)
 
 _RESYNC_S = 120.0
+_BACKLOG = 4096  # after a restart, every agent connects in the same second
+_RETRIES_S = (1, 1, 2, *[3] * 20)
 
 
 async def run_operator(
     *,
-    tls: ssl.SSLContext,
+    certificate: Certificate,
+    scope: Scope,
     secret: bytes,
     drivers: DriverSettings,
     aggregators: Aggregators,
@@ -44,16 +48,17 @@ async def run_operator(
     breaker: BreakerLimits,
     namespace: str,
     agent_user: str,
+    address: str | None,
     report_port: int,
     metrics_port: int,
 ) -> None:
     """The probes' keys are made from `secret`, which should outlast the process."""
     async with contextlib.AsyncExitStack() as stack:
         watching = asyncio.Event()
-        await stack.enter_async_context(_serving(_status_app(watching), metrics_port))
+        await stack.enter_async_context(_serving(_status_app(watching), address, metrics_port))
         api = await Kube.connect()
         stack.push_async_callback(api.close)
-        cluster = Cluster(api)
+        cluster = Cluster(api, scope)
         fabrics = Fabrics(cluster, lambda: Keeper(cluster, drivers, aggregators, secret))
         brakes = Brakes(cluster, namespace, breaker)
         lookout = Lookout(cluster, brakes, prometheus)
@@ -67,19 +72,22 @@ async def run_operator(
         await cluster.list_everything()
         await brakes.refresh()
         dispatcher.wake_all()
-        for chore in _keep_resyncing(cluster, dispatcher), brakes.keep_up():
+        for chore in _keep_resyncing(cluster, dispatcher), brakes.keep_up(), certificate.keep_up():
             stack.callback(asyncio.create_task(chore).cancel)
         reports = report_app(NodeAuthenticator(api, agent_user), dispatcher.on_report)
         reports.add_routes(inquiry_routes(cluster, dispatcher, prometheus))
-        await stack.enter_async_context(_serving(reports, report_port, tls))
-        await _watch(dispatcher, watching)
+        await stack.enter_async_context(
+            _serving(reports, address, report_port, certificate.context)
+        )
+        await _watch(dispatcher, scope, watching)
 
 
-async def _watch(dispatcher: Dispatcher, ready: asyncio.Event) -> None:
+async def _watch(dispatcher: Dispatcher, scope: Scope, ready: asyncio.Event) -> None:
     """Only event handlers are used. kopf's others add finalizers, or copy the spec around."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
     settings.posting.enabled = False
+    settings.networking.error_backoffs = _RETRIES_S
     kopf.on.login(registry=registry)(_login)
 
     def watch(kind: Kind, label_selector: str) -> None:
@@ -90,10 +98,15 @@ async def _watch(dispatcher: Dispatcher, ready: asyncio.Event) -> None:
         if label_selector:
             settings.watching.label_selectors[kind.api_version, kind.plural] = label_selector
 
-    for kind, label_selector in WATCHED.items():
+    for kind, label_selector in scope.watched.items():
         watch(kind, label_selector)
     await kopf.operator(
-        registry=registry, settings=settings, clusterwide=True, standalone=True, ready_flag=ready
+        registry=registry,
+        settings=settings,
+        clusterwide=not scope.namespaces,
+        namespaces=scope.namespaces,
+        standalone=True,
+        ready_flag=ready,
     )
 
 
@@ -127,12 +140,12 @@ def _status_app(watching: asyncio.Event) -> web.Application:
 
 @contextlib.asynccontextmanager
 async def _serving(
-    app: web.Application, port: int, tls: ssl.SSLContext | None = None
+    app: web.Application, address: str | None, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     await runner.setup()
     try:
-        await web.TCPSite(runner, port=port, ssl_context=tls).start()
+        await web.TCPSite(runner, address, port, ssl_context=tls, backlog=_BACKLOG).start()
         yield
     finally:
         await runner.cleanup()

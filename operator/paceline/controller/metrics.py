@@ -1,11 +1,15 @@
 """The operator's Prometheus metrics."""
 
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
 from prometheus_client import Counter, Gauge
 
 from paceline.api.diagnosis import Health
 from paceline.api.fabric import Fabric
 from paceline.api.job import JobPhase, TrainingJob
 from paceline.api.paths import FULL_WEIGHT, PathHealth
+from paceline.api.remediation import BUDGET_SPENT, Remediation
 
 STATUS_WRITES = Counter("paceline_status_writes", "Writes to a status.", ["kind"])
 RECONCILE_ERRORS = Counter("paceline_reconcile_errors", "Passes that must be retried.")
@@ -16,11 +20,17 @@ TRANSITIONS = Counter(
 
 BREAKER_OPEN = Gauge("paceline_breaker_open", "1 while the fleet's breaker holds every remedy.")
 ALL_PAUSED = Gauge("paceline_all_paused", "1 while all jobs are paused.")
+_WATCH_LAG = Gauge(
+    "paceline_watch_lag_seconds",
+    "How old the latest new object was when a watch told of it. A stalled watch shows here.",
+    ["kind"],
+)
 
 _JOB = ["namespace", "trainingjob"]
 _STEP = Gauge("paceline_job_step_seconds", "The recent step time.", _JOB)
 _BASELINE = Gauge("paceline_job_baseline_step_seconds", "The healthy step time.", _JOB)
 _HEALTH = Gauge("paceline_job_health", "1 for a running job's health, else 0.", [*_JOB, "health"])
+_SPENT = Gauge("paceline_job_budget_spent", "1 while a spent budget holds a remedy, else 0.", _JOB)
 _FINDING = Gauge(
     "paceline_job_finding_cost_seconds",
     "What an open finding adds to a step, for each node that it names; `node` may be empty.",
@@ -33,7 +43,12 @@ _PATH_SHARE = Gauge("paceline_path_share", "What is left of its usual share, fro
 _shown_findings: dict[tuple[str, str], set[tuple[str, str]]] = {}
 
 
-def show_job(job: TrainingJob, step_ms: float | None) -> None:
+def show_watch_lag(kind: str, created: str) -> None:
+    age = datetime.now(UTC) - datetime.fromisoformat(created)
+    _WATCH_LAG.labels(kind).set(max(0, int(age.total_seconds())))
+
+
+def show_job(job: TrainingJob, step_ms: float | None, remediations: Sequence[Remediation]) -> None:
     labels, status = (job.metadata.namespace, job.metadata.name), job.status
     baseline_ms = status.baseline.step_ms if status.baseline else None
     for gauge, ms in (_STEP, step_ms), (_BASELINE, baseline_ms):
@@ -45,6 +60,9 @@ def show_job(job: TrainingJob, step_ms: float | None) -> None:
         # An ended job has no health. Calling it unknown would raise an alert.
         running = status.phase is JobPhase.RUNNING
         _HEALTH.labels(*labels, health).set(running and health is status.health)
+    _SPENT.labels(*labels).set(
+        any(r.status and r.status.reason == BUDGET_SPENT for r in remediations)
+    )
 
     costs = {
         (str(finding.kind), node): finding.cost_ms
@@ -60,8 +78,8 @@ def show_job(job: TrainingJob, step_ms: float | None) -> None:
 
 
 def forget_job(namespace: str, name: str) -> None:
-    _STEP.remove(namespace, name)
-    _BASELINE.remove(namespace, name)
+    for gauge in _STEP, _BASELINE, _SPENT:
+        gauge.remove(namespace, name)
     for health in Health:
         _HEALTH.remove(namespace, name, health)
     for place in _shown_findings.pop((namespace, name), ()):

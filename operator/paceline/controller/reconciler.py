@@ -7,16 +7,17 @@ from datetime import UTC, datetime, timedelta
 
 from paceline import kube
 from paceline.actuators.directive import checkpoint_request, next_directive
-from paceline.api.base import ATTEMPT_LABEL, Manifest
+from paceline.api.base import Manifest
 from paceline.api.job import TrainingJob, TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
-from paceline.controller import metrics, render
+from paceline.api.units import span
+from paceline.controller import metrics
 from paceline.controller.aggregators import Aggregators
-from paceline.controller.attempts import pods_of_attempt, run_attempt
+from paceline.controller.attempts import Attempts
 from paceline.controller.circumstances import Lookout
 from paceline.controller.cluster import Cluster
-from paceline.controller.conditions import with_inspector_state, with_policy_state
+from paceline.controller.conditions import with_policy_state, with_template_state
 from paceline.controller.step_time import with_step_time
 from paceline.controller.tenancy import placement_of
 from paceline.policy.accounting import time_account
@@ -29,11 +30,14 @@ from paceline.recording.recorder import Recorder
 from paceline.telemetry.history import Host
 from paceline.wire.channels import CHECKPOINT_ANNOTATION, DIRECTIVE_ANNOTATION
 from paceline.wire.reports import PodReport, Symptom
+from paceline.workload import attached, pods, render
 
 log = logging.getLogger(__name__)
 
 _ARCHIVED_EVERY = timedelta(seconds=5)
 _STEPS_SHOWN = 60
+# Silence is news too, and no event announces it.
+_IDLE_PASS_S = 2.0
 
 
 class Reconciler:
@@ -41,22 +45,21 @@ class Reconciler:
         self, cluster: Cluster, aggregators: Aggregators, lookout: Lookout, archive: Archive
     ) -> None:
         self._cluster, self._aggregators, self._lookout = cluster, aggregators, lookout
-        self._attempt, self._recorder = 0, Recorder()
+        self._attempts, self._attempt, self._recorder = Attempts(cluster), 0, Recorder()
+        self.hosts: dict[str, Host] = {}
+        """The present attempt's pods that have a node, by UID."""
         self._archive, self._archiving = archive, asyncio.Lock()
         self._archived_at = datetime.now(UTC)
         self._step_time_shown: datetime | None = None
 
-    def hear(self, pod: Manifest, report: PodReport, symptoms: Sequence[Symptom]) -> bool:
+    def hear(self, host: Host, report: PodReport, symptoms: Sequence[Symptom]) -> bool:
         """Take one pod's report, and say whether it completed a pipeline's step."""
-        if pod["metadata"]["labels"].get(ATTEMPT_LABEL) != str(self._attempt):
-            metrics.DROPPED_RECORDS.labels("other_attempt").inc(len(report.records))
-            return False
-        host, completed = Host(pod["metadata"]["name"], pod["spec"]["nodeName"]), False
-        if unsound := self._recorder.hear_report(report, symptoms, host, datetime.now(UTC)):
+        completed, now = False, datetime.now(UTC)
+        if unsound := self._recorder.hear_report(report, symptoms, host, now):
             metrics.DROPPED_RECORDS.labels("unsound").inc(unsound)
         for record in report.records:
             try:
-                completed |= self._recorder.hear_record(record, host, datetime.now(UTC))
+                completed |= self._recorder.hear_record(record, host, now)
             except ValueError as error:
                 log.debug("Dropped step %d from %s: %s", record.step, host.pod, error)
                 metrics.DROPPED_RECORDS.labels("contradictory").inc(record.world_size)
@@ -71,17 +74,14 @@ class Reconciler:
         await self._archive_recording(uid)
         return self._archive.read(uid)
 
-    async def reconcile(self, body: Manifest) -> None:
-        """Each write rests only on earlier ones, so the operator may die between any two."""
+    async def reconcile(self, body: Manifest) -> float | None:
+        """Returns the seconds until the next pass is due, if nothing calls for one sooner.
+
+        Each write rests only on earlier ones, so the operator may die between any two.
+        """
         cluster, now = self._cluster, datetime.now(UTC).replace(microsecond=0)
         stored = TrainingJob.model_validate(body)
-        job = stored.replace(status=await run_attempt(cluster, stored, now))
-        if not job.status.phase.ended:
-            job = job.replace(status=with_policy_state(job, cluster.policy(job.spec.policy), now))
-            job = job.replace(status=with_inspector_state(job, now))
-        if job.status.attempt != self._attempt:
-            self._attempt = job.status.attempt
-            self._recorder.forget()
+        job = await self._follow_pods(stored, now)
 
         bodies = {b["metadata"]["name"]: b for b in cluster[kube.REMEDIATIONS].of_job(job.metadata)}
         remediations, policy = cluster.remediations_of(job), cluster.policy_of(job)
@@ -101,9 +101,48 @@ class Reconciler:
             await self._propose(job, outcome.proposed)
         for spent in prunable(remediations, job.status, policy or StragglerPolicySpec(), now):
             await cluster.delete(kube.REMEDIATIONS, bodies[spent.metadata.name])
-        metrics.show_job(job, step_ms)
+        metrics.show_job(job, step_ms, outcome.remediations)
         if outcome.decisions or status.phase.ended or now - self._archived_at > _ARCHIVED_EVERY:
             await self._archive_recording(job.metadata.uid)
+        return await self._expire(job) if stored.status.phase.ended else _IDLE_PASS_S
+
+    async def _follow_pods(self, job: TrainingJob, now: datetime) -> TrainingJob:
+        cluster = self._cluster
+        if not job.spec.attach:
+            job = job.replace(status=await self._attempts.run(job, now))
+        elif not job.status.phase.ended:
+            obstacle = await cluster.attachments.obstacle(job)
+            matching = cluster.attachments.cache(job).all()
+            job = job.replace(
+                status=attached.detached(job, *obstacle, now)
+                if obstacle
+                else attached.follow(job, matching, now)
+            )
+        if not job.status.phase.ended:
+            job = job.replace(status=with_policy_state(job, cluster.policy(job.policy), now))
+            if not job.spec.attach:
+                job = job.replace(status=with_template_state(job, now))
+
+        if job.status.attempt != self._attempt:
+            self._attempt = job.status.attempt
+            self._recorder.forget()
+        self.hosts = {
+            pod["metadata"]["uid"]: Host(pod["metadata"]["name"], pod["spec"]["nodeName"])
+            for pod in (() if job.status.phase.ended else cluster.pods_of(job))
+            if "nodeName" in pod["spec"]
+        }
+        return job
+
+    async def _expire(self, job: TrainingJob) -> float | None:
+        """An ended job needs no telemetry, and another pass only when its TTL is due."""
+        self._recorder.forget()
+        ttl, ended_at = job.spec.ttl_after_finished, job.status.completion_time
+        if not (ttl and ended_at):
+            return None
+        if (left_s := (ended_at + span(ttl) - datetime.now(UTC)).total_seconds()) > 0:
+            return left_s
+        await self._cluster.delete(kube.TRAINING_JOBS, job.to_manifest())
+        return 0
 
     async def _assess(
         self,
@@ -161,18 +200,20 @@ class Reconciler:
         if job.status.phase.ended:
             return
         cluster, window = self._cluster, self._recorder.history.window(now)
-        for pod in pods_of_attempt(cluster, job):
-            annotations = pod["metadata"].get("annotations", {})
-            if annotations.get(render.INDEX_ANNOTATION) != "0":
+        for pod in cluster.pods_of(job):
+            # Another owner's ranks may be in any order, so only they can say which is first.
+            first = window and 0 in window.hosts and window.hosts[0].pod == pod["metadata"]["name"]
+            if not (first if job.spec.attach else pods.index(pod) == "0"):
                 continue
+            annotations = pod["metadata"].get("annotations", {})
             published = annotations.get(DIRECTIVE_ANNOTATION, "")
             latest = window.steps[-1] if window else None
             ticket = self._aggregators.ticket
             if directive := next_directive(job, remediations, published, latest, ticket):
-                await cluster.annotate(kube.PODS, pod, DIRECTIVE_ANNOTATION, directive.encode())
+                await cluster.annotate_pod(job, pod, DIRECTIVE_ANNOTATION, directive.encode())
             request = checkpoint_request(job, remediations)
             if request != annotations.get(CHECKPOINT_ANNOTATION):
-                await cluster.annotate(kube.PODS, pod, CHECKPOINT_ANNOTATION, request)
+                await cluster.annotate_pod(job, pod, CHECKPOINT_ANNOTATION, request)
 
     async def _propose(self, job: TrainingJob, remediation: Remediation) -> None:
         metadata = remediation.metadata.model_dump(include={"name", "namespace", "labels"})

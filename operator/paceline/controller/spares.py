@@ -27,8 +27,8 @@ Resources = dict[str, float]
 
 
 class Spares:
-    def __init__(self, api: Kube) -> None:
-        self._api, self._looking = api, asyncio.Lock()
+    def __init__(self, api: Kube, namespaces: Sequence[str]) -> None:
+        self._api, self._namespaces, self._looking = api, namespaces, asyncio.Lock()
         self._looked_at = -_FRESH_S
         self._nodes: list[tuple[Manifest, Resources]] = []
 
@@ -45,9 +45,10 @@ class Spares:
 
     async def _look(self) -> list[tuple[Manifest, Resources]]:
         taken = defaultdict[str, Resources](dict)
-        async for pod in self._api.each(kube.PODS, _UNENDED):
-            node = pod["spec"]["nodeName"]
-            taken[node] = _total([taken[node], requests(pod["spec"])])
+        for namespace in self._namespaces or [""]:
+            async for pod in self._api.each(kube.PODS, _UNENDED, namespace):
+                node = pod["spec"]["nodeName"]
+                taken[node] = _total([taken[node], requests(pod["spec"])])
         return [
             (_outline(node), taken[node["metadata"]["name"]])
             async for node in self._api.each(kube.NODES)

@@ -7,12 +7,11 @@ from paceline.api.base import Manifest
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import RemedyName
-from paceline.controller.attempts import pods_of_attempt
 from paceline.controller.cluster import Cluster
-from paceline.controller.render import INDEX_ANNOTATION
 from paceline.policy.fabric.tenants import Tenant
 from paceline.remedies.base import Placement
 from paceline.remedies.reweight_paths import immovable
+from paceline.workload.pods import phase, rank_order
 
 # As the device plugins of NVIDIA, Intel, AWS and Azure name their resources.
 _RDMA_RESOURCES = "rdma", "roce", "infiniband", "hostdev", "mlnx", "efa"
@@ -51,16 +50,7 @@ def tenants_of(cluster: Cluster, fabric: Fabric) -> Iterator[Tenant]:
 
 
 def _running_pods(cluster: Cluster, job: TrainingJob) -> list[Manifest]:
-    running = (
-        pod
-        for pod in pods_of_attempt(cluster, job)
-        if pod.get("status", {}).get("phase") == "Running"
-    )
-
-    def index(pod: Manifest) -> str:
-        return str(pod["metadata"].get("annotations", {}).get(INDEX_ANNOTATION, "")).zfill(5)
-
-    return sorted(running, key=index)
+    return sorted((pod for pod in cluster.pods_of(job) if phase(pod) == "Running"), key=rank_order)
 
 
 def _uses_rdma(pod: Manifest) -> bool:

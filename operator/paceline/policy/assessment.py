@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from paceline.api.account import Decision, Signal
-from paceline.api.base import with_condition
 from paceline.api.diagnosis import Health
-from paceline.api.job import TrainingJob, TrainingJobStatus
+from paceline.api.job import JobPhase, TrainingJob, TrainingJobStatus
 from paceline.api.policy import RemedyName, StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.detect.diagnosis import Diagnosis
@@ -57,7 +56,8 @@ def assess(
     if not status.phase.ended:
         status = follow_evacuations(status, remediations, now)
     current = tuple(end_if_outlived(remediation, status, now) for remediation in remediations)
-    if status.phase.ended or status.attempt != job.status.attempt:
+    idle = status.phase.ended or status.phase is JobPhase.SUSPENDED
+    if idle or status.attempt != job.status.attempt:
         status = status.replace(findings=(), remedy=None, remedies=(), signals=(), evidence=())
         outcome = Assessment(_with_verdict(status, NOT_RUNNING, now), current)
     else:
@@ -147,12 +147,5 @@ def _decided(
 
 def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:
     healthy = None if verdict.health is Health.UNKNOWN else verdict.health is Health.HEALTHY
-    conditions = with_condition(
-        status.conditions,
-        "Healthy",
-        healthy,
-        reason=verdict.reason,
-        message=verdict.message,
-        now=now,
-    )
-    return status.replace(health=verdict.health, conditions=conditions)
+    status = status.with_condition("Healthy", healthy, verdict.reason, verdict.message, now)
+    return status.replace(health=verdict.health)

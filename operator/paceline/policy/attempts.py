@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from paceline.api.base import with_condition
 from paceline.api.job import JobPhase, TrainingJobStatus
 from paceline.api.remediation import Remediation
 from paceline.api.remediation import RemediationPhase as Phase
@@ -37,10 +36,7 @@ def follow_evacuations(
         return status if avoided == status.avoided_nodes else status.replace(avoided_nodes=avoided)
 
     status = status.afresh().replace(evacuations=status.evacuations + 1, avoided_nodes=avoided)
-    conditions = with_condition(
-        status.conditions, "Running", False, reason="Evacuating", message=message, now=now
-    )
-    return status.replace(conditions=conditions)
+    return status.waiting("Evacuating", message, now)
 
 
 def _keeps_away(remediation: Remediation) -> bool:

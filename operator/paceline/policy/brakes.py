@@ -6,7 +6,7 @@ from datetime import datetime
 from paceline.api.account import Answer
 from paceline.api.job import PAUSED_ANNOTATION, TrainingJob
 from paceline.api.policy import Mode, RemedyName, StragglerPolicySpec
-from paceline.api.remediation import Remediation
+from paceline.api.remediation import BUDGET_SPENT, Remediation
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import span
 from paceline.policy.circumstances import Circumstances
@@ -91,7 +91,7 @@ def _rationed(
     started = [(status.started_at, status) for status in own if status.started_at]
     budget = rules.budget
     if sum(now - at < span(budget.per) for at, _ in started) >= budget.actions:
-        yield "BudgetSpent", f"its budget of {budget.actions} in {budget.per} is spent"
+        yield BUDGET_SPENT, f"its budget of {budget.actions} in {budget.per} is spent"
 
     # A plan that was outgrown is replaced at once, or the job would run unaided in between.
     rests_from = (

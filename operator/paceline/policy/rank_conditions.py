@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from paceline.api.base import with_condition
 from paceline.api.job import TrainingJobStatus
 from paceline.telemetry.steps import Step
 from paceline.wire.records import Delegation, DirectiveState
@@ -25,18 +24,14 @@ class _State(NamedTuple):
 
 
 def with_rank_conditions(status: TrainingJobStatus, step: Step, now: datetime) -> TrainingJobStatus:
-    conditions = status.conditions
-    ever_delegated = any(condition.type == _DELEGATED for condition in conditions)
     states = {
         "DirectiveAccepted": _acceptance(step.directive),
-        _DELEGATED: _delegation(step, ever_delegated),
+        _DELEGATED: _delegation(step, ever=status.condition(_DELEGATED) is not None),
     }
     for kind, state in states.items():
         if state:
-            conditions = with_condition(
-                conditions, kind, state.holds, reason=state.reason, message=state.message, now=now
-            )
-    return status.replace(conditions=conditions)
+            status = status.with_condition(kind, *state, now)
+    return status
 
 
 def _acceptance(state: DirectiveState) -> _State | None:

@@ -24,7 +24,7 @@ def bare(job: TrainingJob, remediations: Sequence[Remediation]) -> Stored:
         annotations={k: v for k, v in job.metadata.annotations.items() if k in orders},
     )
     status = job.status.replace(step_time=None, slowdown=None, time_account=None)
-    job = job.replace(metadata=metadata, spec=job.spec.replace(template={}), status=status)
+    job = job.replace(metadata=metadata, spec=job.spec.replace(template=None), status=status)
     return job, tuple(r.replace(metadata=_named(r.metadata)) for r in remediations)
 
 

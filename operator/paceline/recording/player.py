@@ -95,7 +95,7 @@ class _Player:
 
     @property
     def pods(self) -> int:
-        return self._state[0].spec.nodes
+        return self._state[0].pods
 
     @property
     def _state(self) -> Stored:
@@ -195,7 +195,9 @@ def _in_step_with(recorded: Stored, own: Stored) -> Stored:
     status = status.replace(
         phase=live.phase,
         restarts=live.restarts,
+        interruptions=live.interruptions,
         evacuations=live.evacuations,
+        attachment=live.attachment,
         conditions=tuple(conditions.values()),
     )
     standing = {r.spec.remedy: r for r in live_remediations if not r.phase.ended}

@@ -75,7 +75,7 @@ class Recorder:
         self._stored, self._surroundings = stored, surroundings
 
         policy, placement, circumstances = surroundings
-        window, gang = self.history.window(now), self.gang.window(job.spec.nodes, now)
+        window, gang = self.history.window(now), self.gang.window(job.pods, now)
         return partial(
             assess, job, window, policy, remediations, now, gang, placement, circumstances
         )

@@ -35,7 +35,11 @@ class Evacuate(Remedy):
         return "Asked all ranks for a checkpoint." if asks else "Going ahead with no checkpoint."
 
     def unavailable(self, situation: Situation) -> str | None:
-        return None
+        return (
+            "the job is attached, and its pods are their owner's"
+            if situation.job.spec.attach
+            else None
+        )
 
     def blind(self, situation: Situation) -> bool:
         return False
@@ -172,7 +176,7 @@ def _hangs(situation: Situation) -> bool:
 
 
 def _running_since(status: TrainingJobStatus) -> datetime | None:
-    return next((c.last_transition_time for c in status.conditions if c.type == "Running"), None)
+    return running.last_transition_time if (running := status.condition("Running")) else None
 
 
 def _plan(proposal: Proposal) -> EvacuationPlan:

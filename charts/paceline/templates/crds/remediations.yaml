@@ -1,3 +1,4 @@
+{{- if .Values.primary }}
 # Generated from the models in paceline.api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -384,3 +385,4 @@ spec:
         required:
         - spec
         type: object
+{{- end }}

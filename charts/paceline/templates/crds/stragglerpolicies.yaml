@@ -1,3 +1,4 @@
+{{- if .Values.primary }}
 # Generated from the models in paceline.api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -376,3 +377,4 @@ spec:
           kind:
             type: string
         type: object
+{{- end }}

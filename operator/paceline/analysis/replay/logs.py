@@ -80,7 +80,7 @@ def _job(name: str, hosts: int, restarts: int, began: datetime) -> TrainingJob:
     running = with_condition((), "Running", True, reason="Logged", message="", now=began)
     return TrainingJob(
         metadata=Metadata(name=name),
-        spec=TrainingJobSpec(nodes=hosts, template={}),
+        spec=TrainingJobSpec(nodes=hosts),
         status=TrainingJobStatus(phase=JobPhase.RUNNING, restarts=restarts, conditions=running),
     )
 

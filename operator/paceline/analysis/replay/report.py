@@ -59,7 +59,7 @@ def trial_of(file: Path | None, notices: list[str]) -> Trial:
     policies = read_policies(file)
 
     def candidate(job: TrainingJob) -> StragglerPolicySpec | None:
-        name = next(n for n in (job.spec.policy, DEFAULT_POLICY, *policies) if n in policies)
+        name = next(n for n in (job.policy, DEFAULT_POLICY, *policies) if n in policies)
         if len(policies) > 1:
             notices.append(f"{file} holds {len(policies)} policies, of which {name} is used")
         if (namespace := job.metadata.namespace) and not policies[name].admits(namespace):

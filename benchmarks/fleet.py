@@ -1,0 +1,164 @@
+"""Stands in for a large cluster's scheduler, kubelets and agents. Tokens and reports are real."""
+
+import asyncio
+import random
+import ssl
+import time
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from paceline import kube
+from paceline.api.base import API_VERSION, JOB_NAME_LABEL, Manifest
+from paceline.telemetry.codec import encode_report
+from paceline.wire.channels import REPORT_ROUTE, TOKEN_AUDIENCE
+from paceline.wire.records import Pulse
+from paceline.wire.reports import REPORT_PERIOD_S, PodReport, Report
+from paceline.workload.pods import rank_order
+from paceline_lab.cluster.nodeless import LocalOperator
+from paceline_lab.install import NAMESPACE
+
+RANKS_A_NODE, STEP_S = 8, 1.0
+_RUNNING = {
+    "phase": "Running",
+    "containerStatuses": [
+        {"name": "trainer", "image": "trainer", "imageID": "", "ready": True, "restartCount": 0}
+        | {"state": {"running": {}}}
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Member:
+    node: str
+    pod: Manifest
+    token: str
+
+
+@dataclass
+class Gang:
+    """A job that calls `observe()`, and makes a step a second until one of its ranks is late."""
+
+    name: str
+    members: list[Member]
+    late_rank: int | None = None
+    steps: list[tuple[float, int | None]] = field(default_factory=list)
+    """When each ended, and which rank was late in it."""
+
+    LATE_S = 0.3
+
+    def advance(self, now: float) -> None:
+        self.steps = self.steps or [(now, None)]
+        while (end := self.steps[-1][0] + self._length_s(self.late_rank)) <= now:
+            self.steps.append((end, self.late_rank))
+
+    def pulses(self, index: int, step: int) -> list[Pulse]:
+        late_rank, world = self.steps[step][1], len(self.members) * RANKS_A_NODE
+        step_ms = 1000 * self._length_s(late_rank)
+        return [
+            Pulse(
+                run="0.0",
+                rank=rank,
+                world_size=world,
+                pid=100 + rank % RANKS_A_NODE,
+                steps_done=step + 1,
+                step_ms=round(step_ms + 20 * random.random(), 2),
+                sync_ms=round(30 + (step_ms - 1000) * (rank != late_rank) + 5 * random.random(), 2),
+                collectives=4 * step,
+            )
+            for rank in range(index * RANKS_A_NODE, (index + 1) * RANKS_A_NODE)
+        ]
+
+    def _length_s(self, late_rank: int | None) -> float:
+        return STEP_S + self.LATE_S * (late_rank is not None)
+
+
+def job_manifest(name: str, nodes: int, template: Manifest) -> Manifest:
+    spec = {"nodes": nodes, "processesPerNode": RANKS_A_NODE, "template": template}
+    metadata = {"name": name, "namespace": "default"}
+    return {"apiVersion": API_VERSION, "kind": "TrainingJob", "metadata": metadata, "spec": spec}
+
+
+async def start_gang(api: kube.Kube, name: str, nodes: int, template: Manifest) -> Gang:
+    """Applies the job, and has each of its pods run on a new node."""
+    await api.create(kube.TRAINING_JOBS, job_manifest(name, nodes, template))
+    scope = kube.PODS, f"{JOB_NAME_LABEL}={name}", "default"
+    while len(pods := (await api.list_all(*scope))["items"]) < nodes:  # noqa: ASYNC110
+        await asyncio.sleep(0.5 + nodes / 500)
+    places = enumerate(sorted(pods, key=rank_order))
+    return Gang(name, await asyncio.gather(*(_run(api, p, f"{name}-node-{n}") for n, p in places)))
+
+
+async def _run(api: kube.Kube, pod: Manifest, node: str) -> Member:
+    await api.create(kube.NODES, {"metadata": {"name": node}})
+    name = pod["metadata"]["name"]
+    binding = {"metadata": {"name": name, "namespace": "default"}, "target": {"name": node}}
+    await api.create(kube.Kind("v1", "Binding", "bindings"), binding)
+    await api.patch(
+        kube.Kind("v1", "Pod", f"pods/{name}"), _in("default", "status"), {"status": _RUNNING}
+    )
+    claim = {"audiences": [TOKEN_AUDIENCE], "expirationSeconds": 7200}
+    claim |= {"boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": node}}
+    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": claim}
+    tokens = kube.Kind("v1", "", "serviceaccounts/paceline-agent/token")
+    granted = await api.create(tokens, request | _in(NAMESPACE, "paceline-agent"))
+    return Member(node, pod, granted["status"]["token"])
+
+
+def _in(namespace: str, name: str) -> Manifest:
+    return {"metadata": {"namespace": namespace, "name": name}}
+
+
+class Agents:
+    """Each keeps one TLS connection, and sends the request that a real one would."""
+
+    def __init__(self, operator: LocalOperator) -> None:
+        self._url, self._tls = (
+            urlsplit(operator.url),
+            ssl.create_default_context(cafile=operator.ca),
+        )
+        self._tasks: list[asyncio.Task[None]] = []
+        self.delivered = 0
+
+    def start(self, gang: Gang) -> None:
+        self._tasks += (asyncio.create_task(self._run(gang, n)) for n in range(len(gang.members)))
+
+    def check(self) -> None:
+        """Raises if any report was not accepted."""
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _run(self, gang: Gang, index: int) -> None:
+        member, sent = gang.members[index], 0
+        head = (
+            f"POST {REPORT_ROUTE} HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
+            f"Accept-Encoding: identity\r\nAuthorization: Bearer {member.token}\r\n"
+            "Content-Type: application/json\r\nUser-Agent: simulated\r\nContent-Length: "
+        ).encode()
+        due = time.monotonic() + random.random() * REPORT_PERIOD_S
+        await asyncio.sleep(due - time.monotonic())
+        reader, writer = await asyncio.open_connection(
+            self._url.hostname, self._url.port, ssl=self._tls
+        )
+        try:
+            while True:
+                gang.advance(time.monotonic())
+                news, sent = range(sent, len(gang.steps)), len(gang.steps)
+                pulses = tuple(pulse for step in news for pulse in gang.pulses(index, step))
+                part = PodReport(pod_uid=member.pod["metadata"]["uid"], pulses=pulses)
+                body = encode_report(Report(pods=(part,)))
+                writer.write(b"%s%d\r\n\r\n%s" % (head, len(body), body))
+                answer = await reader.readuntil(b"\r\n\r\n")
+                if not answer.startswith(b"HTTP/1.1 200"):
+                    raise SystemExit(f"{member.node} was answered: {answer.decode()}")
+                await reader.readexactly(int(answer.partition(b"Length: ")[2].split()[0]))
+                self.delivered += 1
+                due = max(due + REPORT_PERIOD_S, time.monotonic())
+                await asyncio.sleep(due - time.monotonic())
+        finally:
+            writer.close()

@@ -1,0 +1,115 @@
+"""`paceline attach`."""
+
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.cli.cluster import Kubeconfig, KubeContext, Namespace, Target
+from paceline.cli.failure import fail
+
+if TYPE_CHECKING:
+    from paceline.api.base import Manifest
+    from paceline.client.access import Access
+    from paceline.workload.owners import OwnerKind
+
+_HOW_TO_PATCH = """\
+For step times and remedies, its pods need Paceline's two volumes from their next start. Save this
+JSON patch, which --patch prints alone, and apply it to the job's manifest:
+  kubectl patch --local -f MANIFEST --type=json --patch-file=PATCH -o yaml
+"""
+
+
+def attach(
+    owner: Annotated[
+        str, typer.Argument(metavar="KIND/NAME", help="A pytorchjob, trainjob, jobset or vcjob.")
+    ],
+    file: Annotated[
+        Path | None, typer.Option("--filename", "-f", help="Read it here, not from the cluster.")
+    ] = None,
+    container: Annotated[
+        str | None, typer.Option(help="The one that trains. By default, the one with GPUs.")
+    ] = None,
+    inspector: Annotated[
+        str | None, typer.Option(metavar="PLUGIN", help="Also turn on NCCL Inspector.")
+    ] = None,
+    patch: Annotated[bool, typer.Option("--patch", help="Print only the patch.")] = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Print a TrainingJob that watches another operator's job, and the patch that wires its pods.
+
+    It changes nothing. Pipe it to `kubectl apply -f -`; the patch is only a comment there.
+    """
+    from paceline.analysis.errors import AnalysisError
+    from paceline.analysis.manifests import as_yaml
+    from paceline.api.base import without_nulls
+    from paceline.workload.owners import Owner, OwnerError, owner_kind
+
+    word, _, name = owner.partition("/")
+    if not name:
+        fail(f"give the job as KIND/NAME, such as pytorchjob/llama, not {owner!r}")
+    if inspector is not None and not inspector.startswith("/"):
+        fail("--inspector must be the plugin's absolute path in the image")
+    target = Target(namespace=namespace, context=context, kubeconfig=kubeconfig)
+    try:
+        kind = owner_kind(word)
+        body = _read(file, kind, name) if file else target.run(lambda to: _fetch(to, kind, name))
+        body = without_nulls(body)
+        if namespace:
+            body["metadata"].setdefault("namespace", namespace)
+        found = Owner(kind, body, container, inspector)
+        job, changes = found.training_job(), found.patch()
+    except (OwnerError, AnalysisError) as error:
+        fail(str(error))
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        fail(f"{owner} is not shaped like a {kind.kind} of {kind.api_version}: {error!r}")
+
+    advice = _HOW_TO_PATCH + as_yaml(changes) if changes else "Its pods need no patch.\n"
+    typer.echo(
+        as_yaml(changes) if patch else as_yaml(job) + textwrap.indent(advice, "# "), nl=False
+    )
+
+
+async def _fetch(access: "Access", kind: "OwnerKind", name: str) -> "Manifest":
+    from paceline.client.access import ClientError
+    from paceline.kube import Kind
+
+    api, served_as = access.api, Kind(kind.api_version, kind.kind, kind.plural)
+    if body := await api.get(served_as, access.namespace, name):
+        return body
+    if kind.plural in await api.served(kind.api_version):
+        raise ClientError(
+            f"there is no {kind.aliases[0]} {name} in the namespace {access.namespace}"
+        )
+    advice = "Check --context, or give its manifest with -f"
+    raise ClientError(f"this cluster has no {kind.plural} of {kind.api_version}. {advice}")
+
+
+def _read(file: Path, kind: "OwnerKind", name: str) -> "Manifest":
+    from paceline.analysis.errors import AnalysisError
+    from paceline.analysis.manifests import manifests_in
+
+    with manifests_in(file) as objects:
+        group = kind.api_version.partition("/")[0]
+        found = {
+            each.get("metadata", {}).get("name"): each
+            for each in _unwrapped(objects)
+            if each.get("kind") == kind.kind and str(each.get("apiVersion")).startswith(group)
+        }
+        if name in found:
+            return found[name]
+        hint = (
+            f"It has {', '.join(filter(None, found))}" if any(found) else "It has none with a name"
+        )
+        raise AnalysisError(f"there is no {kind.aliases[0]} {name} in it. {hint}")
+
+
+def _unwrapped(objects: "list[Manifest]") -> "Iterator[Manifest]":
+    for each in objects:
+        yield each
+        if each.get("kind") == "AppWrapper":
+            yield from (component["template"] for component in each["spec"]["components"])
