@@ -39,7 +39,9 @@ async def agent_cores(site: Site, operator: LocalOperator, member: Member, secon
             ),
         )
         site.ledger.start("agent", command, {})
-        lines = [json.loads(line) for line in gzip.open(min(_CAPTURE.iterdir()))]
+        lines = list(
+            map(json.loads, gzip.decompress(min(_CAPTURE.iterdir()).read_bytes()).splitlines())
+        )
         began, marks = time.monotonic(), []
         for second in range(_SETTLING_S + seconds + 1):
             if second in (_SETTLING_S, _SETTLING_S + seconds):

@@ -26,7 +26,7 @@ from paceline_lab.cluster.site import Site
 from paceline_lab.paths import EXAMPLE, cache_folder
 from results import publish
 
-JOBS, ROUNDS, NODES = 500, 3, 2048
+JOBS, ROUNDS = 500, 3
 _TEMPLATE = yaml.safe_load((EXAMPLE / "job.yaml").read_text())["spec"]["template"]
 _WRITTEN = "trainingjobs", "remediations", "jobs", "services", "pods", "events", "configmaps"
 _LATE_RANK = 173
@@ -174,9 +174,9 @@ async def measure(options: argparse.Namespace) -> dict[str, float]:
         figures["converge_over_bare_kopf"] = own_s / bare_s
     shape = options.job_nodes, options.warm, options.window
     if "fleet" in options.parts:
-        figures |= await fleet(NODES, *shape)
+        figures |= await fleet(options.nodes, *shape)
     if "tenth" in options.parts:
-        figures |= {f"tenth_{k}": v for k, v in (await fleet(round(NODES / 10), *shape)).items()}
+        figures |= {f"tenth_{k}": v for k, v in (await fleet(round(options.nodes / 10), *shape)).items()}
     if "agent" in options.parts:
         figures["agent_cores"] = await agent(options.window)
     return {name: round(value, 3) for name, value in figures.items()}
@@ -186,14 +186,16 @@ def main() -> None:
     parts = ["converge", "fleet", "tenth", "agent"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--nodes", type=int, default=2048, help="the size of the cluster")
     parser.add_argument("--job-nodes", type=int, default=64, help="the size of each job")
     parser.add_argument("--warm", type=int, default=KEPT_STEPS, help="seconds before measuring")
     parser.add_argument("--window", type=int, default=64, help="seconds of each measurement")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    figures = uvloop.run(measure(parser.parse_args()))
+    options = parser.parse_args()
+    figures, nodes = uvloop.run(measure(options)), options.nodes
     title = (
-        f"{JOBS} jobs; {NODES * RANKS_A_NODE:,} ranks on {NODES:,} simulated nodes; "
+        f"{JOBS} jobs; {nodes * RANKS_A_NODE:,} ranks on {nodes:,} simulated nodes; "
         f"one agent on {RANKS_A_NODE} x {RECORDS_A_SECOND} records a second"
     )
     rows = [("Figure", "Value"), *((name, f"{value:g}") for name, value in figures.items())]

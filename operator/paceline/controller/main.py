@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import ssl
 from collections.abc import AsyncIterator
@@ -53,6 +54,9 @@ async def run_operator(
     metrics_port: int,
 ) -> None:
     """The probes' keys are made from `secret`, which should outlast the process."""
+    # Reports make many objects and few cycles, and each collection walks all that is cached.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
     async with contextlib.AsyncExitStack() as stack:
         watching = asyncio.Event()
         await stack.enter_async_context(_serving(_status_app(watching), address, metrics_port))

@@ -29,7 +29,8 @@ def diagnose_gang(
     gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec, now: datetime
 ) -> Diagnosis:
     steady = steady_steps_ms(gang, before, policy)
-    timeline = None if steady else _current_timeline(gang)
+    learning = not gang.arrived and len(gang.step_ms) < _LEARNING_STEPS
+    timeline = None if steady or learning else _current_timeline(gang)
     steps_ms = steady or _recent_steps_ms(gang, timeline)
     steps_ms = steps_ms[-policy.persistence.steps - _LAG_STEPS :]
     usual_ms = median(steps_ms[-policy.persistence.steps :]) if steps_ms else 0

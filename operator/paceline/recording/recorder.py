@@ -1,7 +1,6 @@
 """Holds one job's telemetry, and turns its loop. Nothing reaches the policy unrecorded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -53,7 +52,7 @@ class Recorder:
         self, report: PodReport, symptoms: Sequence[Symptom], host: Host, now: datetime
     ) -> int:
         """Returns how many of its parts were unsound."""
-        rest = replace(report, pod_uid="", records=())
+        rest = PodReport(pod_uid="", pulses=report.pulses, operations=report.operations)
         self._write(entries.Reported(now, host, rest, tuple(symptoms)))
         return self.gang.add(report, symptoms, host, now)
 

@@ -1,33 +1,35 @@
 """Checked decoding of the wire formats. Tenants write their own telemetry, so none is trusted."""
 
-from pydantic import TypeAdapter
+from typing import TypeVar
+
+from msgspec import DecodeError, json
 
 from paceline.telemetry.nccl.operations import Operations
 from paceline.wire.records import Pulse, StepRecord
 from paceline.wire.reports import Report, StreamReport
 
-_RECORD = TypeAdapter(StepRecord)
-_PULSE = TypeAdapter(Pulse)
-_REPORT = TypeAdapter(Report)
+T = TypeVar("T")
+
+_RECORD, _PULSE, _REPORT = json.Decoder(StepRecord), json.Decoder(Pulse), json.Decoder(Report)
 
 
 def decode_record(line: bytes) -> StepRecord:
     """Raises ValueError for anything but a sound record."""
-    return _RECORD.validate_json(line)
+    return _decoded(_RECORD, line)
 
 
 def decode_pulse(line: bytes) -> Pulse:
     """Raises ValueError for anything but a sound pulse."""
-    return _PULSE.validate_json(line)
+    return _decoded(_PULSE, line)
 
 
 def decode_report(body: bytes) -> Report:
     """Raises ValueError for anything but a sound report."""
-    return _REPORT.validate_json(body)
+    return _decoded(_REPORT, body)
 
 
 def encode_report(report: Report) -> bytes:
-    return _REPORT.dump_json(report)
+    return json.encode(report)
 
 
 def pack(operations: Operations) -> tuple[StreamReport, ...]:
@@ -36,3 +38,10 @@ def pack(operations: Operations) -> tuple[StreamReport, ...]:
         for stream, rows in operations.items()
         if len(rows)
     )
+
+
+def _decoded(decoder: json.Decoder[T], data: bytes) -> T:
+    try:
+        return decoder.decode(data)
+    except (DecodeError, RecursionError) as error:
+        raise ValueError(error) from None

@@ -1,6 +1,7 @@
 """The recent telemetry of a job that is only watched: Inspector's operations, and pulses."""
 
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -22,7 +23,7 @@ _MAX_PROCESSES_A_POD = 64
 _AGENT_SILENCE = timedelta(seconds=10)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Heard:
     """A rank's latest pulse."""
 
@@ -103,7 +104,7 @@ class GangHistory:
         self._shape: tuple[str, int] | None = None
         self._pulses: dict[int, Heard] = {}
         self._steps: defaultdict[int, StepLog] = defaultdict(StepLog)
-        self._new_steps = 0
+        self._ranks_on, self._new_steps = Counter[str](), 0
         self._heard: dict[str, datetime] = {}
         self._symptoms: defaultdict[Host, SymptomLog] = defaultdict(SymptomLog)
 
@@ -112,10 +113,12 @@ class GangHistory:
         self._symptoms[host].add(symptoms, now)
         if report.pulses or report.operations:
             self._heard[host.pod] = now
-        dropped = sum(not self._add_operations(part, host) for part in report.operations)
-        for recent in self._operations[host.pod].values():
-            recent.trim()
-        return dropped + sum(not self._add_pulse(pulse, host, now) for pulse in report.pulses)
+        dropped = self._add_pulses(report.pulses, host, now) if report.pulses else 0
+        if report.operations:
+            dropped += sum(not self._add_operations(part, host) for part in report.operations)
+            for recent in self._operations[host.pod].values():
+                recent.trim()
+        return dropped
 
     def window(self, pods: int, now: datetime) -> GangWindow | None:
         """None if the job has sent nothing of either sort."""
@@ -132,7 +135,9 @@ class GangHistory:
         return GangWindow(
             arrived=self._arrived(),
             new_operations=news,
-            steps={rank: StepLog(log.numbers) for rank, log in self._steps.items() if log.numbers},
+            steps={
+                rank: StepLog(log.numbers[:]) for rank, log in self._steps.items() if log.numbers
+            },
             new_steps=new_steps,
             pods=pods,
             hosts=dict(self._hosts),
@@ -173,7 +178,10 @@ class GangHistory:
         for heard in snapshot.pulses:
             history._shape = heard.pulse.run, heard.pulse.world_size
             history._pulses[heard.pulse.rank] = heard
-        history._steps.update((rank, StepLog(numbers)) for rank, numbers in snapshot.steps)
+            history._ranks_on[heard.host.pod] += 1
+        history._steps.update(
+            (rank, StepLog(array("d", numbers))) for rank, numbers in snapshot.steps
+        )
         return history
 
     def _processes(self) -> list[RecentOperations]:
@@ -199,22 +207,25 @@ class GangHistory:
         own[process], self._hosts[stream.host] = recent, host
         return True
 
-    def _add_pulse(self, pulse: Pulse, host: Host, now: datetime) -> bool:
-        if self._shape != (shape := (pulse.run, pulse.world_size)):
-            self._shape = shape
-            self._pulses.clear()
-            self._steps.clear()
-        if pulse.rank not in self._pulses and self._ranks_on(host) >= _MAX_PROCESSES_A_POD:
-            return False
+    def _add_pulses(self, pulses: Sequence[Pulse], host: Host, now: datetime) -> int:
+        """Returns how many were over the limit."""
+        latest, steps, dropped = self._pulses, self._steps, 0
         self._hosts[host.pod] = host
-        self._pulses[pulse.rank] = Heard(pulse, host, now)
-        further = self._steps[pulse.rank].add(pulse)
-        if pulse.rank == 0:
-            self._new_steps += further
-        return True
-
-    def _ranks_on(self, host: Host) -> int:
-        return sum(heard.host == host for heard in self._pulses.values())
+        for pulse in pulses:
+            if self._shape != (shape := (pulse.run, pulse.world_size)):
+                self._shape = shape
+                for kept in latest, steps, self._ranks_on:
+                    kept.clear()
+            if (rank := pulse.rank) not in latest:
+                if self._ranks_on[host.pod] >= _MAX_PROCESSES_A_POD:
+                    dropped += 1
+                    continue
+                self._ranks_on[host.pod] += 1
+            latest[rank] = Heard(pulse, host, now)
+            further = steps[rank].add(pulse)
+            if rank == 0:
+                self._new_steps += further
+        return dropped
 
 
 def _ranks_in_world(operations: Operations) -> dict[Process, int]:

@@ -15,7 +15,7 @@ _MIN_SILENCE = timedelta(seconds=10)
 _SILENT_STEPS = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Host:
     pod: str
     node: str

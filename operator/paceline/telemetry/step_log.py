@@ -1,7 +1,6 @@
 """One rank's latest steps. They are kept as plain numbers, since every turn takes a copy."""
 
 from array import array
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,8 +12,10 @@ _FIELDS = 3
 
 
 class StepLog:
-    def __init__(self, numbers: Iterable[float] = ()) -> None:
-        self.numbers = array("d", numbers)
+    __slots__ = ("numbers",)
+
+    def __init__(self, numbers: "array[float] | None" = None) -> None:
+        self.numbers = numbers or array("d")
         """For each step: how many were done with it, its time, and its time in gradient sync."""
 
     @property
@@ -30,8 +31,10 @@ class StepLog:
 
     def add(self, pulse: Pulse) -> int:
         """Returns how many steps further the rank now is."""
-        if pulse.step_ms is None or (further := pulse.steps_done - self.steps_done) <= 0:
+        numbers, done = self.numbers, pulse.steps_done
+        further = done - int(numbers[-_FIELDS]) if numbers else done
+        if pulse.step_ms is None or further <= 0:
             return 0
-        self.numbers.extend((pulse.steps_done, pulse.step_ms, pulse.sync_ms or 0))
-        del self.numbers[: -KEPT_STEPS * _FIELDS]
+        numbers.fromlist([done, pulse.step_ms, pulse.sync_ms or 0])
+        del numbers[: -KEPT_STEPS * _FIELDS]
         return further

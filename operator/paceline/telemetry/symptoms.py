@@ -33,12 +33,15 @@ class SymptomLog:
     reported_at: datetime | None = None
 
     def add(self, symptoms: Sequence[Symptom], now: datetime) -> None:
+        self.reported_at = now
+        if not (symptoms or self.sightings):
+            return
         recent = (seen for seen in self.sightings if now - seen.last <= _REMEMBERED)
         known = {(seen.symptom.port, seen.symptom.counter): seen for seen in recent}
         for symptom in symptoms:
             before = known.get(key := (symptom.port, symptom.counter))
             known[key] = Sighting(symptom, before.first if before else now, now)
-        self.sightings, self.reported_at = tuple(known.values()), now
+        self.sightings = tuple(known.values())
 
     def summary(self) -> NodeSymptoms:
         shown = (seen for seen in self.sightings if seen.last == self.reported_at)

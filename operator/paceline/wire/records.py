@@ -221,11 +221,18 @@ class Pulse:
     checkpoint: Checkpoint | None = None
 
     def __post_init__(self) -> None:
-        counts = self.world_size, self.pid, self.steps_done, self.collectives or 0
-        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.run))
-        _check_range("counts", 0, MAX_COUNT, *counts)
-        _check_range("rank", 0, self.world_size - 1, self.rank)
-        _check_range("durations", 0, _MAX_MS, self.step_ms or 0, self.sync_ms or 0, self.stalled_s)
+        # In one expression, since an operator checks one for every rank and step.
+        if not (
+            len(self.run) <= MAX_TEXT_LENGTH
+            and 0 <= self.rank < self.world_size <= MAX_COUNT
+            and 0 <= self.pid <= MAX_COUNT
+            and 0 <= self.steps_done <= MAX_COUNT
+            and 0 <= (self.collectives or 0) <= MAX_COUNT
+            and 0 <= (self.step_ms or 0) <= _MAX_MS
+            and 0 <= (self.sync_ms or 0) <= _MAX_MS
+            and 0 <= self.stalled_s <= _MAX_MS
+        ):
+            raise ValueError("a pulse has a rank, a count, a duration or a text out of range")
 
     def encode(self) -> bytes:
         return _line(self)
