@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fleet import RANKS_A_NODE, Member
 from paceline.wire.channels import TELEMETRY_VOLUME
+from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_lab.cluster.nodeless import LocalOperator
 from paceline_lab.cluster.site import Site
 
@@ -32,11 +33,9 @@ async def agent_cores(site: Site, operator: LocalOperator, member: Member, secon
         (token := site.folder / "agent-token").write_text(member.token)
         command = (
             *(Path(sys.executable).with_name("paceline-agent"), "run", f"--pods-dir={pods}"),
-            *(
-                f"--operator-url={operator.url}",
-                f"--ca-file={operator.ca}",
-                f"--token-file={token}",
-            ),
+            f"--operator-url={operator.url}",
+            f"--ca-file={operator.ca}",
+            f"--token-file={token}",
         )
         site.ledger.start("agent", command, {})
         lines = list(
@@ -55,7 +54,7 @@ async def agent_cores(site: Site, operator: LocalOperator, member: Member, secon
         written = sum(log.stat().st_size for log in volume.iterdir())
         site.ledger.kill("agent")
     if (
-        unread > 3 * written / (_SETTLING_S + seconds)
+        unread > 2 * REPORT_PERIOD_S * written / (_SETTLING_S + seconds)
         or "WARN" in site.ledger.log("agent").read_text()
     ):
         raise SystemExit("the agent fell behind, or could not use or deliver what it read")

@@ -112,10 +112,8 @@ class Agents:
     """Each keeps one TLS connection, and sends the request that a real one would."""
 
     def __init__(self, operator: LocalOperator) -> None:
-        self._url, self._tls = (
-            urlsplit(operator.url),
-            ssl.create_default_context(cafile=operator.ca),
-        )
+        self._url = urlsplit(operator.url)
+        self._tls = ssl.create_default_context(cafile=operator.ca)
         self._tasks: list[asyncio.Task[None]] = []
         self.delivered = 0
 

@@ -21,6 +21,7 @@ from fleet import RANKS_A_NODE, Agents, Gang, job_manifest, start_gang
 from paceline import kube
 from paceline.api import TrainingJob
 from paceline.telemetry.step_log import KEPT_STEPS
+from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster, total
 from paceline_lab.cluster.site import Site
 from paceline_lab.paths import EXAMPLE, cache_folder
@@ -89,7 +90,7 @@ async def load(site: Site, api: kube.Kube, agents: Agents, nodes: int, seconds: 
     await asyncio.sleep(seconds)
     elapsed, cpu = time.monotonic() - began, cpu_seconds(pid) - cpu_before
     agents.check()
-    if (share := (agents.delivered - delivered) / (nodes * elapsed)) < 0.97:
+    if (share := (agents.delivered - delivered) * REPORT_PERIOD_S / (nodes * elapsed)) < 0.97:
         raise SystemExit(
             f"only {share:.0%} of the reports were taken, on {cpu / elapsed:.2f} cores"
         )
@@ -130,10 +131,8 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
         operator = LocalOperator(site)
         operator.start()
         agents, pid = Agents(operator), site.ledger.pid("operator")
-        empty_mib, sizes = (
-            peak_mib(pid),
-            [min(job_nodes, nodes - n) for n in range(0, nodes, job_nodes)],
-        )
+        empty_mib = peak_mib(pid)
+        sizes = [min(job_nodes, nodes - first) for first in range(0, nodes, job_nodes)]
         gangs = [await start_gang(api, f"job-{n}", size, _TEMPLATE) for n, size in enumerate(sizes)]
         for gang in gangs:
             agents.start(gang)
@@ -176,7 +175,8 @@ async def measure(options: argparse.Namespace) -> dict[str, float]:
     if "fleet" in options.parts:
         figures |= await fleet(options.nodes, *shape)
     if "tenth" in options.parts:
-        figures |= {f"tenth_{k}": v for k, v in (await fleet(round(options.nodes / 10), *shape)).items()}
+        tenth = await fleet(round(options.nodes / 10), *shape)
+        figures |= {f"tenth_{name}": value for name, value in tenth.items()}
     if "agent" in options.parts:
         figures["agent_cores"] = await agent(options.window)
     return {name: round(value, 3) for name, value in figures.items()}

@@ -71,3 +71,17 @@ def link_ends(delay_ms, gaps_ms=(0, 0), sent_ms=(0, 20, 40, 60), clock_offset_ms
 def step_record(step=0, rank=0, **changes):
     fields = {"run": "0.0", "rank": rank, "world_size": 2, "step": step, "step_ms": 100.0}
     return StepRecord(**fields | changes)
+
+
+def pod(index, exit_code=None, at="", restarts=0, **status):
+    """On a node, with its trainer running unless it has an exit code."""
+    ended = {"terminated": {"exitCode": exit_code, "finishedAt": at}}
+    state = {"running": {}} if exit_code is None else ended
+    trainer = {"name": "trainer", "state": state, "restartCount": restarts}
+    phase = {None: "Running", 0: "Succeeded"}.get(exit_code, "Failed")
+    annotations = {"batch.kubernetes.io/job-completion-index": str(index)}
+    return {
+        "metadata": {"name": f"pod-{index}", "uid": f"uid-{index}", "annotations": annotations},
+        "spec": {"nodeName": f"node-{index}", "containers": [{"name": "trainer"}]},
+        "status": {"phase": phase, "containerStatuses": [trainer], **status},
+    }

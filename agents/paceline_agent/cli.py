@@ -40,7 +40,7 @@ def run(
         Path, typer.Option(exists=True, file_okay=False, help="The kubelet's pods folder.")
     ] = Path("/var/lib/kubelet/pods"),
     period: Annotated[
-        float, typer.Option(min=0.1, max=5, help="Seconds between reports.")
+        float, typer.Option(min=0.2, max=5, help="Seconds between reports; half that in a Fabric.")
     ] = REPORT_PERIOD_S,
     metrics_address: Annotated[str, typer.Option(help="For /metrics.")] = "127.0.0.1",
     metrics_port: Annotated[int, typer.Option(help="For /metrics; 0 turns it off.")] = 0,
@@ -67,7 +67,8 @@ def run(
 
     collector, ports, member = Collector(pods_dir), PortWatch(), Member(routes_dir)
     uplink = Uplink(operator_url, ca_file, token_file)
-    while not stopped.wait(period):
+    # A dead path stops a job outright, so what the probes find must not wait.
+    while not stopped.wait(period / 2 if member.is_probing else period):
         report = collector.collect(ports.symptoms(), member.turn())
         if reply := uplink.send(report, member.detours):
             collector.delivered(reply.strangers)

@@ -1,4 +1,6 @@
+import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,14 @@ def append(volume, data):
 
 def lines_of(tail):
     return b"".join(tail.poll().values()).splitlines()
+
+
+def claimed(pods_folder):
+    """A collector whose pods the operator has said are its own."""
+    collector = Collector(pods_folder)
+    collector.collect()
+    collector.delivered()
+    return collector
 
 
 def steps(report):
@@ -84,11 +94,11 @@ def test_a_pod_is_known_by_its_path_and_its_garbage_is_skipped(volume, tmp_path)
     (tmp_path / "pod-without-telemetry").mkdir()
     append(volume, b"\xff{\n" + step_record(1).encode() + b'{"step": 2}\n')
 
-    assert steps(Collector(tmp_path).collect()) == {"pod-uid": [1]}
+    assert steps(claimed(tmp_path).collect()) == {"pod-uid": [1]}
 
 
 def test_the_latest_steps_are_kept_until_they_are_delivered(volume, tmp_path):
-    collector = Collector(tmp_path)
+    collector = claimed(tmp_path)
     for step in range(30):
         append(volume, step_record(step).encode())
         collector.collect()
@@ -96,3 +106,52 @@ def test_the_latest_steps_are_kept_until_they_are_delivered(volume, tmp_path):
 
     collector.delivered()
     assert steps(collector.collect()) == {"pod-uid": []}
+
+
+def test_another_operators_pod_is_named_but_never_read(volume, tmp_path):
+    append(volume, step_record(1).encode())
+    collector = Collector(tmp_path)
+    for _ in range(2):
+        assert steps(collector.collect()) == {"pod-uid": []}
+        collector.delivered(strangers=["pod-uid"])
+
+    assert steps(claimed(tmp_path).collect()) == {"pod-uid": [1]}
+
+
+def test_an_endless_line_costs_bounded_memory_and_hides_no_later_step(volume, tmp_path):
+    collector = claimed(tmp_path)
+    tracemalloc.start()
+    for _ in range(24):
+        append(volume, b"x" * 2**20)
+        assert steps(collector.collect()) == {"pod-uid": []}
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    append(volume, b"\n" + step_record(7).encode())
+
+    assert peak < 6 * 2**20
+    assert steps(collector.collect()) == {"pod-uid": [7]}
+
+
+def test_a_pod_can_speak_neither_for_another_nor_for_its_nodes_paths(volume, tmp_path):
+    forged = {"pod_uid": "victim", "paths": {"probes": [{"path": "spine-1", "dead": True}]}}
+    line = json.dumps(json.loads(step_record(1).encode()) | forged | {"symptoms": [{}]})
+    append(volume, line.encode() + b"\n")
+
+    report = claimed(tmp_path).collect()
+
+    assert (steps(report), report.paths, report.symptoms) == ({"pod-uid": [1]}, None, ())
+
+
+def test_a_newer_librarys_lines_are_used_if_they_can_be_and_else_skipped(volume, tmp_path, caplog):
+    for step, news in enumerate([{"version": 2}, {"a_later_field": 1}]):
+        fields = json.loads(step_record(step).encode()) | news
+        append(volume, json.dumps(fields).encode() + b"\n")
+
+    assert steps(claimed(tmp_path).collect()) == {"pod-uid": [1]}
+    assert "version" in caplog.text
+
+
+def test_an_older_library_need_send_only_what_the_first_did(volume, tmp_path):
+    append(volume, b'{"run": "0", "rank": 0, "world_size": 2, "step": 3, "step_ms": 9}\n')
+
+    assert steps(claimed(tmp_path).collect()) == {"pod-uid": [3]}

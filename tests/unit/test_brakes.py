@@ -3,9 +3,11 @@
 from datetime import timedelta
 
 import pytest
+from prometheus_client import REGISTRY
 
 from builders import NOW
 from paceline.api.fleet import FleetBrakes
+from paceline.controller import metrics
 from paceline.policy.breaker import BreakerLimits, follow_breaker
 from paceline.policy.pruning import prunable
 from simulation import SimulatedJob, policy
@@ -98,3 +100,17 @@ def test_the_breaker_opens_on_reverts_is_stored_and_closes_by_hand_or_with_time(
     assert opened.breaker == "2 remedies were reverted within 30m"
     assert (follow(opened, 34).breaker, follow(opened, 35).breaker) == (opened.breaker, None)
     assert follow(follow(opened.replace(breaker=None), 6), 7).breaker is None
+
+
+def test_a_remedy_that_keeps_failing_spends_its_budget_and_pages():
+    def spent():
+        metrics.show_job(job.job, None, job.remediations)
+        labels = {"namespace": "team", "trainingjob": "llama"}
+        return REGISTRY.get_sample_value("paceline_job_budget_spent", labels)
+
+    job = faulty(limited(budget={"actions": 1, "per": "1h"}, cooldown="1s"), ranks="refuse")
+    assert (reasons(job), spent()) == (["Refused"], 0)
+
+    job.recover()
+    job.run(6).delay(2, 60)
+    assert (reasons(job.run(8)), spent()) == (["Refused", "BudgetSpent"], 1)

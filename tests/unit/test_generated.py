@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -34,3 +35,25 @@ def test_every_alert_has_a_runbook(pytestconfig):
 
     headings = {line.removeprefix("## ") for line in lines if line.startswith("## ")}
     assert headings == {rule["alert"] for rule in group["rules"]}
+
+
+def test_each_crd_is_far_below_the_limit_of_a_client_side_apply(pytestconfig):
+    sizes = [file.stat().st_size for file in pytestconfig.rootpath.glob("crds/*.yaml")]
+
+    assert len(sizes) == 4
+    assert max(sizes) < 128 * 1024
+
+
+def test_every_test_and_page_that_the_manual_names_exists(pytestconfig):
+    root = pytestconfig.rootpath
+    files = (*root.glob("tests/*/test_*.py"), *root.glob("e2e/test_*.py"))
+    tests = {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
+    for page in (root / "README.md", root / "examples/README.md", *root.glob("docs/*.md")):
+        text = page.read_text()
+        assert set(re.findall(r"`(test_\w+)`", text)) <= tests, page
+        for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", text):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else [""]
+            anchors = (re.sub(r"[^-\w ]", "", each.lower()).replace(" ", "-") for each in headings)
+            assert anchor in anchors, (page, target, anchor)

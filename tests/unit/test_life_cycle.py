@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from paceline.api.job import JobPhase
@@ -266,3 +268,14 @@ def test_a_repair_ends_with_its_attempt(job, end):
 
     assert reasons(job) == ["AttemptEnded"]
     assert job.status.remedy is None
+
+
+@pytest.mark.parametrize("hours", [-3, 3])
+@pytest.mark.parametrize("phase", ["Applying", "Verifying", "Active"])
+def test_an_operator_that_moves_to_a_node_with_another_clock_still_repairs(job, phase, hours):
+    job.run_until(lambda: job.phases == [phase])
+    job.now += timedelta(hours=hours)
+    job.restart_operator()
+
+    assert job.run_until(lambda: job.status.health == "Mitigated").phases[-1] == "Active"
+    assert job.order != job.own_order

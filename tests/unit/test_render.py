@@ -1,7 +1,14 @@
 import copy
 
+import pytest
+import yaml
+from typer.testing import CliRunner
+
 from builders import training_job
-from paceline.controller import render
+from manifests import job_around, public_templates
+from paceline.api.job import MAX_NAME_LENGTH
+from paceline.cli import app
+from paceline.workload import render
 
 
 def pod_of(job):
@@ -73,3 +80,110 @@ def test_a_profiler_of_the_users_own_is_never_replaced():
 
     assert [v for v in pod_of(job)["containers"][0]["env"] if "NCCL" in v["name"]] == [own]
     assert render.has_own_profiler(job)
+
+
+def test_the_longest_name_fits_at_the_highest_index_and_shares_no_prefix():
+    def names(last_letter):
+        job = training_job(status={"restarts": 1000, "interruptions": 99_000}, nodes=10_000)
+        name = "n" * (MAX_NAME_LENGTH - 1) + last_letter
+        metadata = render.indexed_job(job.replace(metadata=job.metadata.replace(name=name)))
+        hostname = f"{metadata['metadata']['name']}-9999"
+        return hostname, *metadata["metadata"]["labels"].values()
+
+    assert max(map(len, names("a"))) <= 63
+    assert names("a")[0] != names("b")[0]
+
+
+def test_rank_and_world_size_count_pods_as_a_pytorchjobs_scripts_expect():
+    (container,) = pod_of(training_job(processesPerNode=8))["containers"]
+    rank = next(variable for variable in container["env"] if variable["name"] == "RANK")
+
+    assert environment(container)["WORLD_SIZE"] == "4"
+    assert "job-completion-index" in rank["valueFrom"]["fieldRef"]["fieldPath"]
+
+
+def test_on_the_hosts_network_an_old_pod_cannot_meet_the_next_attempt():
+    def port(**status):
+        job = training_job(status, pod={"hostNetwork": True, "containers": [{"name": "trainer"}]})
+        return environment(pod_of(job)["containers"][0])["MASTER_PORT"]
+
+    assert port() != port(interruptions=1)
+
+
+def test_each_attempt_of_a_queued_job_is_one_of_kueues_pod_groups():
+    def metadata(labels, **status):
+        job = training_job(status, pod={"schedulerName": "gang", "containers": [{"name": "t"}]})
+        job = job.replace(metadata=job.metadata.replace(labels=labels))
+        assert pod_of(job)["schedulerName"] == "gang"
+        return render.indexed_job(job)["spec"]["template"]["metadata"]
+
+    queued, group = {"kueue.x-k8s.io/queue-name": "gpus"}, "kueue.x-k8s.io/pod-group-name"
+    first, second = metadata(queued), metadata(queued, restarts=1)
+
+    assert queued.items() <= first["labels"].items()
+    assert first["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "4"
+    assert first["labels"][group] != second["labels"][group]
+    assert "kueue" not in str(metadata({}))
+
+
+def rendered(manifest):
+    text = manifest if isinstance(manifest, str) else yaml.safe_dump(manifest, sort_keys=False)
+    return CliRunner().invoke(app, ["render", "-"], input=text)
+
+
+def test_the_command_prints_the_objects_and_warns_of_a_variable_that_is_the_users():
+    own = [{"name": "MASTER_PORT", "value": "23456"}, {"name": "LR", "value": "1e-4"}]
+    result = rendered(job_around({"spec": {"containers": [{"name": "t", "env": own}]}}))
+    service, batch_job = yaml.safe_load_all(result.stdout)
+    (container,) = batch_job["spec"]["template"]["spec"]["containers"]
+
+    assert (service["kind"], batch_job["kind"]) == ("Service", "Job")
+    assert [v for v in container["env"] if v["name"] in ("MASTER_PORT", "LR")] == own
+    assert "value: '1e-4'" in result.stdout, "kubectl would take it for a number"
+    assert "MASTER_PORT" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("manifest", "complaint"),
+    [
+        ("", "no object"),
+        ("kind: [", "not YAML on line"),
+        ({"kind": "PyTorchJob"}, "only PyTorchJob"),
+        (job_around({"spec": {"containers": [{"name": "t"}]}}, node=2), "Is it nodes?"),
+        (job_around({"spec": {"containers": []}}), "spec.template.spec.containers"),
+        (job_around({"spec": {"containers": [{"name": "t", "env": {"A": 1}}]}}), "must be lists"),
+        (job_around({"spec": {"containers": [{"name": "t"}]}}, "7b-run"), "start with a letter"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_command_names_what_is_wrong_with_a_file(manifest, complaint):
+    result = rendered(manifest)
+
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert complaint in " ".join(result.stderr.split())
+
+
+def test_public_pod_templates_come_through_whole():
+    for name, template in public_templates():
+        result = rendered(job_around(template))
+        _, batch_job = yaml.safe_load_all(result.stdout)
+        ours = batch_job["spec"]["template"]
+        for field in "restartPolicy", "subdomain", "dnsPolicy":
+            template["spec"].pop(field, None)
+        variables = [variable["name"] for variable in ours["spec"]["containers"][0]["env"]]
+        theirs = [v["name"] for v in template["spec"]["containers"][0].get("env") or []]
+
+        assert holds(ours, template), name
+        assert all(variables.count(each) == max(1, theirs.count(each)) for each in variables), name
+        assert bool(result.stderr) == bool({"MASTER_ADDR", "MASTER_PORT", "RANK"} & set(theirs))
+
+
+def holds(whole, part):
+    """With lists in their order. A field with no value is one that is left out."""
+    if isinstance(part, dict):
+        given = {key: value for key, value in part.items() if value is not None}
+        return all(key in whole and holds(whole[key], value) for key, value in given.items())
+    if isinstance(part, list):
+        rest = iter(whole)
+        return all(any(holds(each, wanted) for each in rest) for wanted in part)
+    return whole == part

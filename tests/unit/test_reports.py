@@ -13,6 +13,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from builders import step_record
 from paceline.api.orders import Reply
+from paceline.intake import limits
 from paceline.intake.server import report_app
 from paceline.kube import ApiError
 from paceline.wire.channels import REPORT_ROUTE
@@ -22,10 +23,20 @@ from paceline_agent.uplink import Uplink
 REPORT = Report(pods=(PodReport(pod_uid="uid", records=(step_record(),)),))
 
 
-async def authenticate(token):
+async def authenticate(token, _address):
     if token == "during-an-outage":
         raise ApiError(None, "no answer")
-    return "node-1" if token == "good" else None
+    return {"good": "node-1", "other": "node-2"}.get(token)
+
+
+def post(operator, body, token="good"):
+    return httpx.post(
+        operator.url + REPORT_ROUTE,
+        content=body,
+        headers={"Authorization": f"Bearer {token}"} if token else {},
+        verify=ssl.create_default_context(cafile=operator.ca),
+        trust_env=False,
+    )
 
 
 @pytest.fixture
@@ -98,13 +109,39 @@ def test_nothing_is_sent_to_an_unknown_certificate_and_that_is_logged_once(opera
     ],
 )
 def test_a_bad_report_is_answered_and_not_used(operator, token, body, status):
-    response = httpx.post(
-        operator.url + REPORT_ROUTE,
-        content=body,
-        headers={"Authorization": f"Bearer {token}"} if token else {},
-        verify=ssl.create_default_context(cafile=operator.ca),
-        trust_env=False,
-    )
-
-    assert response.status_code == status
+    assert post(operator, body, token).status_code == status
     assert operator.received == []
+
+
+def test_an_oversized_report_is_refused_before_its_body_is_sent(operator):
+    head = f"POST {REPORT_ROUTE} HTTP/1.1\r\nHost: x\r\nContent-Length: {10**10}\r\n\r\n"
+    plain = socket.create_connection(("127.0.0.1", httpx.URL(operator.url).port), timeout=30)
+    tls = ssl.create_default_context(cafile=operator.ca)
+    with tls.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
+        connection.sendall(head.encode())
+
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_node_that_reports_too_often_is_refused_and_no_other_is(operator, monkeypatch):
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1000.0))
+
+    taken = sum(bool(operator.uplink.send(REPORT)) for _ in range(25))
+
+    assert taken == pytest.approx(20, abs=1)
+    assert post(operator, b'{"pods": []}').status_code == 429
+    assert post(operator, b'{"pods": []}', "other").status_code == 200
+
+
+def test_an_older_and_a_newer_agent_are_understood_or_told_why_not(operator):
+    older = b'{"pods": [{"pod_uid": "uid"}]}'
+    newer = b'{"pods": [{"pod_uid": "uid", "gpus": []}], "power": 3}'
+
+    assert [post(operator, body).status_code for body in (older, newer)] == [200, 200]
+    assert {report for _, report in operator.received} == {Report(pods=(PodReport(pod_uid="uid"),))}
+    refusal = post(operator, b'{"version": 2, "pods": []}')
+    assert (refusal.status_code, "version" in refusal.text) == (400, True)
+
+
+def test_an_agent_takes_an_older_and_a_newer_operators_reply():
+    assert Reply.model_validate_json("{}") == Reply.model_validate_json('{"later": 1}') == Reply()

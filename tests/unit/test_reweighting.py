@@ -9,6 +9,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.remedies.base import Placement
 from paceline_lab.loop import Loop
 from simulated_fabric import SimulatedFabric
+from simulation import SimulatedJob
 
 
 class JobOnFabric(Loop):
@@ -113,3 +114,13 @@ def test_host_routes_are_not_offered_to_an_rdma_job():
 
     assert "RoCE" in job.job.status.standing("ReweightPaths").reason
     assert (job.remediations, job.lab.plans) == ([], [])
+
+
+def test_a_tenants_own_telemetry_moves_no_shared_path():
+    tenant, on_fabric = SimulatedJob().run(12), JobOnFabric().run(3)
+    tenant.placement = on_fabric.placement
+    tenant.delay(2, 200, (400, 0))
+
+    assert tenant.run(20).status.findings[0].loss == "Bandwidth"
+    assert tenant.status.standing("ReweightPaths").available
+    assert tenant.remediations == []

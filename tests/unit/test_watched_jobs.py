@@ -169,8 +169,16 @@ def test_neither_the_first_nor_the_last_node_to_show_a_shared_fault_is_blamed(jo
     assert set(seen) == {("Network",)}
 
 
-def test_a_frozen_rank_is_named_and_let_go(job):
-    assert job.stall(30, silent=[3]).places == [("Hang", "node3")]
+@pytest.mark.parametrize("late", range(4))
+def test_a_slow_rank_is_named_at_every_position_and_its_waiters_are_not(job, late):
+    syncs = [10 if rank == late else 110 for rank in range(4)]
+
+    assert job.train(6, syncs).places == [("Compute", f"node{late}")]
+
+
+@pytest.mark.parametrize("frozen", range(4))
+def test_a_frozen_rank_is_named_at_every_position_and_let_go(job, frozen):
+    assert job.stall(30, silent=[frozen]).places == [("Hang", f"node{frozen}")]
     assert job.status.health == "Degraded"
     assert job.train(5).places == []
 

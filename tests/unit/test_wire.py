@@ -57,13 +57,16 @@ def test_a_directive_decodes_whole_or_raises_its_own_error(field, value):
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [{"step_ms": float("nan")}, {"step_ms": 0}, {"rank": 2}, {"step": -1}, {"version": 2}],
-    ids=str,
+    "changes", [{"step_ms": 0}, {"rank": 2}, {"step": -1}, {"version": 2}], ids=str
 )
 def test_an_impossible_record_is_refused(changes):
     with pytest.raises(ValueError, match=next(iter(changes))):
         decode_record(edited(RECORD, **changes))
+
+
+def test_a_record_with_a_time_that_is_no_number_is_refused():
+    with pytest.raises(ValueError, match="malformed"):  # JSON has no NaN
+        decode_record(edited(RECORD, step_ms=float("nan")))
 
 
 def test_the_largest_record_fits_in_a_line():

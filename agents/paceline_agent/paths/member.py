@@ -42,6 +42,10 @@ class Member:
         self.detours: list[str] = []
         """While some uplink is dead, those that are not."""
 
+    @property
+    def is_probing(self) -> bool:
+        return self._prober is not None
+
     def hear(self, reply: Reply) -> None:
         self._heard_at = time.monotonic()
         if reply.orders or (self._orders and not reply.member):

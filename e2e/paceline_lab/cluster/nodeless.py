@@ -75,11 +75,8 @@ class LocalOperator:
         config["clusters"][0]["cluster"] |= {"server": server} if server else {}
         kubeconfig.write_text(json.dumps(config))
         command = (
-            *(
-                str(Path(sys.executable).with_name("paceline")),
-                "operator",
-                f"--address={_LOOPBACK}",
-            ),
+            str(Path(sys.executable).with_name("paceline")),
+            *("operator", f"--address={_LOOPBACK}"),
             *(f"--tls-cert={self.certificate}", f"--tls-key={self.certificate}"),
             *(f"--report-port={self.report_port}", f"--metrics-port={self._metrics_port}"),
             f"--agent-account={NAMESPACE}:paceline-agent",

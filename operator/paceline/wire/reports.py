@@ -6,7 +6,7 @@ from typing import Literal
 from paceline.wire.paths import PathReport
 from paceline.wire.records import Pulse, StepRecord
 
-REPORT_PERIOD_S = 1.0
+REPORT_PERIOD_S = 2.0
 MAX_REPORT_BYTES = 1024 * 1024
 MAX_REPORTS_A_SECOND = 10
 """From one node."""

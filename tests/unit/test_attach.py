@@ -1,0 +1,92 @@
+"""Following pods that something else runs, and `paceline attach`."""
+
+import json
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from builders import NOW, pod, training_job
+from captures import public_data
+from manifests import FOREIGN_KINDS, foreign_job
+from paceline.api import TrainingJob
+from paceline.cli import app
+from paceline.workload import attached
+
+TEMPLATE = {"spec": {"containers": [{"name": "proxy"}, {"name": "pytorch"}]}}
+
+
+def followed(*looks):
+    attach = {"selector": {"matchLabels": {"app": "llama"}}}
+    job = training_job(nodes=2, template=None, attach=attach)
+    for pods in looks:
+        job = job.replace(status=attached.follow(job, pods, NOW))
+    return job.status
+
+
+def attach(*arguments, job=None):
+    source = ("-f", "-") if job else ()
+    return CliRunner().invoke(app, ["attach", *arguments, *source], input=json.dumps(job))
+
+
+def test_it_runs_once_all_pods_do_and_says_what_they_lack():
+    assert followed([]).condition("Attached").reason == "NoPods"
+    assert followed([pod(0)]).phase == "Pending"
+    status = followed([pod(0), pod(1)])
+    assert (status.phase, status.condition("Attached").reason) == ("Running", "NoTelemetryVolume")
+
+
+@pytest.mark.parametrize("again", [pod(1, restarts=1), pod(2)], ids=["in place", "replaced"])
+def test_its_owners_restart_is_a_new_attempt(again):
+    status = followed([pod(0), pod(1)], *[[pod(0), again]] * 3)
+
+    assert (status.phase, status.attempt) == ("Running", 2)
+
+
+def test_it_succeeds_with_its_pods_and_leaves_failure_to_their_owner():
+    gang = [pod(0), pod(1)]
+
+    assert followed(gang, [pod(0, 0), pod(1)], [pod(0, 0), pod(1, 0)]).phase == "Succeeded"
+    assert not followed(gang, *[[pod(0, 1), pod(1, 1)]] * 5).phase.ended
+
+
+@pytest.mark.parametrize("kind", FOREIGN_KINDS)
+def test_the_command_prints_a_job_that_selects_the_owners_pods_and_only_observes(kind):
+    owner, labels = foreign_job(kind, TEMPLATE, pods=3)
+    result = attach(f"{kind}/ddp", job=owner)
+    job = TrainingJob.model_validate(yaml.safe_load(result.stdout))
+
+    assert all(job.spec.attach.selector.match_labels.items() <= own.items() for own in labels)
+    assert (job.policy, job.spec.nodes) == ("observe", 3)
+    assert job.spec.trainer_container == ("node" if kind == "trainjob" else "pytorch")
+    assert "paceline-telemetry" in result.stdout
+    assert {
+        step["op"] for step in yaml.safe_load(attach(f"{kind}/ddp", "--patch", job=owner).stdout)
+    } == {"add"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["ddp"], "KIND/NAME"),
+        (["job/ddp"], "the kind must be one of"),
+        (["jobset/other"], "It has ddp"),
+        (["jobset/ddp", "--container=absent"], "does not have a container absent"),
+    ],
+)
+def test_the_command_names_what_it_cannot_find(arguments, complaint):
+    result = attach(*arguments, job=foreign_job("jobset", TEMPLATE)[0])
+
+    assert result.exit_code == 1
+    assert complaint in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("number", "owner"),
+    [("01", "pytorchjob/fast-llm"), ("04", "pytorchjob/my-job"), ("07", "jobset/llama3-70b")],
+)
+def test_the_command_reads_public_manifests(number, owner):
+    (file,) = public_data("manifests").glob(f"{number}-*")
+    job = TrainingJob.model_validate(yaml.safe_load(attach(owner, "-f", str(file)).stdout))
+
+    assert owner.partition("/")[2] in job.spec.attach.selector.match_labels.values()
