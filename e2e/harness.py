@@ -22,6 +22,7 @@ from paceline_lab.kubectl import Kubectl
 from paceline_lab.paths import EXAMPLE
 
 LAB_COMMAND = Path(sys.executable).with_name("paceline-lab")
+IDLE = "sh", "-c", "trap exit TERM; sleep 600 & wait"
 
 
 def skip_without_privilege():

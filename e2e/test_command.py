@@ -59,16 +59,16 @@ def test_doctor_passes_a_fresh_install_and_names_a_right_that_is_taken_away(kube
 
     def set_rules(rules):
         patch = json.dumps({"rules": rules})
-        kubectl("patch", "clusterrole/paceline-operator", "--patch", patch)
+        kubectl("patch", "clusterrole/paceline-operator-jobs", "--patch", patch)
 
     wait_until("all is well", lambda: not failures(fails=None))
-    rules = kubectl.get("clusterrole/paceline-operator")["rules"]
-    set_rules([rule for rule in rules if rule["resources"] != ["events"]])
+    rules = kubectl.get("clusterrole/paceline-operator-jobs")["rules"]
+    set_rules([rule for rule in rules if rule["resources"] != ["services"]])
     try:
         ((message, fix),) = failures(fails=True)
     finally:
         set_rules(rules)
-    assert message == "the operator may not create events"
+    assert message == "the operator may not get services, create services, delete services"
     assert "helm upgrade" in fix
 
 

@@ -3,10 +3,8 @@
 import pytest
 
 from fabrics import fabric_manifest
-from harness import Job, example_manifest, manifest_running
+from harness import IDLE, Job, example_manifest, manifest_running
 from paceline_lab.host import LabError
-
-IDLE = "sh", "-c", "trap exit TERM; sleep 600 & wait"
 
 
 def owned_objects(kubectl):
@@ -41,7 +39,7 @@ def test_a_lost_pod_restarts_the_gang_and_deletion_leaves_nothing(kubectl):
     job.wait_for_status(phase="Running", health="Unknown")
 
     kubectl("delete", "pod", job.pods()[0]["metadata"]["name"])
-    job.wait_for_status(phase="Running", restarts=1, ready="2/2")
+    job.wait_for_status(phase="Running", interruptions=1, restarts=0, ready="2/2")
     assert (len(job.pods(attempt=1)), len(job.pods(attempt=2))) == (0, 2)
 
     kubectl("delete", "trainingjob", job.name)
@@ -94,7 +92,8 @@ def policy(**spec):
         (example_manifest(restartLimit=-1), "spec.restartLimit"),
         (example_manifest(trainerContainer="absent"), "spec.trainerContainer"),
         (example_manifest(template={"spec": {"containers": []}}), "spec.template.spec.containers"),
-        (example_manifest() | {"metadata": {"name": "llama.3"}}, "metadata.name"),
+        (example_manifest(startTimeout=60), "spec.startTimeout"),
+        (example_manifest(attach={"selector": {"matchLabels": {"a": "b"}}}), "one of template"),
         (policy(slowdownThreshold="0.1"), "spec.slowdownThreshold"),
         (policy(persistence={"steps": 0}), "spec.persistence.steps"),
         (policy(remedies={"replanPipeline": {"mode": "auto"}}), "replanPipeline.mode"),
@@ -111,7 +110,13 @@ def test_a_bad_manifest_is_refused_at_apply_and_the_field_is_named(kubectl, mani
         kubectl.apply(manifest)
 
 
-def test_only_the_policy_and_the_limit_of_a_running_job_can_change(kubectl):
+@pytest.mark.parametrize("name", ["7b-run", "llama3.1", "a" * 51])
+def test_a_name_that_no_host_could_have_is_refused_with_the_rule(kubectl, name):
+    with pytest.raises(LabError, match=r"must start with a letter, and have at most 50"):
+        kubectl.apply(example_manifest() | {"metadata": {"name": name}})
+
+
+def test_what_makes_the_pods_cannot_change_on_a_running_job(kubectl):
     job = Job.apply(kubectl, manifest_running(*IDLE))
 
     with pytest.raises(LabError, match=r"spec\.nodes.*cannot change"):
