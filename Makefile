@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test unit e2e check generate constraints tools
+.PHONY: demo test unit e2e e2e-kind check generate constraints tools
 
 demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=paths, or reduction
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
@@ -16,6 +16,9 @@ unit: $(READY)  ## The tests that need neither torch processes nor a cluster
 
 e2e: tools  ## Every cluster scenario, the slow ones included
 	$(BIN)/pytest e2e
+
+e2e-kind: $(READY)  ## Those that any cluster can run, on kind, from the Dockerfiles' images
+	e2e/kind/run
 
 bench-%: $(READY)  ## Run benchmarks/NAME.py, and write build/bench/NAME.json
 	$(BIN)/python benchmarks/$*.py

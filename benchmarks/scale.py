@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import re
 import resource
 import sys
 import time
@@ -24,6 +23,7 @@ from paceline.telemetry.step_log import KEPT_STEPS
 from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster, total
 from paceline_lab.cluster.site import Site
+from paceline_lab.host import peak_mib
 from paceline_lab.paths import EXAMPLE, cache_folder
 from results import publish
 
@@ -117,12 +117,6 @@ async def check_verdicts(api: kube.Kube, gang: Gang) -> None:
         expected = ("Degraded", [((_LATE_RANK,), (culprit,))]) if faulty else ("Healthy", [])
         if (job.status.health, found) != expected:
             raise SystemExit(f"{job.metadata.name} is {job.status.health}, with {found}")
-
-
-def peak_mib(pid: int) -> float:
-    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    assert peak
-    return int(peak[1]) / 1024
 
 
 async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[str, float]:

@@ -1,16 +1,20 @@
 import os
 import secrets
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from harness import Job, Lab, policy_manifest, skip_without_privilege
+from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster
 from paceline_lab.cluster.site import Site
 from paceline_lab.host import wait_until
 from paceline_lab.install import install_paceline
 from paceline_lab.janitor import Janitor
 from paceline_lab.kubectl import Kubectl
 from paceline_lab.paths import EXAMPLE
+from portable_faults import PortableFaults
+from stand_ins import new_tenant
 
 OWN_CLUSTER = os.environ.get("PACELINE_E2E_KUBECONFIG")
 
@@ -18,12 +22,15 @@ OWN_CLUSTER = os.environ.get("PACELINE_E2E_KUBECONFIG")
 def pytest_collection_modifyitems(items):
     """Tests that start a lab of their own go first, so that two never run at once."""
     items.sort(key=lambda item: "cluster" in item.fixturenames)
+    for item in items if OWN_CLUSTER else ():
+        if "cluster" not in item.fixturenames:
+            item.add_marker(pytest.mark.skip("it does not run on the given cluster"))
 
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     if OWN_CLUSTER:
-        pytest.skip("it needs the lab's faults")
+        pytest.skip("it needs the lab's spines, nodes or control plane")
     skip_without_privilege()
     lab = Lab(tmp_path_factory.mktemp("lab"))
     with Janitor(lab.folder):
@@ -49,6 +56,7 @@ def kubectl(cluster):
     kubectl.create_namespace("restricted")
     yield kubectl
     kubectl("delete", "trainingjobs", "--all")
+    kubectl("delete", "pods", "--all", "--wait=false")
     wait_until("the job's pods are gone", lambda: not kubectl.items("pods"))
     kubectl("delete", "namespace", kubectl.namespace, "--wait=false")
 
@@ -75,6 +83,33 @@ def set_policy(kubectl):
 
 
 @pytest.fixture
-def fault(lab):
-    yield lambda *arguments: lab("fault", *arguments)
-    lab("fault", "clear")
+def fault(request, cluster):
+    """Takes the arguments of `paceline-lab fault`."""
+    if OWN_CLUSTER:
+        fault = PortableFaults(cluster, os.environ.get("PACELINE_E2E_NODE_SHELL", "").split())
+    else:
+        fault = partial(request.getfixturevalue("lab"), "fault")
+    yield fault
+    fault("clear")
+
+
+@pytest.fixture(scope="module")
+def control_plane(tmp_path_factory):
+    """A real one with no nodes, on which a test stands in for the kubelets."""
+    skip_without_privilege()
+    with nodeless_cluster(tmp_path_factory.mktemp("control-plane")) as site:
+        yield site
+
+
+@pytest.fixture
+def tenant(control_plane):
+    """kubectl, in a new namespace there."""
+    return new_tenant(control_plane)
+
+
+@pytest.fixture
+def operator(control_plane):
+    operator = LocalOperator(control_plane)
+    operator.start()
+    yield operator
+    operator.kill()

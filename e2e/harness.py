@@ -54,6 +54,20 @@ def manifest_running(*command, nodes=2, **spec):
     return manifest
 
 
+def named(name, manifest):
+    """Its pods keep apart only from each other."""
+    return json.loads(json.dumps(manifest).replace('"pipeline"', json.dumps(name)))
+
+
+def pod_spec(manifest):
+    return manifest["spec"]["template"]["spec"]
+
+
+def bare_pod(name, spec, labels):
+    metadata = {"name": name, "labels": labels}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
 def example_job(kubectl, example, *flags, edit=lambda spec: None):
     for manifest in yaml.safe_load_all(kubectl("kustomize", example)):
         if manifest["kind"] == "TrainingJob":
@@ -122,9 +136,14 @@ class Job:
     def apply(cls, kubectl, manifest, *more_code):
         """The example's code is there for any manifest to run."""
         files = (f"--from-file={file}" for file in (*EXAMPLE.glob("*.py"), *more_code))
-        kubectl("create", "configmap", "pipeline-code", *files)
+        if not kubectl.items("configmaps", "--field-selector=metadata.name=pipeline-code"):
+            kubectl("create", "configmap", "pipeline-code", *files)
         kubectl.apply(manifest)
-        return cls(kubectl)
+        return cls(kubectl, manifest["metadata"]["name"])
+
+    def edit(self, **spec):
+        patch = json.dumps({"spec": spec})
+        self.kubectl("patch", "trainingjob", self.name, "--type=merge", f"--patch={patch}")
 
     @property
     def body(self):
@@ -164,9 +183,9 @@ class Job:
     def steps(self):
         return [int(number) for number, _, _ in STEP_LINE.findall(self.log(-1))]
 
-    def wait_for(self, what, condition):
+    def wait_for(self, what, condition, timeout_s=120, period_s=1):
         try:
-            return wait_until(what, condition, period_s=1)
+            return wait_until(what, condition, timeout_s, period_s)
         except LabError as error:
             pytest.fail(f"{error}\n{self.kubectl('describe', 'pods,trainingjobs')}")
 
@@ -176,6 +195,9 @@ class Job:
             return all(getattr(status, k) == v for k, v in wanted.items()) and status
 
         return self.wait_for(f"the status has {wanted}", reached)
+
+    def wait_for_event(self, reason):
+        self.wait_for(f"it is told that {reason}", lambda: reason in self.story)
 
     def wait_for_reasons(self, *reasons):
         self.wait_for(f"its Remediations are {reasons}", lambda: self.reasons == list(reasons))

@@ -1,13 +1,17 @@
 """What the installed operator and agents may do, and what an upgrade keeps."""
 
+import json
+import re
+import shutil
+
 import pytest
 import yaml
 
 from builders import step_record
-from harness import Job, manifest_running, operator_metric
+from harness import IDLE, Job, manifest_running, operator_metric
 from paceline.telemetry.codec import encode_report
 from paceline.wire.reports import PodReport, Report
-from paceline_lab.host import succeeds
+from paceline_lab.host import LabError, succeeds
 from paceline_lab.install import NAMESPACE, install_paceline
 from paceline_lab.paths import CHART
 
@@ -52,7 +56,7 @@ def test_only_the_linux_driver_gives_the_agent_root_and_a_capability(cluster, dr
 
 
 def test_only_agents_may_report_and_only_for_their_own_nodes_pods(kubectl):
-    job = Job.apply(kubectl, manifest_running("sh", "-c", "trap exit TERM; sleep 600 & wait"))
+    job = Job.apply(kubectl, manifest_running(*IDLE))
     job.wait_for_status(phase="Running")
     near, far = job.pods()
     system = kubectl.within(NAMESPACE)
@@ -91,3 +95,68 @@ def test_an_upgrade_keeps_the_certificate_and_sets_the_default_policy(cluster):
         assert certificate() == before
     finally:
         install_paceline(cluster, "--reset-values")
+
+
+@pytest.mark.slow
+def test_an_upgrade_and_an_uninstall_disturb_neither_a_job_nor_its_repair(
+    job, fault, cluster, tmp_path
+):
+    def uids(pods):
+        return {pod["metadata"]["uid"] for pod in pods}
+
+    system, newer = cluster.within(NAMESPACE), shutil.copytree(CHART, tmp_path / "paceline")
+    crd = newer / "templates/crds/trainingjobs.yaml"
+    crd.write_text(re.sub(r"( +)suspend:\n", r"\1novelty: {type: string}\n\g<0>", crd.read_text()))
+    new_pods = (f"--set={part}.resources.requests.cpu=51m" for part in ("operator", "agent"))
+    fault("delay", *job.nodes()[2:], "60ms")
+    job.wait_for_status(health="Mitigated")
+    training, own = uids(job.pods()), uids(system.items("pods"))
+
+    try:
+        system.helm("upgrade", "paceline", newer, "--wait", *new_pods)
+        job.wait_for("its own pods are all new", lambda: not own & uids(system.items("pods")))
+        job.edit(novelty="kept")
+        job.wait_for_steps(5)
+        job.wait_for_status(health="Mitigated")
+        assert job.body["spec"]["novelty"] == "kept"
+
+        system.helm("uninstall", "paceline", "--wait")
+        job.wait_for_steps(5)
+    finally:
+        install_paceline(cluster, "--reset-values")
+
+    job.wait_for_steps(5)
+    job.wait_for_status(health="Mitigated")
+    assert (uids(job.pods()), job.reasons) == (training, ["Verified"])
+    assert job.log(0).count("switching") == 1
+    job.assert_never_interrupted()
+
+
+def test_the_chart_renders_the_same_each_time_and_the_server_takes_every_option(cluster):
+    values = {
+        "image": {"digest": f"sha256:{'0' * 64}"},
+        "imagePullSecrets": [{"name": "registry"}],
+        "namespaces": ["default"],
+        "agent": {"priorityClassName": "system-node-critical", "kubeletDir": "/data/kubelet/"},
+        "networkPolicy": {"enabled": True, "reportsFrom": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
+        "aggregator": {"replicas": 2},
+        "recordings": {"volume": {"enabled": True}},
+    }
+    flags = [f"--set-json={key}={json.dumps(value)}" for key, value in values.items()]
+    system = cluster.within(NAMESPACE)
+
+    first, second = (system.helm("template", "paceline", CHART, *flags) for _ in range(2))
+
+    assert first == second
+    assert "/data/kubelet/pods" in first
+    check = "apply", "--dry-run=server", "--server-side", "--force-conflicts", "--filename=-"
+    everywhere = cluster.within("")
+    assert "networkpolicy" in everywhere(*check, stdin=first)
+
+
+@pytest.mark.parametrize("mistake", ["agent.kubeletdir=/data", "aggregator.replicas=-1"])
+def test_a_mistaken_value_is_refused_and_named(cluster, mistake):
+    name = mistake.partition("=")[0].rpartition(".")[2]
+
+    with pytest.raises(LabError, match=f"(?s)schema.*{name}"):
+        cluster.helm("template", CHART, f"--set={mistake}")

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def checkpoints(kubectl, tmp_path):
+def checkpoints(lab, kubectl, tmp_path):
+    """The lab's nodes share this machine's folders."""
     folder = tmp_path / "checkpoints"
     folder.mkdir()
     folder.chmod(0o777)

@@ -72,7 +72,8 @@ def test_a_typo_in_the_template_fails_the_job_and_is_named(kubectl):
 def test_someone_elses_service_of_the_same_name_is_left_alone(kubectl):
     kubectl("create", "service", "clusterip", "pipeline-1", "--tcp=80")
     job = Job.apply(kubectl, manifest_running(*IDLE))
-    job.wait_for("the clash is reported", lambda: "CreateRefused" in job.story)
+    job.wait_for_event("CreateRefused")
+    assert not kubectl.items("jobs,pods"), "no pod is made before its Service"
     assert "ownerReferences" not in kubectl.get("service", "pipeline-1")["metadata"]
 
     kubectl("delete", "service", "pipeline-1")

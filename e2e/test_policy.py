@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import signal
 from pathlib import Path
 
 import httpx
@@ -114,8 +116,8 @@ def set_maintenance(lab, cluster):
     install_paceline(cluster, "--reset-values")
 
 
-def test_a_guard_holds_an_action_while_it_is_broken_or_fires(
-    set_maintenance, kubectl, set_policy, fault
+def test_a_guard_holds_an_action_while_it_is_broken_fires_or_gets_no_answer(
+    set_maintenance, lab, kubectl, set_policy, fault
 ):
     def guard(query):
         evidence = [{"name": "alerts", "query": 'count by (node) (ALERTS{node=~"$culprits"})'}]
@@ -135,6 +137,13 @@ def test_a_guard_holds_an_action_while_it_is_broken_or_fires(
     assert "switch" not in job.log(0)
     assert f'alerts: 1: {{node="{node}"}}' in paceline(kubectl, "explain", job.name)
     assert "Prometheus answers" in paceline(kubectl, "doctor")
+
+    prometheus = Site(lab.folder).ledger.pid("guards")
+    os.kill(prometheus, signal.SIGSTOP)
+    job.wait_for_reasons("GuardUnknown")
+    job.wait_for_steps(2)
+    assert job.status.health == "Degraded"
+    os.kill(prometheus, signal.SIGCONT)
 
     set_maintenance(node, False)
     job.wait_for_status(health="Mitigated")

@@ -45,6 +45,12 @@ def wait_until(
     return value
 
 
+def peak_mib(pid: int) -> float:
+    """The most memory that a process has held."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def python_module(name: str) -> list[Argument]:
     """The command that runs a module, with nothing imported from the working folder."""
     return [sys.executable, "-P", "-m", name]

@@ -43,7 +43,8 @@ class Kubectl:
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
 
     def command(self, name: str) -> list[Argument]:
-        program = shutil.which(name, path=cached_tools().clients) or shutil.which(name)
+        chosen = os.environ.get(f"PACELINE_{name.upper()}")
+        program = chosen or shutil.which(name, path=cached_tools().clients) or shutil.which(name)
         if program is None:
             raise LabError(f"there is no {name} here. `paceline-lab tools` fetches it.")
         return [program, f"--kubeconfig={self.kubeconfig}", f"--namespace={self.namespace}"]
