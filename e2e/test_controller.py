@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from harness import IDLE, LAB_COMMAND, Job, bare_pod, manifest_running, named, pod_spec
+from harness import IDLE, LAB_COMMAND, Job, bare_pod, manifest_running, named, paceline, pod_spec
 from manifests import job_around, public_templates
 from paceline import kube
 from paceline_lab.host import peak_mib, run, wait_until
@@ -189,6 +189,10 @@ def test_two_releases_share_a_cluster_by_namespaces(control_plane, tenant, opera
         running_job(tenant)
 
         assert "status" not in left_alone.body
+        assert "Choose one with --paceline-namespace" in paceline(
+            tenant, "pause", "--all", fails=True
+        )
+        assert "Running" in paceline(tenant, "status")
     finally:
         system.within("second").helm("uninstall", "second", "--ignore-not-found")
         system.helm(*upgrade, "--reset-values")

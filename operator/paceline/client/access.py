@@ -95,6 +95,11 @@ class Access:
                 found = [
                     s["metadata"] for s in services if s["metadata"]["name"].endswith("-operator")
                 ]
+            if len(found) > 1:
+                places = ", ".join(metadata["namespace"] for metadata in found)
+                raise ClientError(
+                    f"each of {places} has an operator. Choose one with --paceline-namespace"
+                )
             usual = {"namespace": chosen or _USUAL_NAMESPACE, "name": _USUAL_NAME}
             metadata = next(iter(found), usual)
             self._operator = Operator(metadata["namespace"], metadata["name"])

@@ -75,7 +75,7 @@ async def survey(access: Access, name: str | None) -> Survey:
     brakes, steps, now = None, None, datetime.now(UTC)
     with contextlib.suppress(ApiError, ClientError):
         brakes = await access.brakes()
-    with contextlib.suppress(ApiError):
+    with contextlib.suppress(ApiError, ClientError):
         steps = (await access.overview()).step_ms
 
     async def view(job: TrainingJob) -> JobView:
