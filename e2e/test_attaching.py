@@ -82,6 +82,7 @@ def test_it_follows_its_owners_restart_and_a_second_claim_is_a_conflict(kubectl)
     kubectl.apply(pod)
     first.wait_for_status(phase="Running")
     assert first.condition("Attached").reason == "NoTelemetryVolume"
+    assert "`paceline attach` prints the patch" in paceline(kubectl, "doctor", fails=True)
 
     kubectl("delete", "pod", "worker")
     kubectl.apply(pod)

@@ -15,7 +15,7 @@ import yaml
 from harness import IDLE, LAB_COMMAND, Job, bare_pod, manifest_running, named, paceline, pod_spec
 from manifests import job_around, public_templates
 from paceline import kube
-from paceline_lab.host import peak_mib, run, wait_until
+from paceline_lab.host import peak_mib, run, succeeds, wait_until
 from paceline_lab.install import NAMESPACE
 from paceline_lab.paths import CHART
 from paceline_lab.relay import relay
@@ -189,6 +189,9 @@ def test_two_releases_share_a_cluster_by_namespaces(control_plane, tenant, opera
         running_job(tenant)
 
         assert "status" not in left_alone.body
+        account = f"--as=system:serviceaccount:{NAMESPACE}:paceline-operator"
+        may_list = [succeeds(lambda k=k: k("get", "pods", account)) for k in (other, system)]
+        assert may_list == [False, True], "its own namespace has the aggregators"
         assert "Choose one with --paceline-namespace" in paceline(
             tenant, "pause", "--all", fails=True
         )

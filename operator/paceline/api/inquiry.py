@@ -11,6 +11,7 @@ GRANT_HEADER = "Paceline-Grant"
 
 class Overview(Model):
     version: str
+    keeps_fabrics: bool = True
     silent_seconds: dict[str, float]
     """Since each node's agent last reported."""
     step_ms: dict[str, tuple[float, ...]]

@@ -39,7 +39,7 @@ _OperatorNamespace = Annotated[
         "--paceline-namespace",
         metavar="NAME",
         envvar="PACELINE_NAMESPACE",
-        help="The operator's, if you may not look for it.",
+        help="The operator's, if there are several or you may not look for it.",
     ),
 ]
 

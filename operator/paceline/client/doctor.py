@@ -96,6 +96,10 @@ class Doctor:
         heard = {node for node, ago in overview.silent_seconds.items() if ago < _SILENT_S}
         agents = await self._nodes_with(namespace, f"{OWN_LABEL},{_AGENT_LABEL}")
         training = await self._nodes_with(self._access.namespace, JOB_UID_LABEL)
+        for job in await self._access.jobs():
+            if job.spec.attach and job.status.attachment:
+                selector = str(job.spec.attach.selector)
+                training |= await self._nodes_with(job.metadata.namespace, selector)
         if silent := sorted(agents - heard):
             logs = f"kubectl -n {namespace} logs -l {_AGENT_LABEL} --prefix"
             yield Result("fail", f"no report from {_some(silent)}", f"See why with `{logs}`")
@@ -113,7 +117,8 @@ class Doctor:
         else:
             yield Result("ok", "you may view, pause, revert, record and approve")
         operator, namespace = await access.operator(), access.namespace or access.api.namespace
-        if denied := await rights.operator_lacks(access.api, operator, namespace):
+        fabrics = not self._overview or self._overview.keeps_fabrics
+        if denied := await rights.operator_lacks(access.api, operator, namespace, fabrics=fabrics):
             fix = f"{_UPGRADE}, with {namespace} among its namespaces if it names any"
             yield Result("fail", f"the operator may not {_some(denied)}", fix)
         else:
@@ -155,7 +160,9 @@ class Doctor:
         for job in running:
             name, status = f"{job.metadata.namespace}/{job.metadata.name}", job.status
             reasons = {condition.reason: condition.message for condition in status.conditions}
-            if "NoTelemetry" in reasons:
+            if unwired := reasons.get("NoTelemetryVolume"):
+                yield Result("fail", *f"{name}: {unwired.rstrip('.')}".rsplit(". ", 1))
+            elif "NoTelemetry" in reasons:
                 fix = "Call paceline_torch.observe(optimizer) in it, or set its spec.inspector"
                 yield Result("fail", f"{name} sends no step times", fix)
             else:

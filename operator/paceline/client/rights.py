@@ -27,12 +27,15 @@ _USER_ROLES = (
 )
 
 
-async def operator_lacks(api: Kube, operator: Operator, namespace: str) -> list[str]:
+async def operator_lacks(
+    api: Kube, operator: Operator, namespace: str, *, fabrics: bool
+) -> list[str]:
     """For the jobs of one namespace, since it may have been given only some."""
     account = f"system:serviceaccount:{operator.namespace}:{operator.name}"
     return [
         f"{verb} {kind.plural}{'/' * bool(part)}{part}"
         for verbs, kind, part in _OPERATOR_NEEDS
+        if fabrics or kind is not kube.FABRICS
         for verb in verbs.split()
         if not await _allowed(
             api, verb, kind, {"subresource": part, "namespace": namespace}, account

@@ -28,6 +28,7 @@ def inquiry_routes(
         """It says no more than the metrics do."""
         answer = Overview(
             version=__version__,
+            keeps_fabrics=cluster.scope.fabrics,
             silent_seconds=dispatcher.silences(),
             step_ms={uid: each.recent_steps_ms() for uid, each in dispatcher.reconcilers.items()},
             prometheus=prometheus.latest(Prometheus.PROBE, {}, _PROBE_PERIOD_S),
