@@ -145,7 +145,7 @@ def test_the_chart_renders_the_same_each_time_and_the_server_takes_every_option(
     flags = [f"--set-json={key}={json.dumps(value)}" for key, value in values.items()]
     system = cluster.within(NAMESPACE)
 
-    first, second = (system.helm("template", "paceline", CHART, *flags) for _ in range(2))
+    first, second = (system.helm("template", "other", CHART, *flags) for _ in range(2))
 
     assert first == second
     assert "/data/kubelet/pods" in first

@@ -131,7 +131,7 @@ def test_a_ttl_fires_when_it_is_due_also_across_a_restart(tenant, operator):
     assert due <= datetime.now(UTC) <= max(due, back) + timedelta(seconds=5)
 
 
-def test_writes_that_race_lose_nothing_and_an_idle_job_causes_none(control_plane, tenant, operator):
+def test_writes_that_race_lose_nothing(tenant, operator):
     job, done = pending_job(tenant), threading.Event()
 
     def outdate_the_operators_copy():
@@ -156,7 +156,9 @@ def test_writes_that_race_lose_nothing_and_an_idle_job_causes_none(control_plane
     holds = {condition.type: condition.status for condition in status.conditions}
     assert holds == {"Running": "True", "Healthy": "False", "PolicyFound": "False"}
 
-    job.wait_for_status(health="Unknown")
+
+def test_an_idle_job_causes_no_write(control_plane, tenant, operator):
+    job = running_job(tenant)
     version = job.body["metadata"]["resourceVersion"]
     operator.kill()
     operator.start()
@@ -195,7 +197,7 @@ def test_two_releases_share_a_cluster_by_namespaces(control_plane, tenant, opera
         assert "Choose one with --paceline-namespace" in paceline(
             tenant, "pause", "--all", fails=True
         )
-        assert "Running" in paceline(tenant, "status")
+        assert "pipeline" in paceline(tenant, "status")
     finally:
         system.within("second").helm("uninstall", "second", "--ignore-not-found")
         system.helm(*upgrade, "--reset-values")

@@ -72,8 +72,11 @@ def test_two_pods_of_four_processes_are_ranks_0_to_7_whatever_else_has_their_lab
     own = {JOB_NAME_LABEL: job.name, JOB_UID_LABEL: job.body["metadata"]["uid"], ATTEMPT_LABEL: "1"}
     kubectl.apply(idle_pod("tensorboard", own))
 
+    kubectl("wait", "--for=condition=Ready", "pod/tensorboard")
+
     job.edit(suspend=False)
 
+    job.wait_for("it is not taken for an old pod", lambda: len(job.pods()) == 3, timeout_s=60)
     assert job.wait_for_status(phase="Succeeded").ready == "2/2"
     ranks = re.findall(r"rank (\d) of 8", job.log(0) + job.log(1))
     assert sorted(map(int, ranks)) == list(range(8))

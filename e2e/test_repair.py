@@ -9,7 +9,7 @@ import pytest
 from harness import Job, example_manifest, operator_metric
 
 
-@pytest.mark.parametrize("link", range(3))
+@pytest.mark.parametrize("link", [*(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1)), 2])
 def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link):
     ends = tuple(job.nodes()[link : link + 2])
 

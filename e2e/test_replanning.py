@@ -9,6 +9,8 @@ from harness import Job, manifest_running
 
 CODE = Path(__file__).with_name("checked_job.py"), Path(ranks.__file__)
 
+pytestmark = pytest.mark.slow
+
 
 def start(kubectl, *flags, pod=(), **variables):
     manifest = manifest_running("torchrun", "/app/checked_job.py", *flags, nodes=4)
@@ -20,7 +22,6 @@ def start(kubectl, *flags, pod=(), **variables):
     return job
 
 
-@pytest.mark.slow
 def test_a_delegated_link_outlives_its_interface(kubectl, fault):
     # On the host's network, a pod has an interface for each spine.
     level = "pod-security.kubernetes.io/enforce=privileged"
@@ -50,7 +51,6 @@ def test_a_delegated_link_outlives_its_interface(kubectl, fault):
     job.assert_never_interrupted()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 3], ids=["activations", "gradients"])
 def test_a_link_that_has_lost_bandwidth_is_named_and_left_to_another_remedy(kubectl, fault, stage):
     job = start(kubectl, "--rows=1024")

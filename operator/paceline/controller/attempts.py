@@ -37,7 +37,7 @@ class Attempts:
         if batch_job is None:
             if status.phase is JobPhase.RUNNING or phases.is_stopping(status):
                 return phases.attempt_deleted(job, now)
-            if held := phases.held_back(job, cluster[kube.PODS].of_job(job.metadata), now):
+            if held := phases.held_back(job, cluster.pods_of_any_attempt(job), now):
                 return held
             try:
                 batch_job = await self._start(job)

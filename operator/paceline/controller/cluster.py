@@ -73,9 +73,12 @@ class Cluster:
         """Those of its present attempt."""
         if job.spec.attach:
             return members(self.attachments.cache(job).all()) if job.status.attachment else []
-        # A helper pod may have been given the labels, but the attempt's Job has not made it.
-        name, labelled = attempt_name(job), self[kube.PODS].of_job(job.metadata)
-        return [pod for pod in labelled if _made_by(pod, name)]
+        name = attempt_name(job)
+        return [pod for pod in self[kube.PODS].of_job(job.metadata) if _maker(pod) == name]
+
+    def pods_of_any_attempt(self, job: TrainingJob) -> list[Manifest]:
+        labelled = self[kube.PODS].of_job(job.metadata)
+        return [pod for pod in labelled if _maker(pod).rpartition("-")[0] == job.metadata.name]
 
     def policy(self, name: str) -> StragglerPolicySpec | None:
         policies = self._models(kube.POLICIES, StragglerPolicy)
@@ -171,5 +174,7 @@ def _age(body: Manifest) -> tuple[str, str]:
     return body["metadata"]["creationTimestamp"], body["metadata"]["name"]
 
 
-def _made_by(pod: Manifest, batch_job: str) -> bool:
-    return any(owner["name"] == batch_job for owner in pod["metadata"].get("ownerReferences", ()))
+def _maker(pod: Manifest) -> str:
+    """The name of its Job. A helper pod may have been given a job's labels, and has none."""
+    owners = pod["metadata"].get("ownerReferences")
+    return str(owners[0]["name"]) if owners else ""
