@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import logging
 import ssl
 from collections.abc import AsyncIterator
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _RESYNC_S = 120.0
 _BACKLOG = 4096  # after a restart, every agent connects in the same second
+_YOUNG_COLLECTED_EVERY_S, _YOUNG_COLLECTIONS_TO_A_FULL_ONE = 10.0, 12
 _RETRIES_S = (1, 1, 2, *[3] * 20)
 
 
@@ -54,10 +56,8 @@ async def run_operator(
     metrics_port: int,
 ) -> None:
     """The probes' keys are made from `secret`, which should outlast the process."""
-    # Reports make many objects and few cycles, and each collection walks all that is cached.
-    gc.freeze()
-    gc.set_threshold(100_000, 20, 20)
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(asyncio.create_task(_collect_garbage()).cancel)
         watching = asyncio.Event()
         await stack.enter_async_context(_serving(_status_app(watching), address, metrics_port))
         api = await Kube.connect()
@@ -126,6 +126,17 @@ async def _keep_resyncing(cluster: Cluster, dispatcher: Dispatcher) -> None:
             dispatcher.wake_all()
         except ApiError as error:
             log.warning("Could not list the cluster's objects again: %s", error)
+
+
+async def _collect_garbage() -> None:
+    """Mostly by the clock. Reports make many objects and few cycles, so Python's own counts would
+    have a busy operator walk its caches all the time, and higher ones let a quiet one swell.
+    """
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
+    for turn in itertools.count(1):
+        await asyncio.sleep(_YOUNG_COLLECTED_EVERY_S)
+        gc.collect(1 if turn % _YOUNG_COLLECTIONS_TO_A_FULL_ONE else 2)
 
 
 def _status_app(watching: asyncio.Event) -> web.Application:
