@@ -32,6 +32,7 @@ def found(job):
     return finding
 
 
+@pytest.mark.slow
 def test_ddp_with_only_observe_has_each_culprit_named(kubectl, fault):
     kubectl("apply", "--kustomize", EXAMPLE.with_name("ddp"))
     job = Job(kubectl, "ddp")

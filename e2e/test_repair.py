@@ -43,6 +43,7 @@ def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link):
     job.assert_never_interrupted()
 
 
+@pytest.mark.slow
 def test_a_slow_stage_is_reported_as_compute_and_no_link_is_blamed(job, fault):
     node = job.nodes()[1]
 

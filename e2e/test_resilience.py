@@ -40,6 +40,7 @@ def test_killing_the_operator_and_then_the_agents_during_a_repair_costs_no_step(
     job.assert_never_interrupted()
 
 
+@pytest.mark.slow
 def test_bad_directives_are_refused_by_all_ranks_and_reported(job, kubectl):
     own = {"job_uid": job.body["metadata"]["uid"], "generation": 1}
     deadlocking = ("FBW" * 12,) * 3 + ("FFBWBW" * 6,)
