@@ -1,8 +1,4 @@
-"""The recording format: gzip, holding one JSON object a line, each tagged by its `entry`.
-
-A recording is a run of segments. Each begins with Start, Memory, State and Setting, and so can be
-read without those before it. What follows is in the order in which the operator met it.
-"""
+"""Writes and reads a recording's entries, and converts the operator's types to theirs and back."""
 
 import codecs
 import gzip
@@ -11,81 +7,53 @@ import zlib
 from collections.abc import Iterator
 from datetime import datetime
 from io import BufferedIOBase
+from typing import TypeVar
 
 import msgspec
 
-from paceline.api.base import Manifest
 from paceline.api.job import TrainingJobStatus
 from paceline.policy.assessment import Assessment
-from paceline.telemetry.gang import GangSnapshot
-from paceline.telemetry.history import HeardStep, Host
+from paceline.recording import format_v1
+from paceline.recording.format_v1 import VERSION, Entry, Memory, Outcome, Reported, Start, Stepped
+from paceline.telemetry.gang import GangHistory, GangSnapshot
+from paceline.telemetry.history import HeardStep, History, Host
 from paceline.wire.reports import PodReport, Symptom
 
-VERSION = 1
+T = TypeVar("T")
+
 _OPENING = re.compile(rb'\s*\{[^{]*"entry"\s*:\s*"Start"')
 _MAX_LINE_BYTES = 2**30
-
-
-class _Entry(msgspec.Struct, tag_field="entry", tag=True, frozen=True, omit_defaults=True):
-    pass
-
-
-class Start(_Entry, frozen=True):
-    version: int
-    written_by: str = ""
-
-
-class Memory(_Entry, frozen=True):
-    """The telemetry that the operator holds. It is empty after a restart."""
-
-    steps: tuple[HeardStep, ...]
-    gang: GangSnapshot
-
-
-class Stepped(_Entry, frozen=True):
-    heard: HeardStep
-
-
-class Reported(_Entry, frozen=True):
-    at: datetime
-    host: Host
-    report: PodReport
-    symptoms: tuple[Symptom, ...] = ()
-
-
-class State(_Entry, frozen=True):
-    """The stored objects, when they are not as the last turn left them: an approval, say."""
-
-    job: Manifest
-    remediations: list[Manifest]
-
-
-class Setting(_Entry, frozen=True):
-    """What surrounds the job, when it has changed."""
-
-    circumstances: Manifest
-    policy: Manifest | None = None
-    placement: Manifest | None = None
-
-
-class Turn(_Entry, frozen=True):
-    at: datetime
-
-
-class Outcome(_Entry, frozen=True):
-    """What the last turn decided, and its findings if they changed. It is no input."""
-
-    decisions: list[Manifest]
-    findings: list[Manifest]
-
-
-Entry = Start | Memory | Stepped | Reported | State | Setting | Turn | Outcome
-
 _ENCODER, _DECODER = msgspec.json.Encoder(), msgspec.json.Decoder(Entry)
 
 
 class RecordingError(ValueError):
     pass
+
+
+def to_memory(history: History, gang: GangHistory) -> Memory:
+    steps = tuple(_as(format_v1.HeardStep, heard) for heard in history.snapshot())
+    return Memory(steps, _as(format_v1.GangSnapshot, gang.snapshot()))
+
+
+def from_memory(memory: Memory) -> tuple[History, GangHistory]:
+    history = History()
+    for heard in memory.steps:
+        history.adopt(_as(HeardStep, heard))
+    return history, GangHistory.restored(_as(GangSnapshot, memory.gang))
+
+
+def to_stepped(heard: HeardStep) -> Stepped:
+    return Stepped(_as(format_v1.HeardStep, heard))
+
+
+def from_stepped(stepped: Stepped) -> HeardStep:
+    return _as(HeardStep, stepped.heard)
+
+
+def to_reported(
+    at: datetime, host: Host, report: PodReport, symptoms: tuple[Symptom, ...] = ()
+) -> Reported:
+    return Reported(at, format_v1.Host(host.pod, host.node), report, symptoms)
 
 
 def outcome_of(before: TrainingJobStatus, turn: Assessment) -> Outcome | None:
@@ -123,3 +91,8 @@ def read(file: BufferedIOBase) -> Iterator[Entry]:
         raise RecordingError(f"it is cut short or damaged after line {number}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RecordingError(f"line {number} is no entry of a recording ({error})") from None
+
+
+def _as(kind: type[T], value: object) -> T:
+    """Field by field, for as long as both types use the same names."""
+    return msgspec.convert(msgspec.to_builtins(value, builtin_types=[datetime]), kind)

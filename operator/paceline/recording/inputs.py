@@ -9,7 +9,7 @@ from paceline.api.job import PAUSED_ANNOTATION, REVERT_ANNOTATION, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.policy.circumstances import Circumstances
-from paceline.recording.entries import Setting, State
+from paceline.recording.format_v1 import Setting, State
 from paceline.remedies.base import Placement
 
 Stored = tuple[TrainingJob, tuple[Remediation, ...]]

@@ -17,10 +17,10 @@ from paceline.api.remediation import Proposal, Remediation
 from paceline.policy.assessment import Assessment, assess
 from paceline.policy.circumstances import Circumstances
 from paceline.policy.pruning import prunable
-from paceline.recording import entries
+from paceline.recording import entries, format_v1
 from paceline.recording.inputs import Stored, Surroundings, from_setting, from_state
 from paceline.telemetry.gang import GangHistory, GangWindow
-from paceline.telemetry.history import History, Window
+from paceline.telemetry.history import History, Host, Window
 
 Candidate = Callable[[TrainingJob], StragglerPolicySpec | None]
 """The policy to try on a job. None leaves the job only observed."""
@@ -54,33 +54,35 @@ class Story:
     unrecorded_guards: set[str] = field(default_factory=set)
 
 
-def play(recording: Iterable[entries.Entry], candidates: Sequence[Candidate | None]) -> list[Story]:
+def play(
+    recording: Iterable[format_v1.Entry], candidates: Sequence[Candidate | None]
+) -> list[Story]:
     """A story for each candidate. None stands for the policy that ran, edits included."""
     players = [_Player(candidate) for candidate in candidates]
     history, gang = History(), GangHistory()
     for entry in recording:
         match entry:
-            case entries.Reported():
-                gang.add(entry.report, entry.symptoms, entry.host, entry.at)
-            case entries.Stepped():
-                history.adopt(entry.heard)
-            case entries.Turn():
+            case format_v1.Reported():
+                gang.add(
+                    entry.report, entry.symptoms, Host(entry.host.pod, entry.host.node), entry.at
+                )
+            case format_v1.Stepped():
+                history.adopt(entries.from_stepped(entry))
+            case format_v1.Turn():
                 windows = history.window(entry.at), gang.window(players[0].pods, entry.at)
                 for player in players:
                     player.turn(*windows, entry.at)
-            case entries.Outcome():
+            case format_v1.Outcome():
                 for player in players:
                     player.compare(entry)
-            case entries.State():
+            case format_v1.State():
                 for player in players:
                     player.take_state(from_state(entry))
-            case entries.Setting():
+            case format_v1.Setting():
                 for player in players:
                     player.take_setting(from_setting(entry))
-            case entries.Memory():
-                history, gang = History(), GangHistory.restored(entry.gang)
-                for heard in entry.steps:
-                    history.adopt(heard)
+            case format_v1.Memory():
+                history, gang = entries.from_memory(entry)
     return [player.story for player in players]
 
 
@@ -91,7 +93,7 @@ class _Player:
         self._surroundings: Surroundings | None = None
         self._readings: dict[str, Reading] = {}
         self._spare_nodes: int | None = None
-        self._unconfirmed: entries.Outcome | None = None
+        self._unconfirmed: format_v1.Outcome | None = None
 
     @property
     def pods(self) -> int:
@@ -135,7 +137,7 @@ class _Player:
             if self._state[1] == before:
                 break
 
-    def compare(self, live: entries.Outcome) -> None:
+    def compare(self, live: format_v1.Outcome) -> None:
         if not self.story.rehearsed and self._unconfirmed != live:
             self.story.differs_at = self.story.differs_at or self.story.last_turn
         self._unconfirmed = None

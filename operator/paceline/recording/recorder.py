@@ -9,7 +9,7 @@ from paceline import __version__
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.policy.assessment import Assessment, assess
-from paceline.recording import entries
+from paceline.recording import entries, format_v1
 from paceline.recording.inputs import Stored, Surroundings, bare, to_setting, to_state
 from paceline.telemetry.gang import GangHistory
 from paceline.telemetry.history import History, Host
@@ -45,7 +45,7 @@ class Recorder:
     def hear_record(self, record: StepRecord, host: Host, now: datetime) -> bool:
         """Whether it has completed a step. Raises ValueError as `History.add` does."""
         if heard := self.history.add(record, host, now):
-            self._write(entries.Stepped(heard))
+            self._write(entries.to_stepped(heard))
         return bool(heard)
 
     def hear_report(
@@ -53,7 +53,7 @@ class Recorder:
     ) -> int:
         """Returns how many of its parts were unsound."""
         rest = PodReport(pod_uid="", pulses=report.pulses, operations=report.operations)
-        self._write(entries.Reported(now, host, rest, tuple(symptoms)))
+        self._write(entries.to_reported(now, host, rest, tuple(symptoms)))
         return self.gang.add(report, symptoms, host, now)
 
     def turn(
@@ -70,7 +70,7 @@ class Recorder:
             self._write(to_state(stored))
         if surroundings != self._surroundings:
             self._write(to_setting(surroundings))
-        self._write(entries.Turn(now))
+        self._write(format_v1.Turn(now))
         self._stored, self._surroundings = stored, surroundings
 
         policy, placement, circumstances = surroundings
@@ -92,14 +92,16 @@ class Recorder:
         return [Chunk(b"".join(lines), n > 0) for n, lines in enumerate(segments) if lines]
 
     def _open_segment(self) -> None:
-        memory = entries.encode(entries.Memory(self.history.snapshot(), self.gang.snapshot()))
-        self._segments.append([entries.encode(entries.Start(entries.VERSION, __version__)), memory])
+        memory = entries.encode(entries.to_memory(self.history, self.gang))
+        self._segments.append(
+            [entries.encode(format_v1.Start(format_v1.VERSION, __version__)), memory]
+        )
         self._room = max(_LEAST_SEGMENT_BYTES, _SEGMENT_OVER_MEMORY * len(memory))
         self._stored = self._surroundings = None
 
-    def _write(self, entry: entries.Entry) -> None:
+    def _write(self, entry: format_v1.Entry) -> None:
         # A segment's room bounds this memory too, should turns stop. The next Memory makes up.
-        if self._room > 0 or not isinstance(entry, entries.Stepped | entries.Reported):
+        if self._room > 0 or not isinstance(entry, format_v1.Stepped | format_v1.Reported):
             line = entries.encode(entry)
             self._segments[-1].append(line)
             self._room -= len(line)

@@ -12,11 +12,11 @@ from paceline.api.base import Metadata, with_condition
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
 from paceline.policy.circumstances import Circumstances
-from paceline.recording import entries
+from paceline.recording import entries, format_v1
 from paceline.recording.inputs import to_setting, to_state
 from paceline.telemetry.codec import pack
 from paceline.telemetry.gang import GangHistory
-from paceline.telemetry.history import Host
+from paceline.telemetry.history import History, Host
 from paceline.telemetry.nccl.attempts import split_attempts
 from paceline.telemetry.nccl.operations import Operations, Process, Rows, Source, Stream, count
 from paceline.telemetry.nccl.recent import KEPT_OPERATIONS
@@ -27,7 +27,9 @@ _FEWEST_LOOKS, _MOST_LOOKS = 50, 300
 _LAST_DATE_US = 2**57
 
 
-def as_recording(operations: Operations, name: str, notices: list[str]) -> Iterator[entries.Entry]:
+def as_recording(
+    operations: Operations, name: str, notices: list[str]
+) -> Iterator[format_v1.Entry]:
     logged = {stream: rows for stream, rows in operations.items() if stream.source is Source.LOG}
     if not logged:
         raise AnalysisError(
@@ -39,13 +41,13 @@ def as_recording(operations: Operations, name: str, notices: list[str]) -> Itera
         began_us = _began_us(attempt)
         began = datetime.fromtimestamp(began_us / 1e6 * (0 < began_us < _LAST_DATE_US), UTC)
         hosts = len({stream.host for stream in attempt})
-        yield entries.Memory((), GangHistory().snapshot())
+        yield entries.to_memory(History(), GangHistory())
         yield to_state((_job(name, hosts, restarts, began), ()))
         yield to_setting((StragglerPolicySpec(), None, Circumstances(rehearsal=True)))
         yield from _looks(attempt, began, notices)
 
 
-def _looks(attempt: Operations, began: datetime, notices: list[str]) -> Iterator[entries.Entry]:
+def _looks(attempt: Operations, began: datetime, notices: list[str]) -> Iterator[format_v1.Entry]:
     by_process: defaultdict[Process, dict[Stream, Rows]] = defaultdict(dict)
     for stream, rows in attempt.items():
         by_process[stream.process][stream] = rows
@@ -72,8 +74,8 @@ def _looks(attempt: Operations, began: datetime, notices: list[str]) -> Iterator
         for process, own in by_process.items():
             news = {s: rows[cuts[s][look] : cuts[s][look + 1]] for s, rows in own.items()}
             report = PodReport(pod_uid="", operations=pack(news))
-            yield entries.Reported(now, Host(process.host, process.host), report)
-        yield entries.Turn(now)
+            yield entries.to_reported(now, Host(process.host, process.host), report)
+        yield format_v1.Turn(now)
 
 
 def _job(name: str, hosts: int, restarts: int, began: datetime) -> TrainingJob:

@@ -10,7 +10,7 @@ from pathlib import Path
 from paceline.analysis.errors import AnalysisError
 from paceline.analysis.load import Loaded
 from paceline.analysis.replay.logs import as_recording
-from paceline.recording import entries
+from paceline.recording import entries, format_v1
 from paceline.recording.archive import job_of_segment
 
 _GZIP = b"\x1f\x8b"
@@ -19,7 +19,7 @@ _GZIP = b"\x1f\x8b"
 @dataclass(frozen=True)
 class Source:
     name: str
-    entries: Iterator[entries.Entry]
+    entries: Iterator[format_v1.Entry]
 
 
 def find_sources(
@@ -51,14 +51,14 @@ def find_sources(
     return sources
 
 
-def _read(files: list[Path], notices: list[str]) -> Iterator[entries.Entry]:
+def _read(files: list[Path], notices: list[str]) -> Iterator[format_v1.Entry]:
     """What comes before any damage is kept."""
     turned = False
     for file in files:
         try:
             with _open(file) as lines:
                 for entry in entries.read(lines):
-                    turned = turned or isinstance(entry, entries.Turn)
+                    turned = turned or isinstance(entry, format_v1.Turn)
                     yield entry
         except entries.RecordingError as error:
             if not turned:

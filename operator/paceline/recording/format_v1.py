@@ -1,0 +1,144 @@
+"""Version 1 of the recording format: gzip, holding one JSON object a line, tagged by its `entry`.
+
+A recording is a run of segments. Each begins with Start, Memory, State and Setting, and so can be
+read without those before it. What follows is in the order in which the operator met it.
+
+Users keep recordings, so no name here may change, and a new field needs a default. The operator's
+own types are free to change, and so none of them appears here. The wire formats are stable already.
+"""
+
+from datetime import datetime
+
+import msgspec
+
+from paceline.api.base import Manifest
+from paceline.wire.records import Delegation, DirectiveState, Pulse, ReductionRecord
+from paceline.wire.reports import PodReport, StreamReport, Symptom
+
+VERSION = 1
+
+_Times = tuple[float, ...]
+_Stream = tuple[str, int, str, str, int, int, int, str, int, str]
+
+
+class Host(msgspec.Struct):
+    pod: str
+    node: str
+
+
+class Problem(msgspec.Struct):
+    microbatches: int
+    forward_ms: _Times
+    backward_ms: _Times
+    weight_ms: _Times
+    link_delay_ms: _Times
+    link_gap_ms: tuple[tuple[float, float], ...]
+    max_activations: tuple[int, ...]
+
+
+class Replica(msgspec.Struct):
+    ranks: tuple[int, ...]
+    measured: Problem
+    wait_ms: _Times
+    delegation: tuple[Delegation, ...]
+
+
+class PipelineStep(msgspec.Struct):
+    replicas: tuple[Replica, ...]
+    order: tuple[str, ...]
+    own_order: tuple[str, ...]
+
+
+class Step(msgspec.Struct):
+    number: int
+    ranks: int
+    duration_ms: float
+    directive: DirectiveState
+    pipeline: PipelineStep | None
+    cannot_replan: str
+    reduction: ReductionRecord | None
+
+
+class HeardStep(msgspec.Struct):
+    step: Step
+    run: str
+    at: datetime
+    hosts: dict[int, Host] | None = None
+
+
+class HeardPulse(msgspec.Struct):
+    pulse: Pulse
+    host: Host
+    at: datetime
+
+
+class SymptomLog(msgspec.Struct):
+    sightings: tuple[tuple[Symptom, datetime, datetime], ...] = ()
+    reported_at: datetime | None = None
+
+
+class GangSnapshot(msgspec.Struct, kw_only=True):
+    operations: tuple[StreamReport, ...]
+    new_operations: tuple[tuple[_Stream, int], ...] = ()
+    hosts: dict[str, Host]
+    pulses: tuple[HeardPulse, ...]
+    steps: tuple[tuple[int, _Times], ...]
+    new_steps: int = 0
+    heard: dict[str, datetime]
+    symptoms: tuple[tuple[Host, SymptomLog], ...]
+
+
+class _Entry(msgspec.Struct, tag_field="entry", tag=True, frozen=True, omit_defaults=True):
+    pass
+
+
+class Start(_Entry, frozen=True):
+    version: int
+    written_by: str = ""
+
+
+class Memory(_Entry, frozen=True):
+    """The telemetry that the operator holds. It is empty after a restart."""
+
+    steps: tuple[HeardStep, ...]
+    gang: GangSnapshot
+
+
+class Stepped(_Entry, frozen=True):
+    heard: HeardStep
+
+
+class Reported(_Entry, frozen=True):
+    at: datetime
+    host: Host
+    report: PodReport
+    symptoms: tuple[Symptom, ...] = ()
+
+
+class State(_Entry, frozen=True):
+    """The stored objects, when they are not as the last turn left them: an approval, say."""
+
+    job: Manifest
+    remediations: list[Manifest]
+
+
+class Setting(_Entry, frozen=True):
+    """What surrounds the job, when it has changed."""
+
+    circumstances: Manifest
+    policy: Manifest | None = None
+    placement: Manifest | None = None
+
+
+class Turn(_Entry, frozen=True):
+    at: datetime
+
+
+class Outcome(_Entry, frozen=True):
+    """What the last turn decided, and its findings if they changed. It is no input."""
+
+    decisions: list[Manifest]
+    findings: list[Manifest]
+
+
+Entry = Start | Memory | Stepped | Reported | State | Setting | Turn | Outcome
