@@ -2,33 +2,43 @@
 
 import heapq
 import math
+from itertools import chain
 
 from paceline.pipeline.evaluator import run
-from paceline.pipeline.graph import B, F, Graph, W
-from paceline.pipeline.model import Problem
+from paceline.pipeline.graph import Graph, graph_of
+from paceline.pipeline.model import Order, Problem, spell
 
 
 def lower_bound(problem: Problem) -> float:
     """Each task needs some time before it and some after, whatever the plan.
 
-    Given those, a stage that may interrupt its operations has a best order that is easy to find
-    (Jackson's rule). A real stage can do no better.
+    Given those, a rank that may interrupt its operations has a best order that is easy to find
+    (Jackson's rule). A real rank can do no better.
     """
-    one_at_a_time = run(problem, ("FBW" * problem.microbatches,) * problem.stages)
-    graph, stages = one_at_a_time.graph, range(problem.stages)
-    chains = [graph.chain(stage, kind) for stage in stages for kind in (F, B, W)]
-    before, after = graph.neighbours([*chains, *graph.arrivals])
-    heads = _heads(graph, one_at_a_time.causal, before)
-    tails = _tails(graph, one_at_a_time.causal, after)
+    graph = graph_of(problem)
+    chains = [[graph.chain(s, kind) for kind in graph.kinds] for s in range(problem.stages)]
+    before, after = graph.neighbours([*chain.from_iterable(chains), *graph.arrivals])
+    causal = run(problem, _one_at_a_time(problem)).causal
+    heads, tails = _heads(graph, causal, before), _tails(graph, causal, after)
     return max(
         _with_interruptions(
             [
                 (heads[task], graph.duration[task], tails[task] - graph.duration[task])
-                for task in range(graph.chain(stage, F).start, graph.chain(stage, W).stop)
+                for stage in problem.stages_on(rank)
+                for task in chain.from_iterable(chains[stage])
             ]
         )
-        for stage in stages
+        for rank in range(problem.ranks)
     )
+
+
+def _one_at_a_time(problem: Problem) -> Order:
+    def order(rank: int) -> str:
+        own = problem.stages_on(rank)
+        there_and_back = [(stage, "F") for stage in own] + [(stage, "BW") for stage in own[::-1]]
+        return spell(there_and_back * problem.microbatches, rank)
+
+    return tuple(map(order, range(problem.ranks)))
 
 
 def _heads(graph: Graph, causal: list[int], before: list[int]) -> list[float]:
@@ -47,9 +57,10 @@ def _heads(graph: Graph, causal: list[int], before: list[int]) -> list[float]:
 def _tails(graph: Graph, causal: list[int], after: list[int]) -> list[float]:
     """The least time from each task's start to the step's end."""
     tails, gated = [0.0] * (graph.none + 1), [graph.none] * (graph.none + 1)
+    duration = graph.durations_to_the_end(after)
     for task in reversed(causal):
         sink = graph.sink[task]
-        own = graph.duration[task] + max(tails[after[task]], tails[gated[task]])
+        own = duration[task] + max(tails[after[task]], tails[gated[task]])
         tails[task] = max(own, graph.lag[sink] + tails[sink])
         gated[graph.gate[task]] = task
     return tails

@@ -4,8 +4,8 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from paceline.pipeline.graph import Graph, graph_of
-from paceline.pipeline.model import Operation, Order, Problem
+from paceline.pipeline.graph import LETTERS, Graph, graph_of
+from paceline.pipeline.model import Operation, Order, Problem, actions
 
 
 class PlanError(ValueError):
@@ -18,6 +18,7 @@ class Slot:
     microbatch: int
     start_ms: float
     end_ms: float
+    stage: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ class Run:
 
     @property
     def longest_span(self) -> float:
-        """Where nothing makes the stages meet between steps, the next can follow this soon."""
+        """Where nothing makes the ranks meet between steps, the next can follow this soon."""
         return max(end - start for start, end in self._extents())
 
     def _extents(self) -> list[tuple[float, float]]:
         return [
             (self.start[tasks[0]], self.start[tasks[-1]] + self.graph.duration[tasks[-1]])
-            for tasks in self.sequences[: self.graph.problem.stages]
+            for tasks in self.sequences[: self.graph.problem.ranks]
         ]
 
 
@@ -67,9 +68,10 @@ def run(problem: Problem, order: Order) -> Run:
     if len(causal) < graph.none:
         waiting = (next((t for t in tasks if not done[t]), None) for tasks in sequences)
         stuck = ", ".join(
-            f"stage {stage} at {graph.letters([task])}{task % problem.microbatches}"
-            for stage, task in zip(range(problem.stages), waiting, strict=False)
+            f"stage {stage} at {LETTERS[kind]}{task % problem.microbatches}"
+            for task in itertools.islice(waiting, problem.ranks)
             if task is not None
+            for stage, kind in [graph.stage_and_kind(task)]
         )
         raise PlanError(f"deadlock: it would stop with {stuck}")
     return Run(graph, sequences, start, causal)
@@ -81,39 +83,42 @@ def makespan(problem: Problem, order: Order) -> float:
 
 
 def timetable(problem: Problem, order: Order) -> list[list[Slot]]:
-    """When each stage runs each operation of a valid plan."""
+    """When each rank runs each operation of a valid plan. A whole backward pass is one B."""
     timed = run(problem, order)
-    start, duration = timed.start, timed.graph.duration
-    return [
-        [
-            Slot(Operation(letter), t % problem.microbatches, start[t], start[t] + duration[t])
-            for letter, t in zip(letters, tasks, strict=True)
-        ]
-        for letters, tasks in zip(order, timed.sequences, strict=False)
-    ]
+
+    def slot(task: int) -> Slot:
+        (stage, kind), start = timed.graph.stage_and_kind(task), timed.start[task]
+        end = start + timed.graph.duration[task]
+        return Slot(Operation(LETTERS[kind]), task % problem.microbatches, start, end, stage)
+
+    return [list(map(slot, tasks)) for tasks in timed.sequences[: problem.ranks]]
 
 
 def peak_activations(operations: str) -> int:
-    """The most microbatches that one stage's order holds at once."""
+    """The most microbatches that one rank's order holds at once."""
     changes = ((op == Operation.FORWARD) - (op == Operation.WEIGHT) for op in operations)
     return max(itertools.accumulate(changes), default=0)
 
 
 def validate(problem: Problem, order: Order) -> None:
-    """Raise PlanError unless the plan is complete, within each cap and free of deadlock.
-
-    The last holds under every transport. Sends over gloo and through delegates never wait for the
-    receiving stage, and those that may are paired with their receives by `rendezvous`.
-    """
-    if len(order) != problem.stages:
-        raise PlanError(f"incomplete: it has {len(order)} stages, and the job {problem.stages}")
-    complete = Counter(dict.fromkeys(map(str, Operation), problem.microbatches))
-    for stage, (operations, cap) in enumerate(zip(order, problem.max_activations, strict=True)):
-        if Counter(operations) != complete:
+    """Raise PlanError unless the plan is complete, within each cap and free of deadlock."""
+    holder = "rank" if problem.stage_ranks else "stage"
+    if len(order) != problem.ranks:
+        raise PlanError(f"incomplete: it has {len(order)} {holder}s, and the job {problem.ranks}")
+    for rank, (operations, cap) in enumerate(zip(order, problem.max_activations, strict=True)):
+        complete = itertools.product(problem.stages_on(rank), Operation)
+        if _counted(operations, rank) != dict.fromkeys(complete, problem.microbatches):
             raise PlanError(
-                f"incomplete: stage {stage} must have {problem.microbatches} each of F, B and W, "
-                "and nothing else"
+                f"incomplete: {holder} {rank} must have {problem.microbatches} each of F, B and W"
+                f"{' for each of its stages' * bool(problem.stage_ranks)}, and nothing else"
             )
         if (peak := peak_activations(operations)) > cap:
-            raise PlanError(f"over the cap: stage {stage} would hold {peak} activations of {cap}")
-    run(problem, order)
+            raise PlanError(f"over the cap: {holder} {rank} would hold {peak} activations of {cap}")
+    run(Problem.even(problem.microbatches, problem.max_activations, problem.stage_ranks), order)
+
+
+def _counted(operations: str, rank: int) -> Counter[tuple[int, Operation]] | None:
+    try:
+        return Counter((stage, operation) for stage, operation, _ in actions(operations, rank))
+    except ValueError:
+        return None

@@ -1,14 +1,14 @@
 """A step as a graph of numbered tasks: the one place that holds the model's rules.
 
 A task is an operation, or an arrival over a link that has a gap. Each waits for its input, and for
-the task before it on its stage or link. Flat lists keep the planner's inner loops quick.
+the task before it on its rank or link. Flat lists keep the planner's inner loops quick.
 """
 
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import count, pairwise
+from itertools import pairwise
 
-from paceline.pipeline.model import Operation, Order, Problem
+from paceline.pipeline.model import Operation, Order, Problem, actions, spell
 
 LETTERS = "".join(Operation)
 F, B, W = range(len(LETTERS))
@@ -17,15 +17,19 @@ F, B, W = range(len(LETTERS))
 class Graph:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.kinds = (F, B) if problem.whole_backward else (F, B, W)
+        """The last of them frees a microbatch. A W that takes no time is no task."""
         microbatches = problem.microbatches
-        kinds = zip(problem.forward_ms, problem.backward_ms, problem.weight_ms, strict=True)
-        queues = sum(bool(gap) for gaps in problem.link_gap_ms for gap in gaps)
+        times = zip(problem.forward_ms, problem.backward_ms, problem.weight_ms, strict=True)
+        links = [problem.link_after(stage) for stage in range(problem.stages - 1)]
+        queues = sum(bool(gap) for n in links if n is not None for gap in problem.link_gap_ms[n])
 
-        self.none = problem.operations + queues * microbatches
+        self.operations = problem.operations
+        self.none = self.operations + queues * microbatches
         """Stands for no task. Every list has an entry for it, so that no loop needs a check."""
-        self.duration = [ms for stage in kinds for ms in stage for _ in range(microbatches)]
-        """How long a task keeps its stage or link."""
-        self.duration += [0.0] * (self.none + 1 - problem.operations)
+        self.duration = [ms[k] for ms in times for k in self.kinds for _ in range(microbatches)]
+        """How long a task keeps its rank or link."""
+        self.duration += [0.0] * (self.none + 1 - self.operations)
         self.source = [self.none] * (self.none + 1)
         """The task that makes its input, on another stage or a link."""
         self.lag = [0.0] * (self.none + 1)
@@ -33,19 +37,20 @@ class Graph:
         self.gate = [self.none] * (self.none + 1)
         """The task on its own stage that must come first: B's F, W's B, or the W that frees F."""
         self.arrivals: list[range] = []
-        """The arrivals over each direction of a link that has a gap."""
+        """Those from one stage to another, where the link has a gap in that direction."""
+        self.queue: dict[int, tuple[int, bool]] = {}
+        """The link and direction of each. Stages that share them wait for one another."""
 
-        for stage, cap in enumerate(problem.max_activations):
-            forwards, backwards, weights = (self.chain(stage, kind) for kind in (F, B, W))
-            for tasks, gates in (backwards, forwards), (weights, backwards):
+        for stage, rank in enumerate(problem.placement):
+            chains = [self.chain(stage, kind) for kind in self.kinds]
+            for gates, tasks in pairwise(chains):
                 self.gate[tasks.start : tasks.stop] = gates
-            for forward, weight in zip(forwards[cap:], weights, strict=False):
-                self.gate[forward] = weight
-        for link, (delay, gaps) in enumerate(
-            zip(problem.link_delay_ms, problem.link_gap_ms, strict=True)
-        ):
-            self._join(self.chain(link, F), self.chain(link + 1, F), delay, gaps.activations)
-            self._join(self.chain(link + 1, B), self.chain(link, B), delay, gaps.gradients)
+            over_the_cap = chains[F][problem.max_activations[rank] :]
+            for forward, freeing in zip(over_the_cap, chains[-1], strict=False):
+                self.gate[forward] = freeing
+        for stage, link in enumerate(links):
+            self._join(stage, stage + 1, F, link)
+            self._join(stage + 1, stage, B, link)
 
         self.sink = [self.none] * (self.none + 1)
         """The task whose source it is."""
@@ -55,20 +60,34 @@ class Graph:
 
     def chain(self, stage: int, kind: int) -> range:
         """One stage's operations of one kind, by microbatch."""
-        first = (len(LETTERS) * stage + kind) * self.problem.microbatches
+        first = (len(self.kinds) * stage + kind) * self.problem.microbatches
         return range(first, first + self.problem.microbatches)
 
-    def sequences(self, order: Order) -> list[list[int]]:
-        """The tasks of each stage under a complete plan, and then those of each link."""
-        sequences = []
-        for stage, letters in enumerate(order):
-            chains = {LETTERS[kind]: count(self.chain(stage, kind).start) for kind in (F, B, W)}
-            sequences.append([next(chains[letter]) for letter in letters])
-        return sequences + [list(arrivals) for arrivals in self.arrivals]
+    def stage_and_kind(self, task: int) -> tuple[int, int]:
+        return divmod(task // self.problem.microbatches, len(self.kinds))
 
-    def letters(self, tasks: Iterable[int]) -> str:
-        microbatches = self.problem.microbatches
-        return "".join(LETTERS[task // microbatches % len(LETTERS)] for task in tasks)
+    def sequences(self, order: Order) -> list[list[int]]:
+        """The tasks of each rank under a complete plan, and then those of each link."""
+        kinds = {Operation(LETTERS[kind]): kind for kind in self.kinds}
+        count, microbatches = len(kinds), self.problem.microbatches
+        sequences = [
+            [
+                (count * stage + kinds[operation]) * microbatches + microbatch
+                for stage, operation, microbatch in actions(operations, rank)
+                if operation in kinds
+            ]
+            for rank, operations in enumerate(order)
+        ]
+        queues: dict[tuple[int, bool], list[int]] = {queue: [] for queue in self.queue.values()}
+        for tasks in sequences if queues else ():
+            for arrival in (self.sink[task] for task in tasks if self.sink[task] in self.queue):
+                queues[self.queue[arrival]].append(arrival)
+        return sequences + list(queues.values())
+
+    def letters(self, tasks: Iterable[int], rank: int) -> str:
+        written = LETTERS if W in self.kinds else ("F", "BW")
+        operations = map(self.stage_and_kind, tasks)
+        return spell(((stage, written[kind]) for stage, kind in operations), rank)
 
     def neighbours(self, sequences: Iterable[Iterable[int]]) -> tuple[list[int], list[int]]:
         """For each task, the one before it in its sequence and the one after."""
@@ -78,17 +97,30 @@ class Graph:
                 before[second], after[first] = first, second
         return before, after
 
-    def _join(self, senders: range, receivers: range, delay: float, gap: float) -> None:
-        lag = self.duration[senders.start] + delay
-        if gap:
-            first = self.arrivals[-1].stop if self.arrivals else self.problem.operations
-            arrivals = range(first, first + len(senders))
-            self.arrivals.append(arrivals)
-            self.duration[arrivals.start : arrivals.stop - 1] = [gap] * (len(arrivals) - 1)
-            self._feed(senders, arrivals, lag)
-            self._feed(arrivals, receivers, 0.0)
-        else:
-            self._feed(senders, receivers, lag)
+    def durations_to_the_end(self, after: list[int]) -> list[float]:
+        """The gap that follows a link's last arrival is no part of the step."""
+        durations = list(self.duration)
+        for arrival in self.queue:
+            durations[arrival] *= after[arrival] != self.none
+        return durations
+
+    def _join(self, sender: int, receiver: int, kind: int, link: int | None) -> None:
+        senders, receivers = self.chain(sender, kind), self.chain(receiver, kind)
+        problem, lag = self.problem, self.duration[senders.start]
+        if link is None:
+            return self._feed(senders, receivers, lag)
+        lag += problem.link_delay_ms[link]
+        backwards = problem.placement[sender] != link
+        if not (gap := problem.link_gap_ms[link][backwards]):
+            return self._feed(senders, receivers, lag)
+
+        first = self.arrivals[-1].stop if self.arrivals else self.operations
+        arrivals = range(first, first + len(senders))
+        self.arrivals.append(arrivals)
+        self.queue |= dict.fromkeys(arrivals, (link, backwards))
+        self.duration[arrivals.start : arrivals.stop] = [gap] * len(arrivals)
+        self._feed(senders, arrivals, lag)
+        return self._feed(arrivals, receivers, 0.0)
 
     def _feed(self, sources: range, tasks: range, lag: float) -> None:
         self.source[tasks.start : tasks.stop] = sources

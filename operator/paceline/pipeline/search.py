@@ -1,7 +1,7 @@
 """Improves a plan by tabu search, in the manner usual for job shops.
 
 Only a change on the critical path can shorten a step. That path runs through blocks: operations
-that one stage runs back to back. A move carries one operation towards either end of its block.
+that one rank runs back to back. A move carries one operation towards either end of its block.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Improved(NamedTuple):
 
 
 class _Move(NamedTuple):
-    """Two adjacent runs of a stage's tasks change places."""
+    """Two adjacent runs of a rank's tasks change places."""
 
     early: list[int]
     late: list[int]
@@ -75,12 +75,20 @@ class _MutablePlan:
     def __init__(self, start: Run) -> None:
         self._graph = graph = start.graph
         self._before, self._after = graph.neighbours(start.sequences)
+        self._duration = graph.durations_to_the_end(self._after)
         self._sink_lag = [graph.lag[sink] for sink in graph.sink]
         self._head, self._tail = list(start.start), [0.0] * (graph.none + 1)
         # In order of time, a move disturbs only a short stretch of this list.
         self._causal = sorted(start.causal, key=self._head.__getitem__)
         self._place = {task: place for place, task in enumerate(self._causal)}
         self._retime(0, graph.none - 1)
+        self._gain, self._room = [0] * (graph.none + 1), [0] * (graph.none + 1)
+        """What each operation adds to its rank's activations, and the room that is left after."""
+        for tasks, cap in zip(start.sequences, graph.problem.max_activations, strict=False):
+            for task in tasks:
+                _, kind = graph.stage_and_kind(task)
+                self._gain[task] = (kind == F) - (kind == graph.kinds[-1])
+                self._room[task] = cap = cap - self._gain[task]
 
     @property
     def makespan(self) -> float:
@@ -94,8 +102,8 @@ class _MutablePlan:
                 yield task
                 task = self._after[task]
 
-        firsts = (graph.chain(stage, F).start for stage in range(graph.problem.stages))
-        return tuple(graph.letters(tasks_from(first)) for first in firsts)
+        ranks = range(graph.problem.ranks)
+        return tuple(graph.letters(tasks_from(graph.chain(r, F).start), r) for r in ranks)
 
     def critical_blocks(self, dice: _Dice) -> Iterator[list[int]]:
         """Along one critical path. Where there are several, the dice choose."""
@@ -104,7 +112,7 @@ class _MutablePlan:
         while task != graph.none:
             block.append(task)
             sink = graph.sink[task]
-            lead = graph.duration[task] + tail[after[task]] - self._sink_lag[task] - tail[sink]
+            lead = self._duration[task] + tail[after[task]] - self._sink_lag[task] - tail[sink]
             if sink == graph.none or lead > TOLERANCE_MS or (lead > -TOLERANCE_MS and dice.roll(2)):
                 task = after[task]
             else:
@@ -114,6 +122,8 @@ class _MutablePlan:
 
     def moves(self, block: list[int]) -> Iterator[_Move]:
         """Each kind's first task as far forward as is safe, and its last as far back."""
+        if block[0] in self._graph.queue:
+            return  # a link carries transfers in the order in which they were sent
         microbatches = self._graph.problem.microbatches
         by_kind = [(task // microbatches, index) for index, task in enumerate(block)]
         for index in dict(reversed(by_kind)).values():
@@ -133,11 +143,11 @@ class _MutablePlan:
         """The longest path through the moved tasks, if nothing else were to shift."""
         graph, head, tail = self._graph, self._head, self._tail
         previous = self._before[move.early[0]]
-        now, longest = head[previous] + graph.duration[previous], 0.0
+        now, longest = head[previous] + self._duration[previous], 0.0
         for task in move.late + move.early:
             now = max(now, head[graph.source[task]] + graph.lag[task])
             longest = max(longest, now + self._sink_lag[task] + tail[graph.sink[task]])
-            now += graph.duration[task]
+            now += self._duration[task]
         return max(longest, now + tail[self._after[move.late[-1]]])
 
     def apply(self, move: _Move) -> None:
@@ -145,6 +155,9 @@ class _MutablePlan:
         previous, following = before[early[0]], after[late[-1]]
         for first, second in (previous, late[0]), (late[-1], early[0]), (early[-1], following):
             after[first], before[second] = second, first
+        room = self._room[early[0]] + self._gain[early[0]]
+        for task in late + early:
+            self._room[task] = room = room - self._gain[task]
 
         low, high = self._place[early[0]], self._place[late[-1]]
         ahead, behind = [], {early[0]: None}
@@ -161,19 +174,30 @@ class _MutablePlan:
         """An input begun before the other task ends cannot depend on it, so this is no deadlock."""
         graph, head = self._graph, self._head
         source = graph.source[task]
-        independent = source == graph.none or head[source] < head[past] + graph.duration[past]
-        return independent and graph.gate[task] != past
+        independent = source == graph.none or head[source] < head[past] + self._duration[past]
+        fits = min(self._room[past], self._room[past] + self._gain[past]) >= self._gain[task]
+        return independent and fits and self._may_swap(past, task)
 
     def _may_retreat(self, task: int, past: int) -> bool:
         """The same, with time reversed."""
         graph, tail = self._graph, self._tail
         sink = graph.sink[task]
-        return (sink == graph.none or tail[sink] < tail[past]) and graph.gate[past] != task
+        fits = self._room[past] + self._gain[task] >= 0
+        independent = sink == graph.none or tail[sink] < tail[past]
+        return independent and fits and self._may_swap(task, past)
+
+    def _may_swap(self, first: int, second: int) -> bool:
+        """Not if one needs the other, or if they would then leave a link's queue out of order."""
+        graph = self._graph
+        if first in (graph.gate[second], graph.source[second]):
+            return False
+        queue = graph.queue.get(graph.sink[first])
+        return not queue or queue != graph.queue.get(graph.sink[second])
 
     def _retime(self, low: int, high: int) -> None:
         """Most of the planner's time goes here, so it does without calls to max()."""
         graph, head, tail = self._graph, self._head, self._tail
-        before, after, duration = self._before, self._after, graph.duration
+        before, after, duration = self._before, self._after, self._duration
         source, lag, sink, sink_lag = graph.source, graph.lag, graph.sink, self._sink_lag
         for task in self._causal[low:]:
             previous = before[task]

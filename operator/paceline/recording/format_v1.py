@@ -26,7 +26,7 @@ class Host(msgspec.Struct):
     node: str
 
 
-class Problem(msgspec.Struct):
+class Problem(msgspec.Struct, omit_defaults=True):
     microbatches: int
     forward_ms: _Times
     backward_ms: _Times
@@ -34,6 +34,7 @@ class Problem(msgspec.Struct):
     link_delay_ms: _Times
     link_gap_ms: tuple[tuple[float, float], ...]
     max_activations: tuple[int, ...]
+    stage_ranks: tuple[int, ...] = ()
 
 
 class Replica(msgspec.Struct):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline.analysis.errors import AnalysisError
-from paceline.pipeline import Gaps, Problem
+from paceline.pipeline import Gaps, Problem, count_links
 from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES
 
 _MAX_BYTES = 64 * 1024
@@ -26,12 +26,14 @@ _Counts = Annotated[list[Annotated[int, Field(ge=1)]], _OneOrMany]
 class Case(BaseModel):
     name: str = ""
     stages: int = Field(ge=1, le=MAX_STAGES)
+    ranks: int | None = Field(default=None, ge=1)
+    placement: Literal["loop", "v"] = "loop"
     microbatches: int = Field(ge=1, le=MAX_MICROBATCHES)
     forward_ms: _Times
     backward_ms: _Times
-    weight_ms: _Times
+    weight_ms: _Times = [0.0]
     link_delay_ms: _Times = [0.0]
-    max_activations: _Counts = [MAX_MICROBATCHES]
+    max_activations: _Counts = [MAX_STAGES * MAX_MICROBATCHES]
     link_model: Literal["latency", "serial"] = "latency"
 
 
@@ -78,8 +80,13 @@ def to_problem(fields: dict[str, Any]) -> Problem:
             )
         return values
 
-    delays = tuple(each("link_delay_ms", case.link_delay_ms, case.stages - 1, "link"))
-    caps = each("max_activations", case.max_activations)
+    placement = _placement(case)
+    ranks = max(placement) + 1
+    chunks = case.stages // ranks
+    delays = tuple(each("link_delay_ms", case.link_delay_ms, count_links(placement), "link"))
+    caps = each("max_activations", case.max_activations, ranks, "rank" if chunks > 1 else "stage")
+    if min(caps) < chunks:
+        raise AnalysisError(f"max_activations: a rank with {chunks} stages needs at least {chunks}")
     return Problem(
         microbatches=case.microbatches,
         forward_ms=tuple(each("forward_ms", case.forward_ms)),
@@ -87,8 +94,17 @@ def to_problem(fields: dict[str, Any]) -> Problem:
         weight_ms=tuple(each("weight_ms", case.weight_ms)),
         link_delay_ms=delays,
         link_gap_ms=tuple(map(Gaps, delays, delays)) if case.link_model == "serial" else (),
-        max_activations=tuple(min(cap, case.microbatches) for cap in caps),
+        max_activations=tuple(min(cap, chunks * case.microbatches) for cap in caps),
+        stage_ranks=placement,
     )
+
+
+def _placement(case: Case) -> tuple[int, ...]:
+    ranks = case.ranks or case.stages
+    if case.stages % ranks:
+        raise AnalysisError(f"ranks: {case.stages} stages cannot be shared evenly among {ranks}")
+    turns = (divmod(stage, ranks) for stage in range(case.stages))
+    return tuple(ranks - 1 - r if case.placement == "v" and turn % 2 else r for turn, r in turns)
 
 
 def _parse(data: bytes) -> dict[str, Any]:

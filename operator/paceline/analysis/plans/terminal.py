@@ -10,9 +10,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from paceline.analysis.plans.study import Study
+from paceline.analysis.plans.study import Classic, Study, holder
 from paceline.analysis.terminal import plain
-from paceline.pipeline import Slot, peak_activations, slack, slack_needed, timetable
+from paceline.pipeline import Order, Problem, Slot, peak_activations, slack, slack_needed, timetable
 
 _STYLES = {"F": "black on bright_blue", "B": "black on bright_green", "W": "black on yellow"}
 _IDLE = "·"
@@ -23,22 +23,23 @@ _LINKS_EXPLAINED = 4
 
 def print_study(name: str, study: Study, console: Console) -> None:
     problem = study.problem
-    shape = f": {problem.stages} stages, {problem.microbatches} microbatches"
+    ranks = f" on {problem.ranks} ranks" * bool(problem.stage_ranks)
+    shape = f": {problem.stages} stages{ranks}, {problem.microbatches} microbatches"
     console.print(plain(name, "bold") + Text(shape, "not bold"), end="\n\n")
     for line in _gantt(study, console.width):
         console.print(line, no_wrap=True)
 
-    def beside(ms: float) -> str:
-        return f"{ms / study.makespan_ms:.2f} times as long" if study.makespan_ms else ""
+    def beside(classic: Classic) -> str:
+        ratio = f"{classic.ms / study.makespan_ms:.2f} times as long" if study.makespan_ms else ""
+        return ratio + f", holding {_peak(classic.order)}" * bool(problem.stage_ranks)
 
-    peak = max(map(peak_activations, study.order))
+    held = f"a {holder(problem)} holds at most {_peak(study.order)} activations"
     verdict = f"the plan is at most {study.gap:.2%} from the best" if study.gap else "it is optimal"
     _table(
         console,
         "Step time",
-        ("This plan", _ms(study.makespan_ms), f"a stage holds at most {peak} activations"),
-        ("1F1B", _ms(study.one_f_one_b_ms), beside(study.one_f_one_b_ms)),
-        ("Zero-bubble", _ms(study.zero_bubble_ms), beside(study.zero_bubble_ms)),
+        ("This plan", _ms(study.makespan_ms), held),
+        *((name, _ms(classic.ms), beside(classic)) for name, classic in study.classics.items()),
         ("Lower bound", _ms(study.lower_bound_ms), verdict),
     )
     if links := list(_slow_links(study)):
@@ -49,7 +50,11 @@ def print_study(name: str, study: Study, console: Console) -> None:
 
 def print_memory(study: Study, gains: list[tuple[int, float]], console: Console) -> None:
     rows = [
-        (f"{extra} more a stage", _ms(ms), f"{1 - ms / study.makespan_ms:.1%} less")
+        (
+            f"{extra} more a {holder(study.problem)}",
+            _ms(ms),
+            f"{1 - ms / study.makespan_ms:.1%} less",
+        )
         for extra, ms in gains
     ]
     _table(console, "With room for more activations", *rows or [("No gain.", "", "")])
@@ -57,25 +62,41 @@ def print_memory(study: Study, gains: list[tuple[int, float]], console: Console)
 
 def _gantt(study: Study, width: int) -> Iterator[Text]:
     """In several bands if need be. Where even that leaves operations no column, it shows load."""
-    stages, total_ms = timetable(study.problem, study.order), study.makespan_ms or 1.0
-    labels = [f"stage {stage:<{len(str(len(stages) - 1))}} " for stage in range(len(stages))]
+    problem, total_ms = study.problem, study.makespan_ms or 1.0
+    stages, digits = _by_stage(study), len(str(problem.stages - 1))
+    labels = [
+        f"rank {problem.placement[stage]:<{digits}} " * bool(problem.stage_ranks)
+        + f"stage {stage:<{digits}} "
+        for stage in stages
+    ]
     width = max(10, width - len(labels[0]))
-    lengths = (slot.end_ms - slot.start_ms for slots in stages for slot in slots)
+    lengths = (slot.end_ms - slot.start_ms for slots in stages.values() for slot in slots)
     columns = math.ceil(total_ms / median(list(filter(None, lengths)) or [total_ms]) - 1e-6)
     if columns <= width * max(1, _MOST_ROWS // (len(stages) + 1)):
         bands = math.ceil(columns / width)
         columns *= max(1, width * bands // columns)
-        draw, key = _letters, f"F forward, B input gradient, W weight gradient, {_IDLE} idle"
+        backward = "backward" if problem.whole_backward else "input gradient, W weight gradient"
+        draw, key = _letters, f"F forward, B {backward}, {_IDLE} idle"
     else:
         columns, draw, key = width, _load, f"Share of the time at work, from {_IDLE} to █"
 
-    rows = [draw(slots, total_ms / columns, columns) for slots in stages]
+    rows = [draw(slots, total_ms / columns, columns) for slots in stages.values()]
     for first in range(0, columns, width):
         for label, row in zip(labels, rows, strict=True):
             cells = ((cell, _STYLES.get(cell, "")) for cell in row[first : first + width])
             yield Text.assemble(label, *cells)
         yield Text()
     yield Text(f"{key}; {_ms(total_ms / columns)} a column", "dim")
+
+
+def _by_stage(study: Study) -> dict[int, list[Slot]]:
+    """A rank's stages come together."""
+    ranks = enumerate(timetable(study.problem, study.order))
+    return {
+        stage: [slot for slot in slots if slot.stage == stage]
+        for rank, slots in ranks
+        for stage in study.problem.stages_on(rank)
+    }
 
 
 def _letters(slots: list[Slot], column_ms: float, columns: int) -> str:
@@ -98,9 +119,13 @@ def _load(slots: list[Slot], column_ms: float, columns: int) -> str:
 
 
 def _slow_links(study: Study) -> Iterator[str]:
-    problem, needed = study.problem, slack_needed(study.problem)
+    problem = study.problem
+    if not study.zero_bubble:
+        yield from _shared_links(problem)
+        return
+    needed = slack_needed(problem)
     delays, gaps = problem.link_delay_ms, list(map(max, problem.link_gap_ms))
-    unaware, planned = slack(study.zero_bubble_order), slack(study.order)
+    unaware, planned = slack(study.zero_bubble.order), slack(study.order)
     busiest_ms = max(map(problem.microbatch_ms, range(problem.stages)))
     slow = sorted((link for link, ms in enumerate(delays) if ms), key=lambda link: -delays[link])
 
@@ -121,6 +146,22 @@ def _slow_links(study: Study) -> Iterator[str]:
     wanted, room = min(1 + sum(needed), problem.microbatches), problem.max_activations[0]
     if slow and wanted > room:
         yield f"Enough slack on every link takes {wanted} activations on stage 0, which has {room}."
+
+
+def _shared_links(problem: Problem) -> Iterator[str]:
+    busiest_ms = max(map(problem.rank_ms, range(problem.ranks)))
+    slow = sorted(enumerate(problem.link_delay_ms), key=lambda link: -link[1])
+    for link, delay in (link for link in slow[:_LINKS_EXPLAINED] if link[1]):
+        count, (here, there) = problem.transfers_over(link), problem.link_ends(link)
+        narrow = count * max(problem.link_gap_ms[link]) > busiest_ms
+        yield (
+            f"Rank {here} to {there}: a microbatch crosses it {2 * count} times, at {_ms(delay)} each."
+            + " That takes longer than any rank's work on it, which no order can hide." * narrow
+        )
+
+
+def _peak(order: Order) -> int:
+    return max(map(peak_activations, order))
 
 
 def _table(console: Console, title: str, *rows: tuple[str, str, str]) -> None:
