@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
 
+from paceline_lab.loop import FolderLoop
 from rich.progress import track
 
 from hedging import hedged_plan
@@ -16,7 +17,6 @@ from paceline.api.diagnosis import Health
 from paceline.pipeline import Order, Problem, adaptra, makespan, one_f_one_b_ms, zero_bubble
 from paceline.wire.directive import Directive
 from paceline_lab.delays import DelayTable, both_ways
-from paceline_lab.loop import FolderLoop
 from paceline_torch._agreement import LAG_STEPS
 from results import publish
 

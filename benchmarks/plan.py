@@ -8,10 +8,20 @@ from statistics import mean
 from typing import Any
 
 from paceline.analysis.plans.case import to_problem
-from paceline.pipeline import Gaps, Problem, adaptra, lower_bound, makespan, plan, validate
+from paceline.pipeline import (
+    Gaps,
+    Problem,
+    adaptra,
+    interleaved_one_f_one_b,
+    lower_bound,
+    makespan,
+    plan,
+    validate,
+)
 from results import publish
 
 CASE_FILES = "pipeline-cases", "pipeline-cases-tight"
+INTERLEAVED_CASES = "pipeline-cases-interleaved"
 _TIMED_SHAPES = {(8, 32): 8, (32, 256): 3}
 
 
@@ -38,6 +48,29 @@ def quality(name: str) -> dict[str, float]:
         "adaptra_mean_gap": mean(adaptra_gaps),
         "adaptra_worst_gap": max(adaptra_gaps),
         "mean_gap_to_bound": mean(to_bound),
+    }
+
+
+def interleaved_quality() -> dict[str, float]:
+    gaps, stock_gaps, worse, seconds, cases = [], [], 0, [], read_cases(INTERLEAVED_CASES)
+    for case in cases:
+        problem, best_ms = to_problem(case), case["reference_ms"]["best_known"]
+        started, stock = time.perf_counter(), interleaved_one_f_one_b(problem)
+        validate(problem, order := plan(problem))
+        seconds.append(time.perf_counter() - started)
+        assert stock, "every case has a shape that torch takes"
+        worse += makespan(problem, order) > makespan(problem, stock)
+        gaps.append(makespan(problem, order) / best_ms - 1)
+        stock_gaps.append(makespan(problem, stock) / best_ms - 1)
+    return {
+        "cases": len(cases),
+        "proven_optimal": sum(case["reference_ms"]["proven_optimal"] for case in cases),
+        "mean_gap": mean(gaps),
+        "worst_gap": max(gaps),
+        "better_than_known": sum(gap < 0 for gap in gaps),
+        "worse_than_torch": worse,
+        "torch_mean_gap": mean(stock_gaps),
+        "worst_seconds": max(seconds),
     }
 
 
@@ -77,7 +110,7 @@ def speed(stages: int, microbatches: int, count: int) -> dict[str, float]:
 
 
 def main() -> None:
-    sets = {name: quality(name) for name in CASE_FILES}
+    sets = {name: quality(name) for name in CASE_FILES} | {"interleaved": interleaved_quality()}
     sets |= {f"{s}x{m}": speed(s, m, count) for (s, m), count in _TIMED_SHAPES.items()}
     names = dict.fromkeys(name for figures in sets.values() for name in figures)
 

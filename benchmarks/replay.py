@@ -18,12 +18,12 @@ import numpy as np
 
 from paceline.api.base import Metadata
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
+from paceline.local.loop import Loop
 from paceline.telemetry.codec import pack
 from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.operations import Rows, Stream
 from paceline.wire.records import Pulse
 from paceline.wire.reports import PodReport
-from paceline_lab.loop import Loop
 from results import publish
 from simulated_logs import Logging, SimulatedLogs, host_name
 from simulator import MIB, Collective, Compute, Habits, Layout, Simulation, Trouble

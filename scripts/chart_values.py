@@ -74,6 +74,11 @@ VALUES: Values = {
         "It installs the CRDs and policies, and keeps the Fabrics. Of several releases that share "
         "a cluster's namespaces between them, only one may.",
     ),
+    "instrument": flag(
+        False,
+        "Instruments every job that does not set spec.instrument. The jobs' pods must then be able "
+        "to pull the image above.",
+    ),
     "operator": pod("100m", "256Mi", " For 16,000 ranks, give it a core and 1Gi."),
     "agent": pod(
         "50m",

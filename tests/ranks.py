@@ -19,12 +19,13 @@ from paceline.telemetry.codec import decode_record
 from paceline.telemetry.steps import join
 from paceline.wire import channels
 from paceline.wire.directive import Directive
+from paceline_lab.host import wait_until
 from paceline_torch import AdaptiveSchedule
-from paceline_torch._agreement import LAG_STEPS
+from paceline_torch._agreement import Agreement
 
 WIDTH = 8
 MICROBATCHES = 6
-STEPS_TO_AGREE = LAG_STEPS + 1
+STEPS_TO_AGREE = 3
 _DEADLOCK_S = 90
 
 
@@ -36,6 +37,8 @@ class Gang:
         self.enter = lambda rank: os.environ.update(GLOO_SOCKET_IFNAME="lo")
         """Each rank calls it before it joins the others."""
         self.backend, self.timeout_s, self.meet_at_the_end = "gloo", 600, True
+        self.prompt = True
+        """Whether ranks pause for a new directive, so that it takes STEPS_TO_AGREE at most."""
         self.environment = {
             channels.JOB_UID_ENV: "job-uid",
             channels.ATTEMPT_ENV: "1",
@@ -82,6 +85,8 @@ class Gang:
             os.environ.update(self.environment)
             self.enter(rank)
             torch.set_num_threads(1)
+            if self.prompt:
+                _pause_for_directives()
             store = dist.FileStore(str(self.folder / "store"), ranks)
             timeout = timedelta(seconds=self.timeout_s)
             dist.init_process_group(
@@ -93,6 +98,28 @@ class Gang:
             sender.send((result, None))
         except BaseException:
             sender.send((None, f"rank {rank}: {traceback.format_exc()}"))
+
+
+def _pause_for_directives():
+    """Ranks agree in the background, and a test's steps are far quicker than any job's."""
+    next_step, settle = Agreement.next_step, Agreement._settle
+
+    def is_ready(self):
+        due, file = self._appointment, self._path
+        text = file.read_text().strip() if file and file.exists() else ""
+        settled = text.startswith(getattr(self, "settled", "\0"))
+        return not text or settled or (due and due.step >= self._steps_begun)
+
+    def pausing(self):
+        if self._thread.is_alive():
+            wait_until("the directive is prepared", lambda: is_ready(self), period_s=0.002)
+        next_step(self)
+
+    def noting(self, text):
+        settle(self, text)
+        self.settled = text
+
+    Agreement.next_step, Agreement._settle = pausing, noting
 
 
 def one_at_a_time(stages=3):

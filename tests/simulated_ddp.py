@@ -5,11 +5,11 @@ from datetime import timedelta
 from builders import NOW, training_job
 from paceline.api import Fabric
 from paceline.api.policy import RemedyName
+from paceline.local.loop import Loop
 from paceline.remedies.base import Placement
 from paceline.telemetry.history import Host
 from paceline.wire.directive import Directive
 from paceline.wire.records import DirectiveState, ReductionRecord, Refusal, StepRecord
-from paceline_lab.loop import Loop
 
 SWITCH = {"name": "switch", "address": "10.0.0.1", "linkMbps": 100_000}
 MIB = 2**20

@@ -8,11 +8,11 @@ from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
 from paceline.api.job import JobPhase
 from paceline.api.policy import StragglerPolicySpec
+from paceline.local.loop import Loop
 from paceline.pipeline import Gaps, makespan, peak_activations, plan
 from paceline.telemetry.history import Host
 from paceline.wire.directive import Directive
 from paceline.wire.records import DirectiveState, Refusal, StageRecord
-from paceline_lab.loop import Loop
 
 
 def policy(mode="Auto", **fields):

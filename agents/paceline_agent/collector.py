@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from paceline.intake.tailing import FolderTail
 from paceline.telemetry.codec import decode_pulse, decode_record
 from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.nccl.operations import count, merge
@@ -14,7 +15,6 @@ from paceline.wire.paths import PathReport
 from paceline.wire.records import MAX_RECORD_BYTES
 from paceline.wire.reports import Report, Symptom
 from paceline_agent import metrics
-from paceline_agent.tailing import FolderTail
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -1,7 +1,24 @@
 """Paceline inside the training process. It needs nothing but torch."""
 
-from paceline_torch._observe import observe
-from paceline_torch._reduction.hook import adapt_reduction
-from paceline_torch._schedule import AdaptiveSchedule
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from paceline_torch._observe import observe
+    from paceline_torch._pipeline.adaptive_schedule import AdaptiveSchedule
+    from paceline_torch._reduction.hook import adapt_reduction
 
 __all__ = ["AdaptiveSchedule", "adapt_reduction", "observe"]
+
+# Loaded on first use, so that a job with no pipeline never pays for importing torch's.
+_MODULES = {
+    "AdaptiveSchedule": "_pipeline.adaptive_schedule",
+    "adapt_reduction": "_reduction.hook",
+    "observe": "_observe",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

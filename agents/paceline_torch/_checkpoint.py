@@ -2,46 +2,40 @@
 
 import logging
 from collections.abc import Callable
-
-import torch
-import torch.distributed as dist
+from functools import partial
 
 from paceline.wire.channels import CHECKPOINT_FILE
-from paceline.wire.directive import Directive
 from paceline.wire.records import MAX_TEXT_LENGTH, Checkpoint
-from paceline_torch._agreement import Agreement
+from paceline_torch._agreement import Agreement, Change
 from paceline_torch._heart import Heart
 
 log = logging.getLogger("paceline")
 
-_AGREEMENT_TIMEOUT_S = 1800
-
 
 class Checkpointer:
     def __init__(self, save: Callable[[], object]) -> None:
-        """A collective call."""
-        if not dist.is_initialized():
-            raise RuntimeError("call init_process_group() before observe(checkpoint=...)")
         self._save, self._step = save, 0
-        self._agreement = Agreement[Directive](
-            check=lambda _: None, prepare=lambda _, request: request, file_name=CHECKPOINT_FILE
+        self._agreement = Agreement(
+            "checkpoint",
+            check=lambda _: None,
+            prepare=lambda request, _: Change(partial(self._answer, request.remediation)),
+            file_name=CHECKPOINT_FILE,
         )
+        self.close = self._agreement.close
         Heart.checkpoint = Checkpoint()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def on_step(self, *_: object) -> None:
-        if isinstance(request := self._agreement.next_step(_AGREEMENT_TIMEOUT_S), Directive):
-            error = self._try_to_save()
-            Heart.checkpoint = Checkpoint(
-                request=request.remediation, after_step=self._step, error=error[:MAX_TEXT_LENGTH]
-            )
-        self._step += 1
+    def after_step(self, step: int) -> None:
+        self._step = step
+        self._agreement.next_step()
+        if refusal := self._agreement.state.refusal:
+            Heart.checkpoint = Checkpoint(request=refusal.remediation, error=refusal.reason)
 
-    def _try_to_save(self) -> str:
+    def _answer(self, request: str) -> None:
+        error = ""
         try:
             self._save()
-        except Exception as error:
+        except Exception as failure:
             # The job did not ask for this checkpoint, and must not die of it.
             log.exception("The checkpoint that Paceline asked for has failed")
-            return f"{type(error).__name__}: {error}"
-        return ""
+            error = f"{type(failure).__name__}: {failure}"[:MAX_TEXT_LENGTH]
+        Heart.checkpoint = Checkpoint(request=request, after_step=self._step, error=error)

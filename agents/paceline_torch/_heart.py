@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from paceline.wire.channels import PULSES_SUFFIX
 from paceline.wire.records import Checkpoint, Pulse
-from paceline_torch._adapter_c10d import collectives_begun
+from paceline_torch._c10d import collectives_begun
 from paceline_torch._outlet import Outlet, run_names
 
 BEAT_S = 2.0
@@ -18,20 +18,20 @@ _next_run = run_names()
 
 
 class Heart:
-    _current: "Heart | None" = None
+    current: "Heart | None" = None
     """A process has one count of steps. A new heart starts it afresh."""
     checkpoint: Checkpoint | None = None
     """The process's, whichever heart beats for it."""
 
     def __init__(self) -> None:
-        if Heart._current:
-            Heart._current.stop()
-        Heart._current = self
+        if Heart.current:
+            Heart.current.stop()
+        Heart.current = self
         self._rank, self._world_size = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         )
         self._outlet, self._run = Outlet(self._rank, PULSES_SUFFIX), _next_run()
-        self._steps_done = 0
+        self._pid, self._steps_done = os.getpid(), 0
         self._stepped_at = time.monotonic()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="paceline-heart", daemon=True)
@@ -44,12 +44,12 @@ class Heart:
             self._stepped_at = time.monotonic()
             self._send(step_ms=step_ms, sync_ms=sync_ms)
 
-    def stop(self) -> None:
+    def stop(self, failure: str = "") -> None:
         """A rank that has left while another saves the model is not frozen."""
-        if not self._stopped.is_set():
+        if not self._stopped.is_set() and os.getpid() == self._pid:  # and not a forked helper
             self._stopped.set()
             self._thread.join(BEAT_S)
-            self._send(exited=True)
+            self._send(exited=True, failure=failure)
 
     def _beat(self) -> None:
         moved_at, before = time.monotonic(), None
@@ -67,7 +67,7 @@ class Heart:
         facts = (
             known
             | {"checkpoint": Heart.checkpoint}
-            | {"pid": os.getpid(), "steps_done": self._steps_done}
+            | {"pid": self._pid, "steps_done": self._steps_done}
             | news
         )
         self._outlet.write(lambda: Pulse(**facts).encode())  # type: ignore[arg-type]

@@ -3,16 +3,20 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
 
 import torch
+
+
+def capturing() -> bool:
+    """While a CUDA graph is captured, nothing runs, and reading an event would spoil it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Mark:
     def __init__(self, device: torch.device) -> None:
         self._host_s, self._device = time.perf_counter(), device
         self._event = None
-        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        if device.type == "cuda" and not capturing():
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(device))
 
@@ -20,7 +24,7 @@ class Mark:
     def reached(self) -> bool:
         return self._event is None or bool(self._event.query())
 
-    def ms_since(self, earlier: Self) -> float:
+    def ms_since(self, earlier: "Mark") -> float:
         """Only once both are reached."""
         if self._event and earlier._event:
             return max(0.0, float(earlier._event.elapsed_time(self._event)))

@@ -1,104 +1,158 @@
-"""observe()."""
+"""Times a rank's training steps, from torch's optimizer hooks."""
 
-import logging
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
+from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from paceline.wire.channels import TELEMETRY_DIR_ENV
-from paceline_torch._adapter_c10d import collectives_begun
+from paceline_torch._c10d import collectives_begun
 from paceline_torch._checkpoint import Checkpointer
+from paceline_torch._failsafe import guarded
 from paceline_torch._heart import Heart
-from paceline_torch._marks import Mark
+from paceline_torch._marks import Mark, capturing
+from paceline_torch._optimizers import StepCounter, hooked_optimizers
 
-log = logging.getLogger("paceline")
-
-_WATCHED_PARAMETERS = 4
+_WATCHED_OPTIMIZERS = _WATCHED_PARAMETERS = 4
 _MAX_STEPS_AHEAD = 64
 
 
-def observe(
-    optimizer: torch.optim.Optimizer, *, checkpoint: Callable[[], object] | None = None
-) -> None:
+def observe(optimizer: object = None, *, checkpoint: Callable[[], object] | None = None) -> None:
     """Give Paceline this job's step times and ranks, and let it notice a hang.
 
-    Call it on every rank, after `init_process_group`. It works with any parallelism and backend,
-    and never makes the host wait for the GPU. Without `checkpoint` it sends nothing over the
-    network. Outside a TrainingJob it does nothing.
+    An instrumented job needs it only for `checkpoint`. Call it on every rank, after
+    `init_process_group`. It works with any parallelism and backend, and never makes the host wait
+    for the GPU. Outside a TrainingJob and `paceline run`, it does nothing.
 
     Args:
-        optimizer: The one whose `step()` ends a training step. A wrapper that keeps it in
-            `.optimizer`, as Megatron's does, will do.
+        optimizer: The one whose `step()` ends a training step, in any wrapper, or a list of them.
+            By default, all that the process has.
         checkpoint: Saves what the job resumes from, and returns once that is durable. Before an
             evacuation, all ranks call it at the end of the same `optimizer.step()`, so it may
             use collectives. If it raises, the job trains on and is not restarted.
     """
-    inner = optimizer
-    while not isinstance(inner, torch.optim.Optimizer) and hasattr(inner, "optimizer"):
-        inner = inner.optimizer
-    if not isinstance(inner, torch.optim.Optimizer):
+    optimizers = hooked_optimizers(optimizer)
+    if not (optimizers or optimizer is None or hasattr(optimizer, "step")):
         raise TypeError(f"observe() takes a torch optimizer, not {type(optimizer).__name__}")
     if checkpoint is not None and not callable(checkpoint):
         raise TypeError(f"checkpoint must be a function, not {type(checkpoint).__name__}")
     if TELEMETRY_DIR_ENV in os.environ:
-        _Observer(inner, checkpoint)
+        _start(optimizers, checkpoint)
+
+
+@guarded
+def before_injected_step(optimizer: Optimizer) -> None:
+    """In an instrumented job. A script that calls Paceline itself keeps its own count of steps."""
+    is_rank = dist.is_initialized() or os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_rank and not Heart.current:
+        _Observer.current = _Observer((), None)
+    if not _register_hooks.cache_info().currsize:
+        _before_step(optimizer)
+
+
+def after_injected_step(optimizer: Optimizer) -> None:
+    if not _register_hooks.cache_info().currsize:
+        _after_step(optimizer)
+
+
+@guarded
+def _start(optimizers: Sequence[Optimizer], checkpoint: Callable[[], object] | None) -> None:
+    if _Observer.current:
+        _Observer.current.stop()
+    _Observer.current = _Observer(optimizers, checkpoint)
+    _register_hooks()
+
+
+@cache
+def _register_hooks() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+@guarded
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if (observer := _Observer.current) and observer.follows(optimizer):
+        observer.before_step(optimizer)
+
+
+@guarded
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if (observer := _Observer.current) and observer.follows(optimizer):
+        observer.after_step()
 
 
 class _Observer:
     current: "_Observer | None" = None
 
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, checkpoint: Callable[[], object] | None
-    ) -> None:
-        if _Observer.current:
-            _Observer.current.stop()
-        _Observer.current = self
-        weights = [
-            w for group in optimizer.param_groups for w in group["params"] if w.requires_grad
-        ]
-        self._device = weights[0].device if weights else torch.device("cpu")
-        self._heart = Heart()
+    def __init__(self, only: Sequence[Optimizer], checkpoint: Callable[[], object] | None) -> None:
+        self._only = WeakSet(only) if only else None
+        self._heart, self._counter = Heart(), StepCounter()
+        self._checkpointer = Checkpointer(checkpoint) if checkpoint else None
+        self._device = torch.device("cpu")
+        self._watched = WeakSet[Optimizer]()
+        self._hooks: list[RemovableHandle] = []
         self._last_gradient: Mark | None = None
         self._last_step: Mark | None = None
         self._unread: deque[tuple[Mark | None, Mark | None, Mark]] = deque(maxlen=_MAX_STEPS_AHEAD)
 
-        # Backward ends at the first layers, which some optimisers list last.
-        firsts = [
-            w for group in optimizer.param_groups for w in group["params"][:_WATCHED_PARAMETERS]
-        ]
-        watched = {id(w): w for w in firsts + weights[-_WATCHED_PARAMETERS:] if w.requires_grad}
-        self._hooks = [weight.register_hook(self._on_gradient) for weight in watched.values()]
-        self._hooks.append(optimizer.register_step_pre_hook(self._on_step))
-        if checkpoint:
-            self._hooks.append(optimizer.register_step_post_hook(Checkpointer(checkpoint).on_step))
+    def follows(self, optimizer: Optimizer) -> bool:
+        return (self._only is None or optimizer in self._only) and not capturing()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """A step runs from here to here. It is reported once the device has caught up."""
+        if len(self._watched) < _WATCHED_OPTIMIZERS and optimizer not in self._watched:
+            self._watch_gradients(optimizer)
+        if not self._counter.begins_step(optimizer):
+            return
+        now = Mark(self._device)
+        # With other groups, ranks also wait where this cannot see, and would look busy.
+        gradient = self._last_gradient if len(collectives_begun()) == 1 else None
+        self._unread.append((self._last_step, gradient, now))
+        self._last_step, self._last_gradient = now, None
+        while self._unread and all(mark.reached for mark in filter(None, self._unread[0])):
+            began, gradient, ended = self._unread.popleft()
+            self._heart.step_done(_ms(began, ended), _ms(gradient, ended))
+
+    def after_step(self) -> None:
+        if self._counter.ends_step() and self._checkpointer:
+            self._checkpointer.after_step(self._counter.steps - 1)
 
     def stop(self) -> None:
         Heart.checkpoint = None
+        if self._checkpointer:
+            self._checkpointer.close()
         for hook in self._hooks:
             hook.remove()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _on_gradient(self, _: torch.Tensor) -> None:
+    def _watch_gradients(self, optimizer: Optimizer) -> None:
+        self._watched.add(optimizer)
+        groups = [[w for w in g["params"] if w.requires_grad] for g in optimizer.param_groups]
+        # Backward ends at the first layers, which some optimizers list last.
+        ends = [w for group in groups for w in group[:_WATCHED_PARAMETERS]]
+        ends += [w for group in groups for w in group][-_WATCHED_PARAMETERS:]
+        if ends and self._device.type == "cpu":
+            self._device = ends[0].device
+        self._hooks += (w.register_hook(_on_gradient) for w in {id(w): w for w in ends}.values())
+
+    @guarded
+    def on_gradient(self) -> None:
         self._last_gradient = Mark(self._device)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _on_step(self, *_: object) -> None:
-        """A step runs from here to here. It is reported once the device has caught up."""
-        try:
-            now = Mark(self._device)
-            # With other groups, ranks also wait where this cannot see, and would look busy.
-            gradient = self._last_gradient if len(collectives_begun()) == 1 else None
-            self._unread.append((self._last_step, gradient, now))
-            self._last_step, self._last_gradient = now, None
-            while self._unread and all(mark.reached for mark in filter(None, self._unread[0])):
-                began, gradient, ended = self._unread.popleft()
-                self._heart.step_done(_ms(began, ended), _ms(gradient, ended))
-        except RuntimeError as error:
-            log.warning("No longer observing this job: %s", error)
-            self._heart.stop()
-            self._unread = deque(maxlen=0)
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def _on_gradient(_: torch.Tensor) -> None:
+    if not torch.compiler.is_compiling() and _Observer.current:
+        _Observer.current.on_gradient()
 
 
 def _ms(start: Mark | None, end: Mark) -> float | None:

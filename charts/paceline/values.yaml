@@ -23,6 +23,10 @@ namespaces: []
 # cluster's namespaces between them, only one may.
 primary: true
 
+# Instruments every job that does not set spec.instrument. The jobs' pods must then be able to pull
+# the image above.
+instrument: false
+
 operator:
   # Of each pod. For 16,000 ranks, give it a core and 1Gi.
   resources: {requests: {cpu: 100m, memory: 256Mi}}

@@ -53,6 +53,9 @@ class DetouringStore(Store):
     def add(self, key: str, value: int) -> int:
         return self._store.add(key, value)
 
+    def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:  # type: ignore[override]
+        return self._store.compare_set(key, expected, desired)  # type: ignore[arg-type]
+
     def check(self, keys: list[str]) -> bool:
         return self._store.check(keys)
 

@@ -5,6 +5,7 @@ metadata:
 spec:
   nodes: 4
   processesPerNode: 1
+  instrument: true
   # An ordinary pod template. This one passes the `restricted` Pod Security level.
   template:
     metadata:
@@ -12,7 +13,7 @@ spec:
     spec:
       containers:
         - name: trainer
-          # Any image with torch and the paceline wheel. The lab's nodes have this one.
+          # Any image with torch. The lab's nodes have this one.
           image: paceline-trainer:0.1.0
           # Paceline tells torchrun the node count, this node's rank and where to meet.
           command: [torchrun, /app/train.py, --steps=1000]

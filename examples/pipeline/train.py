@@ -1,10 +1,9 @@
 """A pipeline with one stage a process. Run it with `torchrun`, in a TrainingJob or anywhere else.
 
-The one line that Paceline needs is marked.
+It is plain torch, and knows nothing of Paceline.
 """
 
 import argparse
-import logging
 import time
 
 import torch
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import Schedule1F1B
 
-from paceline_torch import AdaptiveSchedule
 from pacing import PacedStage
 
 MICROBATCHES = 12
@@ -24,10 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small pipeline on made-up data.")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--operation-ms", type=float, default=20, help="the pace of a stage")
-    parser.add_argument("--stock", action="store_true", help="use torch's 1F1B, to compare")
     options = parser.parse_args()
-    logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("paceline").setLevel(logging.INFO)
 
     dist.init_process_group("gloo")
     rank, stages = dist.get_rank(), dist.get_world_size()
@@ -37,11 +32,7 @@ def main() -> None:
     # With a real model, use torch.distributed.pipelining.PipelineStage here.
     stage = PacedStage(layers, rank, stages, torch.device("cpu"))
     stage.operation_ms = options.operation_ms
-
-    if options.stock:
-        schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.MSELoss())
-    else:  # The one line:
-        schedule = AdaptiveSchedule(stage, MICROBATCHES, loss_fn=nn.MSELoss(), max_activations=8)
+    schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.MSELoss())
 
     data = torch.Generator().manual_seed(0)
     last_step_ended = time.perf_counter()

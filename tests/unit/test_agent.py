@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from builders import step_record
-from paceline_agent import tailing
+from paceline.intake import tailing
+from paceline.intake.tailing import FolderTail
 from paceline_agent.collector import Collector
-from paceline_agent.tailing import FolderTail
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 
 from builders import training_job
 from paceline.api.policy import StragglerPolicySpec
+from paceline.local.loop import Loop
 from paceline.remedies.base import Placement
-from paceline_lab.loop import Loop
 from simulated_fabric import SimulatedFabric
 from simulation import SimulatedJob
 

@@ -12,7 +12,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from paceline_torch._adapter_c10d import from_every_rank, new_own_group
+from paceline_torch._c10d import OWN_GROUP, from_every_rank
 
 _ONLY_COLLNET = {"NCCL_COLLNET_ENABLE": "1", "NCCL_ALGO": "CollnetChain,CollnetDirect"}
 _FIRST_STRICT_NCCL = 2, 24
@@ -29,8 +29,10 @@ def proven_collnet_group(
     _raise_if_any(_obstacle(device), device)
     # NCCL reads these for each communicator, and torch makes that at the first collective.
     with _environment(_ONLY_COLLNET):
-        group, objection = new_own_group(timeout, backend="nccl"), ""
+        objection = ""
         try:
+            # With `device_id=`, NCCL starts the communicator here already.
+            group: dist.ProcessGroup = dist.new_group(None, timeout, "nccl", group_desc=OWN_GROUP)
             for dtype in sorted(dtypes, key=str):
                 probe = torch.ones(1024, dtype=dtype, device=device)
                 dist.all_reduce(probe, group=group)

@@ -7,8 +7,6 @@ import torch.distributed as dist
 
 from paceline.wire.directive import MAX_SEATS, Directive, DirectiveError, Reduction
 from paceline.wire.frames import Hello
-from paceline.wire.records import Refusal
-from paceline_torch._agreement import first_objection
 from paceline_torch._reduction.aggregation import Aggregation
 from paceline_torch._reduction.client import AggregatorLost, Aggregators
 from paceline_torch._reduction.groups import Groups
@@ -17,9 +15,12 @@ from paceline_torch._reduction.groups import Groups
 class Course(NamedTuple):
     """All that a directive decides."""
 
-    generation: int = 0
     reduction: Reduction | None = None
     aggregation: Aggregation | None = None
+
+    def close(self) -> None:
+        if self.aggregation:
+            self.aggregation.close()
 
 
 @dataclass(frozen=True)
@@ -37,21 +38,17 @@ class Means:
         if mode == "aggregator" and self.groups.nodes > MAX_SEATS:
             raise DirectiveError(f"unfit: aggregators take at most {MAX_SEATS} nodes")
 
-    def prepare(self, control: dist.ProcessGroup, directive: Directive) -> Course | Refusal:
-        """Nothing changes unless every leader has been admitted by every aggregator."""
+    def prepare(self, directive: Directive) -> Course:
+        """Raises DirectiveError unless this rank, if it leads, is admitted by every aggregator."""
         reduction, generation = directive.reduction, directive.generation
         if not reduction or reduction.mode != "aggregator":
-            return Course(generation, reduction)
+            return Course(reduction)
 
-        aggregators, objection = None, ""
+        aggregators = None
         if (seat := self.groups.seat) is not None:
             hello = Hello(ticket=reduction.ticket, generation=generation, seat=seat, bits=self.bits)
             try:
                 aggregators = Aggregators(reduction.aggregators, hello, reduction.stall_ms / 1000)
             except AggregatorLost as error:
-                objection = f"unreachable: {error}"
-        aggregation = Aggregation(self.groups, self.bits, aggregators)
-        if objection := first_objection(control, objection):
-            aggregation.close()
-            return Refusal(reason=objection, remediation=directive.remediation)
-        return Course(generation, reduction, aggregation)
+                raise DirectiveError(f"unreachable: {error}") from None
+        return Course(reduction, Aggregation(self.groups, self.bits, aggregators))

@@ -6,16 +6,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from paceline_torch._adapter_c10d import new_own_group
+from paceline_torch._c10d import new_gloo_group
 
 _FAN_IN = 4
 
 
 class Groups:
-    """A node's first rank leads it. Only leaders speak to the aggregators.
-
-    It calls the groups' own methods, which still work after destroy_process_group().
-    """
+    """A node's first rank leads it. Only leaders speak to the aggregators."""
 
     def __init__(self, node_of_rank: Sequence[str], timeout: timedelta) -> None:
         """A collective call."""
@@ -26,13 +23,12 @@ class Groups:
 
         self.ranks, self.nodes = len(node_of_rank), len(by_node)
         self.seat = leaders.index(own) if own in leaders else None
-        self._leaders = self._everyone = new_own_group(timeout)
+        self._leaders = self._everyone = new_gloo_group(range(self.ranks), timeout)
         self._local = None
         if self.nodes < self.ranks:
-            self._leaders = new_own_group(timeout, leaders)
+            self._leaders = new_gloo_group(leaders, timeout)
             for ranks in (ranks for ranks in by_node.values() if len(ranks) > 1):
-                group = new_own_group(timeout, ranks)
-                self._local = group if own in ranks else self._local
+                self._local = new_gloo_group(ranks, timeout) or self._local
 
     def sum_on_leader(self, tensor: torch.Tensor) -> None:
         if self._local:

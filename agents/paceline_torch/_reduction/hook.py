@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import time
-from dataclasses import replace
+import weakref
 from datetime import timedelta
 from functools import partial
 from typing import Literal, NamedTuple
@@ -16,11 +16,15 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import DIRECTIVE_FILE_ENV
-from paceline.wire.records import DirectiveState, Refusal
-from paceline_torch._adapter_c10d import count_diverted_collective, from_every_rank, timeout_of
-from paceline_torch._agreement import Agreement
+from paceline.wire.directive import Directive
+from paceline_torch._agreement import Agreement, Change
 from paceline_torch._background import Background
+from paceline_torch._ballot import Ballot
+from paceline_torch._c10d import count_diverted_collective, from_every_rank, timeout_of
+from paceline_torch._failsafe import guarded
+from paceline_torch._heart import Heart
 from paceline_torch._marks import Lane, Mark
+from paceline_torch._observe import observe
 from paceline_torch._reduction.aggregation import Aggregation
 from paceline_torch._reduction.collnet import NoCollNet, proven_collnet_group
 from paceline_torch._reduction.course import Course, Means
@@ -37,6 +41,7 @@ class _Facts(NamedTuple):
     node: str
     options: tuple[int, bool]
     spans_all_ranks: bool
+    has_hook: bool
     directed: bool
 
 
@@ -50,7 +55,7 @@ def adapt_reduction(
     it does nothing. Of several models, only the last is adapted.
 
     Args:
-        model: Its process group must hold all ranks, and it must have no communication hook.
+        model: It is left as it is if its group lacks some ranks, or it has a communication hook.
         bits: The size of a value on its way to an aggregator. 16 halves the traffic, and is
             much coarser.
         collnet: Also make an NCCL group for SHARP. It is untested on that hardware.
@@ -68,13 +73,16 @@ def adapt_reduction(
         node=os.environ.get("GROUP_RANK") or socket.gethostname(),
         options=(bits, collnet),
         spans_all_ranks=group.size() == dist.get_world_size(),
+        has_hook=bool(inner._get_ddp_logging_data().get("comm_hook")),
         directed=bool(os.environ.get(DIRECTIVE_FILE_ENV)),
     )
     everyone = from_every_rank(own, device)
     if any(facts.options != own.options for facts in everyone):
         raise ValueError("all ranks must give adapt_reduction() the same bits and collnet")
     if not all(facts.spans_all_ranks for facts in everyone):
-        log.warning("Training with plain DDP, since the model's group does not hold all ranks.")
+        _step_aside("the model's group does not hold all ranks")
+    elif any(facts.has_hook for facts in everyone):
+        _step_aside("the model has a communication hook of its own")
     elif everyone[0].directed:
         timeout, collnet_group = timeout_of(group, device), None
         if collnet:
@@ -83,38 +91,59 @@ def adapt_reduction(
                 collnet_group = proven_collnet_group(device, dtypes, timeout)
             except NoCollNet as reason:
                 log.warning("Training without CollNet: %s.", reason)
-        means = Means(Groups([facts.node for facts in everyone], timeout), bits, collnet_group)
-        inner.register_comm_hook(_Hook(group, device, timeout, means), _Hook.on_bucket)
+        if groups := _connected([facts.node for facts in everyone], device, timeout):
+            hook = _Hook(inner, device, Means(groups, bits, collnet_group))
+            inner.register_comm_hook(hook, _Hook.on_bucket)
+
+
+def _connected(nodes: list[str], device: torch.device, timeout: timedelta) -> Groups | None:
+    """On all ranks, or on none."""
+    groups, failure = None, ""
+    try:
+        groups = Groups(nodes, timeout)
+    except RuntimeError as error:
+        failure = str(error).splitlines()[0]
+    if failure := next(filter(None, from_every_rank(failure, device)), ""):
+        _step_aside(f"the ranks cannot reach each other over gloo ({failure})")
+        return None
+    return groups
+
+
+def _step_aside(reason: str) -> None:
+    log.warning("Training with plain DDP, since %s.", reason)
+    if not Heart.current:
+        observe()
 
 
 class _Hook:
     _latest: "_Hook | None" = None
     """A job has one directive and one count of steps, so earlier hooks keep to the ring."""
 
-    def __init__(
-        self, ring: dist.ProcessGroup, device: torch.device, timeout: timedelta, means: Means
-    ) -> None:
-        self._ring, self._device, self._timeout, self._means = ring, device, timeout, means
-        self._agreement = Agreement(means.check, means.prepare)
+    def __init__(self, model: DistributedDataParallel, device: torch.device, means: Means) -> None:
+        self._model, self._ring = weakref.ref(model), model.process_group
+        self._device, self._means = device, means
+        self._agreement = Agreement("reduction", means.check, self._prepare)
         self._worker, self._lane = Background("paceline-reduction"), Lane(device)
         self._reporter = Reporter(device, means.groups.nodes, means.bits, bool(means.collnet))
-        self._course, self._directive = Course(), DirectiveState()
+        self._course = Course()
         self._step: StepTrace | None = None
-        self._last_index = 0
+        self._last_index, self._divisor = 0, self._ring.size()
         self._latency_ms: float | None = None
         if _Hook._latest:
-            _Hook._latest._switch(Course(), 0)
+            _Hook._latest._agreement.close()
+            _Hook._latest._switch(Course())
         _Hook._latest = self
 
     def on_bucket(self, bucket: GradBucket) -> Future[torch.Tensor]:
-        gradients = bucket.buffer()
+        gradients, step, ended = bucket.buffer(), self._step, None
+        begins, self._last_index = bucket.index() <= self._last_index, bucket.index()
+        if begins:
+            self._divisor = self._count_ranks_with_data()
         if self is not _Hook._latest:
-            return _all_reduce(gradients, self._ring).then(_value)
-
-        step, ended = self._step, None
-        if step is None or bucket.index() <= self._last_index:
+            return _all_reduce(gradients, self._ring, self._divisor).then(_value)
+        if step is None or begins:
             ended, step = step, self._begin_step(step)
-        self._step, self._last_index = step, bucket.index()
+        self._step = step
 
         fits = gradients.dtype in FLOATS and not gradients.is_sparse
         count = gradients.numel()
@@ -123,7 +152,7 @@ class _Hook:
         probe = bucket.is_last() and step.number % _LATENCY_EVERY_STEPS == 0
         future = self._launch(gradients, step, trace).then(partial(self._finish, trace, probe))
         if ended:  # only now, so that the transfer hides it
-            self._reporter.report(ended)
+            guarded(self._reporter.report)(ended)
         return future
 
     def _begin_step(self, last: StepTrace | None) -> StepTrace:
@@ -131,40 +160,52 @@ class _Hook:
         number = last.number + 1 if last else 0
         if last:
             last.latency_ms, self._latency_ms = self._latency_ms, None
-        match self._agreement.next_step(self._timeout.total_seconds()):
-            case Course() as course:
-                self._switch(course, number)
-                mode = course.reduction.mode if course.reduction else "ring"
-                log.info("Step %d: switching the all-reduce to %s.", number, mode)
-            case Refusal() as refusal:
-                self._directive = replace(self._directive, refusal=refusal)
-                log.warning("Refused a directive (%s). Training goes on.", refusal.reason)
+        guarded(self._agreement.next_step)()
 
-        _, reduction, aggregation = self._course
+        (reduction, aggregation), directive = self._course, self._agreement.state
         if not reduction:
-            return StepTrace(number, self._directive, "ring", trial=False)
-        trial = reduction.tries_ring(number - self._directive.since_step)
-        step = StepTrace(number, self._directive, reduction.mode, trial)
+            return StepTrace(number, directive, "ring", trial=False)
+        trial = reduction.tries_ring(number - directive.since_step)
+        step = StepTrace(number, directive, reduction.mode, trial)
         if aggregation:
             step.lost, step.why_lost = aggregation.lost, aggregation.why_lost
         return step
 
-    def _switch(self, course: Course, step: int) -> None:
-        if self._course.aggregation:
-            self._course.aggregation.close()
-        self._course = course
-        self._directive = DirectiveState(generation=course.generation, since_step=step)
+    def _count_ranks_with_data(self) -> int:
+        """DDP's divisor, which a hook is not told. `join()` may leave joined ranks out of it."""
+        model = self._model()
+        if not model or not model._join_config.enable or model._divide_by_initial_world_size:
+            return int(self._ring.size())
+        # A joined rank calls the hook by hand, outside any backward pass.
+        has_data = torch._C._current_graph_task_id() != -1
+        count = torch.tensor([float(has_data)], device=self._device)
+        dist.all_reduce(count, group=self._ring)
+        return max(1, int(count))
+
+    def _prepare(self, directive: Directive, _: Ballot) -> Change:
+        course = self._means.prepare(directive)
+        return Change(partial(self._switch, course), course.close)
+
+    def _switch(self, course: Course) -> None:
+        before, self._course = self._course, course
+        before.close()
+        log.info(
+            "The all-reduce is on the %s.", course.reduction.mode if course.reduction else "ring"
+        )
 
     def _launch(
         self, gradients: torch.Tensor, step: StepTrace, trace: BucketTrace
     ) -> Future[torch.Tensor]:
         """The way rests only on what all ranks knew when the step began."""
         if step.mode == "ring" or step.trial or step.lost or not trace.fits_fixed_point:
-            return _all_reduce(gradients, self._ring)
+            return _all_reduce(gradients, self._ring, self._divisor)
         count_diverted_collective()
         if not (aggregation := self._course.aggregation):
             assert self._means.collnet, "every rank has checked the directive"
-            return _all_reduce(gradients, self._means.collnet)
+            return _all_reduce(gradients, self._means.collnet, self._divisor)
+        if self._divisor != self._ring.size():
+            gradients.mul_(self._ring.size() / self._divisor)
+            trace.ready = Mark(self._device)
         future: Future[torch.Tensor] = Future(devices=[self._device] * gradients.is_cuda)
         self._worker.submit(partial(self._aggregate, aggregation, gradients, trace, future))
         return future
@@ -201,9 +242,11 @@ class _Hook:
         self._latency_ms = round((time.perf_counter() - began) * 1000, 3)
 
 
-def _all_reduce(gradients: torch.Tensor, group: dist.ProcessGroup) -> Future[torch.Tensor]:
+def _all_reduce(
+    gradients: torch.Tensor, group: dist.ProcessGroup, divisor: int
+) -> Future[torch.Tensor]:
     """Scaled first, as DDP does it, so that the results are the same to the bit."""
-    work = dist.all_reduce(gradients.mul_(1 / group.size()), group=group, async_op=True)
+    work = dist.all_reduce(gradients.mul_(1 / divisor), group=group, async_op=True)
     future: Future[torch.Tensor] = work.get_future()
     return future
 

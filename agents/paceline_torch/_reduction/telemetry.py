@@ -16,7 +16,7 @@ from paceline.wire.records import (
     ReductionRecord,
     StepRecord,
 )
-from paceline_torch._adapter_c10d import collectives_begun
+from paceline_torch._c10d import collectives_begun
 from paceline_torch._heart import Heart
 from paceline_torch._marks import Mark
 from paceline_torch._outlet import Outlet, next_run_of_steps

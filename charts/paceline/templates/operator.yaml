@@ -35,6 +35,10 @@ spec:
             {{- if not .Values.primary }}
             - --no-fabrics
             {{- end }}
+            - {{ printf "--library-image=%s" (include "paceline.imageName" .) | quote }}
+            {{- if .Values.instrument }}
+            - --instrument
+            {{- end }}
             - --aggregator-key=/etc/paceline-aggregator/key
             - --recordings=/var/lib/paceline
             - --recordings-mib={{ int .Values.recordings.totalMiB }}

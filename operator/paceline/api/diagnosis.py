@@ -39,7 +39,7 @@ class Finding(Model):
     kind: FindingKind
     """`Network` for slow transfers, `Compute` for a late rank, `Hang` for a standstill."""
     stages: tuple[int, ...] = ()
-    """Under `AdaptiveSchedule`: the slow stage, or the two ends of the slow link."""
+    """In a pipeline: the slow stage, or the two ends of the slow link."""
     ranks: tuple[int, ...] = ()
     """The global ranks at fault, where they are known."""
     pods: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Finding(Model):
     loss: Loss | None = None
     """What a `Network` fault has cost, where that can be told."""
     first_step: int | None = None
-    """The first slow step, outside `AdaptiveSchedule`."""
+    """The first slow step, outside a pipeline."""
     last_step: int | None = None
     """The last, once it has ended."""
     since: datetime
@@ -111,12 +111,12 @@ class Baseline(Model):
     forward_ms: tuple[float, ...] = ()
     """Each stage's forward time for one microbatch."""
     backward_ms: tuple[float, ...] = ()
-    """Each stage's input-gradient time."""
+    """Each stage's backward time, or its input gradient's if that pass is split."""
     weight_ms: tuple[float, ...] = ()
-    """Each stage's weight-gradient time."""
+    """Each stage's weight-gradient time; 0 if backward passes are whole."""
     link_delay_ms: tuple[float, ...] = ()
     """Each link's one-way transfer time."""
     link_gap_ms: tuple[float, ...] = ()
     """The least time between two arrivals, on each link whose bandwidth sets it; else 0."""
     operation_ms: dict[str, float] | None = None
-    """Outside `AdaptiveSchedule`: the transfer time of each kind of operation."""
+    """Outside a pipeline: the transfer time of each kind of operation."""

@@ -69,7 +69,16 @@ class CleanUp(StrEnum):
     DELETE = "Delete"
 
 
-_FIXED = "nodes", "processesPerNode", "trainerContainer", "inspector", "template", "attach"
+_FIXED = (
+    "nodes",
+    "processesPerNode",
+    "trainerContainer",
+    "inspector",
+    "template",
+    "attach",
+    "instrument",
+    "maxActivations",
+)
 
 
 class TrainingJobSpec(Model):
@@ -86,6 +95,12 @@ class TrainingJobSpec(Model):
             rule(
                 "!has(self.attach) || !(self.suspend || has(self.deadline) || has(self.inspector))",
                 "leaves the pods to their owner, and so excludes suspend, deadline and inspector",
+                ".attach",
+            ),
+            rule(
+                "!has(self.attach) || !(has(self.instrument) || has(self.maxActivations))",
+                "cannot change the pods, and so excludes instrument and maxActivations; "
+                "`paceline attach --instrument --patch` prints the patch for their owner",
                 ".attach",
             ),
             *(immutable(field, "delete the job and apply it again") for field in _FIXED),
@@ -113,6 +128,12 @@ class TrainingJobSpec(Model):
     """The TrainingJob is deleted this long after it has succeeded or failed."""
     trainer_container: str | None = Field(default=None, max_length=63)
     """The container that runs `torchrun`, and whose exit decides. By default, the first."""
+    instrument: bool | None = None
+    """Brings the training library into the trainer's image and turns it on, with no change to the
+    script. By default, as the chart's `instrument` says."""
+    max_activations: int | None = Field(default=None, ge=1, le=100_000)
+    """The most microbatches that a pipeline's rank may hold under a new order, summed over its
+    stages. By default, as many as fit in half of its free memory."""
     inspector: Inspector | None = None
     """Turns on NCCL Inspector, unless the template names a profiler plugin of its own."""
     template: PodTemplate | None = None
@@ -145,6 +166,9 @@ class RemedyAvailability(Model):
     """Whether it can act on this job."""
     reason: str | None = None
     """Why it cannot, or why it leaves the present findings alone."""
+
+
+_OF_ONE_ATTEMPT = "DirectiveAccepted", "LibraryOn"
 
 
 class TrainingJobStatus(Model):
@@ -200,7 +224,7 @@ class TrainingJobStatus(Model):
     """When it succeeded or failed."""
     conditions: tuple[Condition, ...] = ()
     """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-    `LinksDelegated`, `InspectorOn`, `Wired` and `Attached`."""
+    `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `Wired` and `Attached`."""
 
     @property
     def attempt(self) -> int:
@@ -238,7 +262,7 @@ class TrainingJobStatus(Model):
         counts = "restarts", "interruptions", "evacuations"
         story = "decisions", "time_account", "last_failure", "start_time", "stopping_since"
         kept = {name: getattr(self, name) for name in (*counts, *story, "avoided_nodes")}
-        conditions = tuple(c for c in self.conditions if c.type != "DirectiveAccepted")
+        conditions = tuple(c for c in self.conditions if c.type not in _OF_ONE_ATTEMPT)
         ready = self.ready and f"0/{self.ready.partition('/')[2]}"
         return type(self)(phase=JobPhase.RESTARTING, ready=ready, conditions=conditions, **kept)
 

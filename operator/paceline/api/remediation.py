@@ -38,7 +38,8 @@ class RemediationPhase(StrEnum):
 
 class PipelinePlan(Model):
     order: tuple[str, ...]
-    """Each stage's operations: `F` forward, `B` input gradient, `W` weight gradient."""
+    """Each rank's operations: `F` forward, `B` input gradient, `W` weight gradient. A number
+    names the stage of those that follow."""
     delegated_links: tuple[int, ...] = ()
     """The global ranks whose links to the next stage use delegated transfers."""
     link_delay_ms: tuple[float, ...]

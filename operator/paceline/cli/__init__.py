@@ -16,16 +16,19 @@ from paceline.cli.orders import approve, pause, reject, resume, revert
 from paceline.cli.plan import plan
 from paceline.cli.render import render
 from paceline.cli.replay import replay
+from paceline.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _panel, _commands in {
     "Look": (status, explain, fabric, doctor, record, attach),
     "Steer": (approve, reject, pause, resume, revert),
-    "With no cluster": (render, replay, analyze, plan),
+    "With no cluster": (run, render, replay, analyze, plan),
     "Run by the chart": (operator, credentials),
 }.items():
     for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
+        # The flags of the command that `run` is given are that command's own.
+        _settings = {"allow_interspersed_args": _command is not run}
+        app.command(rich_help_panel=_panel, context_settings=_settings)(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,11 +7,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from paceline.analysis import report, store, terminal
 from paceline.analysis.errors import AnalysisError
-from paceline.api.policy import StragglerPolicySpec
 from paceline.cli.failure import fail
-from paceline.cli.reading import load_with_progress, tell
 
 
 def analyze(
@@ -30,6 +27,10 @@ def analyze(
     ] = None,
 ) -> None:
     """Say from saved logs why a job was slow, and whose fault it was. Needs no cluster."""
+    from paceline.analysis import report, store, terminal
+    from paceline.api.policy import StragglerPolicySpec
+    from paceline.cli.reading import load_with_progress, tell
+
     out = Console(highlight=False)
     try:
         loaded = load_with_progress(paths)

@@ -9,6 +9,7 @@ import typer
 
 from paceline.cli.cluster import Kubeconfig, KubeContext, Namespace, Target
 from paceline.cli.failure import fail
+from paceline.cli.instrumenting import LibraryImage, instrumentation
 
 if TYPE_CHECKING:
     from paceline.api.base import Manifest
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from paceline.workload.owners import OwnerKind
 
 _HOW_TO_PATCH = """\
-For step times and remedies, its pods need Paceline's two volumes from their next start. Save this
+For step times and remedies, its pods need Paceline's volumes from their next start. Save this
 JSON patch, which --patch prints alone, and apply it to the job's manifest:
   kubectl patch --local -f MANIFEST --type=json --patch-file=PATCH -o yaml
 """
@@ -35,6 +36,10 @@ def attach(
     inspector: Annotated[
         str | None, typer.Option(metavar="PLUGIN", help="Also turn on NCCL Inspector.")
     ] = None,
+    instrument: Annotated[
+        bool, typer.Option("--instrument", help="Also bring the training library into its pods.")
+    ] = False,
+    library_image: LibraryImage = None,
     patch: Annotated[bool, typer.Option("--patch", help="Print only the patch.")] = False,
     namespace: Namespace = None,
     context: KubeContext = None,
@@ -54,6 +59,8 @@ def attach(
         fail(f"give the job as KIND/NAME, such as pytorchjob/llama, not {owner!r}")
     if inspector is not None and not inspector.startswith("/"):
         fail("--inspector must be the plugin's absolute path in the image")
+    if library_image and not instrument:
+        fail("--library-image has no effect without --instrument")
     target = Target(namespace=namespace, context=context, kubeconfig=kubeconfig)
     try:
         kind = owner_kind(word)
@@ -61,7 +68,13 @@ def attach(
         body = without_nulls(body)
         if namespace:
             body["metadata"].setdefault("namespace", namespace)
-        found = Owner(kind, body, container, inspector)
+        found = Owner(
+            kind,
+            body,
+            container,
+            inspector,
+            instrumentation(library_image, True).image if instrument else None,
+        )
         job, changes = found.training_job(), found.patch()
     except (OwnerError, AnalysisError) as error:
         fail(str(error))

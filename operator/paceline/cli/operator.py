@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from paceline.cli.failure import fail
+from paceline.cli.instrumenting import InstrumentByDefault, LibraryImage, instrumentation
 
 
 def operator(
@@ -57,6 +58,8 @@ def operator(
         int, typer.Option(min=1, help="or when this many remedies give no gain,")
     ] = 5,
     breaker_minutes: Annotated[int, typer.Option(min=1, help="within this time.")] = 30,
+    instrument: InstrumentByDefault = False,
+    library_image: LibraryImage = None,
 ) -> None:
     """Run the operator until stopped. The chart runs this, as one replica."""
     # Imported here because the Kubernetes client takes a second to load.
@@ -100,6 +103,7 @@ def operator(
                 prometheus=Prometheus(prometheus),
                 archive=Archive(recordings, recordings_mib * 2**20, recordings_job_mib * 2**20),
                 breaker=BreakerLimits(breaker_jobs, breaker_percent / 100, breaker_reverts, window),
+                library=instrumentation(library_image, instrument),
                 namespace=namespace,
                 agent_user=f"system:serviceaccount:{agent_account}",
                 address=address,

@@ -8,10 +8,6 @@ import typer
 from rich.console import Console
 
 from paceline.analysis.errors import AnalysisError
-from paceline.analysis.plans.case import read_case
-from paceline.analysis.plans.study import study, with_more_memory
-from paceline.analysis.plans.svg import render_svg
-from paceline.analysis.plans.terminal import print_memory, print_study
 from paceline.cli.failure import fail
 
 
@@ -21,6 +17,11 @@ def plan(
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the plan.")] = None,
 ) -> None:
     """Find a pipeline's best order under slow links and a memory cap. Needs no cluster."""
+    from paceline.analysis.plans.case import read_case
+    from paceline.analysis.plans.study import study, with_more_memory
+    from paceline.analysis.plans.svg import render_svg
+    from paceline.analysis.plans.terminal import print_memory, print_study
+
     try:
         name, problem = read_case(file)
         if svg and svg.exists() and svg.samefile(file):

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paceline.cli.failure import fail, warn
+from paceline.cli.instrumenting import InstrumentByDefault, LibraryImage, instrumentation
 
 if TYPE_CHECKING:
     from paceline.api.base import Manifest
     from paceline.api.job import TrainingJob
+    from paceline.workload.instrumentation import Instrumentation
 
 _NO_UID = "unassigned"
 
@@ -20,20 +22,25 @@ def render(
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", help="For jobs that name none.")
     ] = None,
+    instrument: InstrumentByDefault = False,
+    library_image: LibraryImage = None,
 ) -> None:
     """Print the objects that the operator would create for a job's first attempt."""
     from paceline.analysis.errors import AnalysisError
     from paceline.analysis.job_file import read_jobs
     from paceline.analysis.manifests import as_yaml
 
+    library = instrumentation(library_image, instrument)
     try:
-        objects = [each for job in read_jobs(file) for each in _objects(job, namespace)]
+        objects = [each for job in read_jobs(file) for each in _objects(job, namespace, library)]
     except AnalysisError as error:
         fail(str(error))
     typer.echo(as_yaml(*objects), nl=False)
 
 
-def _objects(job: "TrainingJob", namespace: str | None) -> "Iterator[Manifest]":
+def _objects(
+    job: "TrainingJob", namespace: str | None, library: "Instrumentation"
+) -> "Iterator[Manifest]":
     from paceline.workload import render as objects
 
     given, name = job.metadata, job.metadata.name
@@ -42,7 +49,7 @@ def _objects(job: "TrainingJob", namespace: str | None) -> "Iterator[Manifest]":
     place = {"namespace": given.namespace or namespace or "", "uid": given.uid or _NO_UID}
     job = job.replace(metadata=given.replace(**place))
     try:
-        batch_job = objects.indexed_job(job)
+        batch_job = objects.indexed_job(job, library)
     except objects.TemplateError as error:
         fail(f"the spec.template of {name} does not make a valid pod: {error}")
     for warning in (

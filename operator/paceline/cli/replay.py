@@ -10,7 +10,6 @@ from rich.console import Console
 
 from paceline.analysis.errors import AnalysisError
 from paceline.cli.failure import fail
-from paceline.cli.reading import load_with_progress, tell
 
 # A recording is millions of short-lived objects with no cycles, which the default sweeps in vain.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -33,6 +32,7 @@ def replay(
     from paceline.analysis.replay import report
     from paceline.analysis.replay.sources import find_sources
     from paceline.analysis.replay.terminal import print_replay
+    from paceline.cli.reading import load_with_progress, tell
 
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     notices: list[str] = []

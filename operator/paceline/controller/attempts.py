@@ -11,8 +11,9 @@ from paceline.api.job import CleanUp, JobPhase, TrainingJob, TrainingJobStatus
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.kube import ApiError, Kind
-from paceline.workload import phases, render
+from paceline.workload import instrumentation, phases, render
 from paceline.workload import pods as pod_facts
+from paceline.workload.instrumentation import Instrumentation
 
 _FIRST_LOOK, _LONGEST_BETWEEN_LOOKS = timedelta(seconds=1), timedelta(seconds=30)
 _POD_NAME = re.compile('^pods "[^"]*" ')
@@ -21,8 +22,8 @@ _POD_NAME = re.compile('^pods "[^"]*" ')
 class Attempts:
     """One job's. It acts only on the stored status, so no step is taken and then forgotten."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._refusals = cluster, _Refusals(cluster)
+    def __init__(self, cluster: Cluster, library: Instrumentation) -> None:
+        self._cluster, self._refusals, self._library = cluster, _Refusals(cluster), library
 
     async def run(self, job: TrainingJob, now: datetime) -> TrainingJobStatus:
         """Make the attempt that the status names exist, and return the status that follows."""
@@ -52,6 +53,8 @@ class Attempts:
         if phases.is_stopping(status):
             await self._stop(pods)
 
+        pod = batch_job["spec"]["template"]["spec"]
+        job = job.replace(status=instrumentation.with_state(job, pod, now))
         status = phases.observe(job, batch_job, pods, now)
         running = status.condition("Running")
         short = running and running.reason == "WaitingForPods" and len(pods) < job.pods
@@ -69,7 +72,7 @@ class Attempts:
         return present
 
     async def _start(self, job: TrainingJob) -> Manifest:
-        batch_job = render.indexed_job(job)
+        batch_job = render.indexed_job(job, self._library)
         # The Service comes first, so that no pod starts without a name to meet at.
         await self._create(job, kube.SERVICES, render.service(job))
         return self._cluster[kube.JOBS].put(await self._create(job, kube.JOBS, batch_job))

@@ -30,6 +30,7 @@ from paceline.intake.server import report_app
 from paceline.kube import ApiError, Kind, Kube
 from paceline.policy.breaker import BreakerLimits
 from paceline.recording.archive import Archive
+from paceline.workload.instrumentation import Instrumentation
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ async def run_operator(
     prometheus: Prometheus,
     archive: Archive,
     breaker: BreakerLimits,
+    library: Instrumentation,
     namespace: str,
     agent_user: str,
     address: str | None,
@@ -67,7 +69,7 @@ async def run_operator(
         brakes = Brakes(cluster, namespace, breaker)
         lookout = Lookout(cluster, brakes, prometheus)
         dispatcher = Dispatcher(
-            cluster, fabrics, lambda: Reconciler(cluster, aggregators, lookout, archive)
+            cluster, fabrics, lambda: Reconciler(cluster, aggregators, lookout, archive, library)
         )
         stack.push_async_callback(dispatcher.stop)
 

@@ -31,6 +31,7 @@ from paceline.telemetry.history import Host
 from paceline.wire.channels import CHECKPOINT_ANNOTATION, DIRECTIVE_ANNOTATION
 from paceline.wire.reports import PodReport, Symptom
 from paceline.workload import attached, pods, render
+from paceline.workload.instrumentation import Instrumentation
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,15 @@ _IDLE_PASS_S = 2.0
 
 class Reconciler:
     def __init__(
-        self, cluster: Cluster, aggregators: Aggregators, lookout: Lookout, archive: Archive
+        self,
+        cluster: Cluster,
+        aggregators: Aggregators,
+        lookout: Lookout,
+        archive: Archive,
+        library: Instrumentation,
     ) -> None:
         self._cluster, self._aggregators, self._lookout = cluster, aggregators, lookout
-        self._attempts, self._attempt, self._recorder = Attempts(cluster), 0, Recorder()
+        self._attempts, self._attempt, self._recorder = Attempts(cluster, library), 0, Recorder()
         self.hosts: dict[str, Host] = {}
         """The present attempt's pods that have a node, by UID."""
         self._archive, self._archiving = archive, asyncio.Lock()

@@ -27,6 +27,7 @@ from paceline.pipeline.model import (
     actions,
     count_links,
     numbered,
+    placement_of,
     spell,
 )
 from paceline.pipeline.planner import plan
@@ -51,6 +52,7 @@ __all__ = [
     "one_f_one_b_ms",
     "pairings",
     "peak_activations",
+    "placement_of",
     "plan",
     "slack",
     "slack_needed",

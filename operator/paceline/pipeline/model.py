@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -158,6 +159,17 @@ def actions(operations: str, rank: int) -> Iterator[Action]:
         stage = int(number) if number else stage
         yield Action(stage, Operation(letter), seen[stage, letter])
         seen[stage, letter] += 1
+
+
+@lru_cache(maxsize=1024)
+def placement_of(order: Order) -> tuple[int, ...]:
+    """The rank of each stage. Raises ValueError unless stages pass from neighbour to neighbour."""
+    holders = {each.stage: rank for rank, own in enumerate(order) for each in actions(own, rank)}
+    placement, ranks = tuple(holders.get(stage, -1) for stage in range(len(holders))), len(order)
+    strides = {abs(here - there) for here, there in pairwise(placement)}
+    if placement[:ranks] != tuple(range(ranks)) or -1 in placement or strides - {0, 1, ranks - 1}:
+        raise ValueError("its stages do not pass from each rank to a neighbour, in order")
+    return placement
 
 
 def spell(operations: Iterable[tuple[int, str]], rank: int) -> str:

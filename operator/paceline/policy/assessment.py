@@ -16,7 +16,7 @@ from paceline.policy.attempts import end_if_outlived, follow_evacuations
 from paceline.policy.choice import choose, new_remediation
 from paceline.policy.circumstances import Circumstances
 from paceline.policy.health import NOT_RUNNING, Verdict, judge, unanswered
-from paceline.policy.rank_conditions import with_rank_conditions
+from paceline.policy.rank_conditions import with_library_state, with_rank_conditions
 from paceline.remedies import REMEDIES
 from paceline.remedies.base import Placement, Situation
 from paceline.telemetry.gang import GangWindow
@@ -113,6 +113,7 @@ def _diagnosed(
         past_findings=diagnosis.past,
         signals=tuple(signal for signal, present in signals.items() if present),
     )
+    status = with_library_state(status, (heard.pulse for heard in pulses), now)
     return with_rank_conditions(status, step, now) if step else status, diagnosis
 
 

@@ -19,8 +19,8 @@ class Verdict:
 _NO_TELEMETRY = Verdict(
     Health.UNKNOWN,
     "NoTelemetry",
-    "No recent step has been heard from every rank. That takes NCCL Inspector or "
-    "paceline_torch in the job, and an agent on each of its nodes.",
+    "No recent step has been heard from every rank. That takes spec.instrument or "
+    "NCCL Inspector, and an agent on each of its nodes.",
 )
 NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
 _PLACE_UNKNOWN = Verdict(

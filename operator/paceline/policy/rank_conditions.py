@@ -1,11 +1,12 @@
-"""The job's conditions that tell what its ranks have made of their directives."""
+"""The job's conditions that tell what its ranks have made of Paceline and its directives."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
 from paceline.api.job import TrainingJobStatus
 from paceline.telemetry.steps import Step
-from paceline.wire.records import Delegation, DirectiveState
+from paceline.wire.records import Delegation, DirectiveState, Pulse
 
 _DELEGATED = "LinksDelegated"
 # The most pressing first.
@@ -32,6 +33,17 @@ def with_rank_conditions(status: TrainingJobStatus, step: Step, now: datetime) -
         if state:
             status = status.with_condition(kind, *state, now)
     return status
+
+
+def with_library_state(
+    status: TrainingJobStatus, pulses: Iterable[Pulse], now: datetime
+) -> TrainingJobStatus:
+    if not (failed := min((p for p in pulses if p.failure), key=lambda p: p.rank, default=None)):
+        return status
+    message = f"Paceline has turned itself off on rank {failed.rank} ({failed.failure}). "
+    return status.with_condition(
+        "LibraryOn", False, "TurnedOff", f"{message}Training goes on.", now
+    )
 
 
 def _acceptance(state: DirectiveState) -> _State | None:

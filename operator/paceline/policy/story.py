@@ -30,6 +30,8 @@ _TOLD = {
     ("PolicyFound", "PolicyMissing"): True,
     ("PolicyFound", "PolicyForbidden"): True,
     ("InspectorOn", "OtherProfiler"): True,
+    ("Instrumented", "NoShell"): True,
+    ("LibraryOn", "TurnedOff"): True,
     ("DirectiveAccepted", "DirectiveRefused"): True,
     ("LinksDelegated", "FailedOver"): True,
     ("LinksDelegated", "Unreachable"): True,

@@ -37,11 +37,12 @@ class Problem(msgspec.Struct, omit_defaults=True):
     stage_ranks: tuple[int, ...] = ()
 
 
-class Replica(msgspec.Struct):
+class Replica(msgspec.Struct, omit_defaults=True):
     ranks: tuple[int, ...]
     measured: Problem
     wait_ms: _Times
     delegation: tuple[Delegation, ...]
+    synchronized: tuple[int, ...] = ()
 
 
 class PipelineStep(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""ReplanPipeline: reorder each stage's operations so that useful work hides a link's delay."""
+"""ReplanPipeline: reorder each rank's operations so that useful work hides a link's delay."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,14 +18,15 @@ _DELAY_MARGIN = 1.05
 _SAME_DELAY, _NO_DELAY = 0.35, 0.1
 # Delegation may itself shorten a transfer, though hardly to less than this share.
 _DELEGATED_DELAY = 0.25
+_NO_PIPELINE = "the job reports no schedule of torch.distributed.pipelining"
 
 
 class ReplanPipeline(StepwiseRemedy):
     def unavailable(self, situation: Situation) -> str | None:
         step = situation.steps[-1] if situation.steps else None
-        if step and step.pipeline:
-            return None
-        return (step and step.cannot_replan) or "the job does not use AdaptiveSchedule"
+        if step and step.cannot_replan:
+            return step.cannot_replan
+        return None if step and step.pipeline else _NO_PIPELINE
 
     def propose(
         self,
@@ -48,10 +49,11 @@ class ReplanPipeline(StepwiseRemedy):
 
         # If the link changed under the last try and is now as it was, delegation changed it.
         delegate = not any(_plan(proposal).delegated_links for proposal in undecided)
+        holder = "rank" if timings.stage_ranks else "stage"
         return Proposal(
             summary=(
                 f"reorder the pipeline to hide {' and '.join(link.place for link in links)}, "
-                f"holding at most {max(map(peak_activations, order))} activations a stage"
+                f"holding at most {max(map(peak_activations, order))} activations a {holder}"
             ),
             findings=links,
             degraded_step_ms=round(degraded_ms),
@@ -70,7 +72,7 @@ class ReplanPipeline(StepwiseRemedy):
 
     def same_cause(self, proposal: Proposal, step: Step) -> bool:
         planned = _plan(proposal).link_delay_ms
-        if not step.pipeline or len(planned) != step.pipeline.measured.stages - 1:
+        if not step.pipeline or len(planned) != len(_delays(step)):
             return False
         states = zip(*(replica.delegation for replica in step.pipeline.replicas), strict=True)
         expected = [
@@ -140,13 +142,17 @@ def _better_order(steps: Sequence[Step], at_most_ms: float) -> Order | None:
 
 def _why_no_order_helps(links: Sequence[Finding], timings: Problem, least_gain: float) -> str:
     """With no measured figure in it, or the job's status would be rewritten at every step."""
-    busiest_ms = max(map(timings.microbatch_ms, range(timings.stages)))
-    if narrow := [link for link in links if max(timings.link_gap_ms[link.stages[0]]) > busiest_ms]:
+    busiest_ms = max(map(timings.rank_ms, range(timings.ranks)))
+
+    def microbatch_ms(link: int) -> float:
+        return timings.transfers_over(link) * max(timings.link_gap_ms[link])
+
+    if narrow := [link for link in links if microbatch_ms(link.stages[0]) > busiest_ms]:
         return (
             f"{narrow[0].place} has lost bandwidth: it needs longer for a microbatch than any "
             "stage does, which no order can hide; it takes a better path"
         )
-    if min(timings.max_activations) >= timings.microbatches:
+    if min(timings.max_activations) >= timings.microbatches * timings.stages // timings.ranks:
         return f"no order would gain {least_gain:.0%} of a step"
     return (
         f"no order within max_activations would gain {least_gain:.0%} of a step; "

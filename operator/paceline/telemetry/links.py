@@ -1,5 +1,7 @@
 """A pipeline link's delay and bandwidth, from durations that each need only one host's clock."""
 
+import math
+from collections.abc import Sequence
 from statistics import mean
 from typing import NamedTuple
 
@@ -15,12 +17,71 @@ class LinkTiming(NamedTuple):
 
 
 def link_timing(upstream: StageRecord, downstream: StageRecord) -> LinkTiming:
-    delay, near, far = _delay_ms(upstream, downstream), upstream.downstream, downstream.upstream
-    if not near or not far or not any(gaps := Gaps(_gap_ms(near, far), _gap_ms(far, near))):
+    near, far = upstream.downstream, downstream.upstream
+    if near and far and near.posted_ms and far.posted_ms:
+        return _from_transfers(near, far, direct=upstream.delegation in ("Off", "Unreachable"))
+    if not upstream.round_trip_ms:
+        return LinkTiming(0.0, Gaps())
+
+    # The first release's library posts every receive early, and reports round trips.
+    delay = _delay_ms(upstream, downstream)
+    if (
+        not near
+        or not far
+        or not any(
+            gaps := Gaps(
+                _gap_ms(near.sent_ms, far.arrived_ms), _gap_ms(far.sent_ms, near.arrived_ms)
+            )
+        )
+    ):
         return LinkTiming(delay, Gaps())
     # The later microbatches have queued, for a time that depends on the plan.
     first_both_ways = near.arrived_ms[0] - near.sent_ms[0] - (far.sent_ms[0] - far.arrived_ms[0])
     return LinkTiming(min(delay, max(first_both_ways, sum(gaps)) / 2), gaps)
+
+
+class _Transfer(NamedTuple):
+    """On the receiver's clock."""
+
+    sent: float
+    posted: float
+    arrived: float
+
+
+def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
+    """It holds under any order, and wherever that posts its receives.
+
+    The quickest crossing in each direction gives the clocks' offset. A direct transfer starts only
+    once the sender has heard of the receive, so from a late receive it takes two crossings. Either
+    measure can only overstate the delay, when the other end was late, and so the lesser is taken.
+    A slow rank is thus never taken for a slow link.
+    """
+    there, back = _transfers(near, far, 0), _transfers(far, near, 0)
+    offset = (min(t.arrived - t.sent for t in there) - min(t.arrived - t.sent for t in back)) / 2
+    ways = _transfers(near, far, offset), _transfers(far, near, -offset)
+    transfers = [*ways[0], *ways[1]]
+    samples = sorted(
+        min(t.arrived - t.sent, (t.arrived - t.posted) / 2 if direct else math.inf)
+        for t in transfers
+    )
+    delay = max(0.0, samples[len(samples) // 4])
+    quickest = max(0.0, min(t.arrived - t.sent for t in transfers))
+
+    gaps = Gaps(*(_queue_gap_ms(way, direct * delay) for way in ways))
+    if any(gaps):
+        # The later transfers have queued, for a time that depends on the plan.
+        return LinkTiming(min(max(delay, max(gaps)), max(quickest, sum(gaps) / 2)), gaps)
+    return LinkTiming(delay, gaps)
+
+
+def _transfers(sender: LinkEnd, receiver: LinkEnd, offset: float) -> list[_Transfer]:
+    sent = (ms + offset for ms in sender.sent_ms)
+    return [_Transfer(*t) for t in zip(sent, receiver.posted_ms, receiver.arrived_ms, strict=True)]
+
+
+def _queue_gap_ms(transfers: list[_Transfer], handshake_ms: float) -> float:
+    started = [max(t.sent, t.posted + handshake_ms) for t in transfers]
+    return _gap_ms(started, [t.arrived for t in transfers])
 
 
 def _delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:
@@ -37,19 +98,16 @@ def _delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:
             upstream.round_trip_ms, downstream.turnaround_ms, downstream.receive_ms, strict=True
         )
     )
-    if not samples:
-        raise ValueError(f"the link after stage {upstream.index} has no samples")
     return max(0.0, samples[len(samples) // 4])
 
 
-def _gap_ms(sender: LinkEnd, receiver: LinkEnd) -> float:
+def _gap_ms(starts: Sequence[float], arrivals: Sequence[float]) -> float:
     """Latency delays every transfer alike. A lack of bandwidth makes them queue.
 
     Those that have queued for long then arrive at the link's own pace. The clocks' offset is the
     same in every crossing, and so drops out.
     """
-    arrivals = receiver.arrived_ms
-    crossings = [arrived - sent for sent, arrived in zip(sender.sent_ms, arrivals, strict=True)]
+    crossings = [arrived - sent for sent, arrived in zip(starts, arrivals, strict=True)]
     gaps = [
         gap
         for n in range(2, len(arrivals))  # the first arrival may have been noticed late

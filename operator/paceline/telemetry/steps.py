@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from statistics import median
 
-from paceline.pipeline import Gaps, Order, Problem, validate
+from paceline.pipeline import Gaps, Order, Problem, count_links, placement_of, validate
 from paceline.telemetry.links import link_timing
 from paceline.wire.records import (
+    MAX_STAGES,
     Delegation,
     DirectiveState,
     ReductionMode,
@@ -24,10 +24,12 @@ class Replica:
     """One pipeline. Under data parallelism a job has several."""
 
     ranks: tuple[int, ...]
-    """Each stage's global rank."""
+    """The global ranks, in the pipeline's order."""
     measured: Problem
     wait_ms: tuple[float, ...]
     delegation: tuple[Delegation, ...]
+    synchronized: tuple[int, ...] = ()
+    """The places of the ranks whose operations may wait for other replicas."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +67,7 @@ class Step:
     directive: DirectiveState
     pipeline: PipelineStep | None
     cannot_replan: str
-    """Why there is no pipeline."""
+    """Why its pipeline, if it has one, can take no other order."""
     reduction: ReductionRecord | None
     """As the rank that waited least saw it. The others also waited for that one."""
 
@@ -90,14 +92,16 @@ class Step:
 def join(records: Sequence[StepRecord]) -> Step:
     """Join every rank's record of one step. Raises ValueError if they contradict each other."""
     first = records[0]
-    if any(record.directive != first.directive for record in records):
+    if len({(record.directive.generation, record.directive.since_step) for record in records}) > 1:
         raise ValueError("the ranks disagree on the directive in force")
+    # A switch comes at one step, but each rank hears of a refusal in its own time.
+    directive = next((r.directive for r in records if r.directive.refusal), first.directive)
     stages = {record.rank: record.stage for record in records if record.stage}
     return Step(
         number=first.step,
         ranks=len(records),
         duration_ms=median(record.step_ms for record in records),
-        directive=first.directive,
+        directive=directive,
         pipeline=_join_replicas(stages) if len(stages) == len(records) else None,
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
         reduction=_join_reductions([r.reduction for r in records]),
@@ -105,7 +109,7 @@ def join(records: Sequence[StepRecord]) -> Step:
 
 
 def combined(problems: Sequence[Problem], pick: Callable[[Iterable[float]], float]) -> Problem:
-    """One problem from several of one shape, with each time picked from theirs."""
+    """One problem from several of one shape: each time picked from theirs, and the least caps."""
 
     def picked(rows: Iterable[Sequence[float]]) -> tuple[float, ...]:
         return tuple(round(pick(column), 3) for column in zip(*rows, strict=True))
@@ -118,6 +122,7 @@ def combined(problems: Sequence[Problem], pick: Callable[[Iterable[float]], floa
         weight_ms=picked(problem.weight_ms for problem in problems),
         link_delay_ms=picked(problem.link_delay_ms for problem in problems),
         link_gap_ms=tuple(Gaps(*picked(gaps)) for gaps in gaps_by_link),
+        max_activations=tuple(map(min, zip(*(p.max_activations for p in problems), strict=True))),
     )
 
 
@@ -138,43 +143,57 @@ def _join_replicas(by_rank: dict[int, StageRecord]) -> PipelineStep:
     for rank, stage in sorted(by_rank.items(), key=lambda pair: (pair[1].replica, pair[1].index)):
         members[stage.replica].append(rank)
     pipelines = {tuple(ranks): [by_rank[rank] for rank in ranks] for ranks in members.values()}
-    replicas = tuple(_join_stages(ranks, stages) for ranks, stages in pipelines.items())
-
     plans = {
-        tuple((s.microbatches, s.max_activations, s.order, s.own_order) for s in stages)
+        tuple((s.microbatches, s.order, s.own_order) for s in stages)
         for stages in pipelines.values()
     }
     if len(plans) > 1:
         raise ValueError("the replicas do not run one plan")
-    (microbatches, *_), caps, order, own_order = zip(*plans.pop(), strict=True)
+    (microbatches, *_), order, own_order = zip(*plans.pop(), strict=True)
+
+    placement = placement_of(own_order)
+    if len(placement) > MAX_STAGES:
+        raise ValueError(f"a pipeline has at most {MAX_STAGES} stages")
+    replicas = tuple(_join_stages(ranks, stages, placement) for ranks, stages in pipelines.items())
+    caps = tuple(map(min, zip(*(each.measured.max_activations for each in replicas), strict=True)))
     for each in own_order, order:
-        _validate_once(microbatches, caps, each)
+        _validate_once(microbatches, caps, placement, each)
     return PipelineStep(replicas=replicas, order=order, own_order=own_order)
 
 
-def _join_stages(ranks: tuple[int, ...], stages: list[StageRecord]) -> Replica:
-    microbatches = stages[0].microbatches
-    for index, stage in enumerate(stages):
-        if (stage.index, stage.stages, stage.microbatches) != (index, len(stages), microbatches):
+def _join_stages(
+    ranks: tuple[int, ...], records: list[StageRecord], placement: tuple[int, ...]
+) -> Replica:
+    microbatches, count = records[0].microbatches, len(records)
+    for index, record in enumerate(records):
+        shape = record.index, record.stages, record.microbatches, len(record.later_stages_ms) + 1
+        if shape != (index, count, microbatches, placement.count(index)):
             raise ValueError("the ranks do not form one pipeline")
 
-    links = [link_timing(*ends) for ends in pairwise(stages)]
+    own = [iter([(r.forward_ms, r.backward_ms, r.weight_ms), *r.later_stages_ms]) for r in records]
+    forward_ms, backward_ms, weight_ms = zip(*(next(own[rank]) for rank in placement), strict=True)
+    senders = records[: count_links(placement)]
+    links = [link_timing(record, records[(record.index + 1) % count]) for record in senders]
     return Replica(
         ranks=ranks,
         measured=Problem(
             microbatches=microbatches,
-            forward_ms=tuple(stage.forward_ms for stage in stages),
-            backward_ms=tuple(stage.backward_ms for stage in stages),
-            weight_ms=tuple(stage.weight_ms for stage in stages),
+            forward_ms=forward_ms,
+            backward_ms=backward_ms,
+            weight_ms=weight_ms,
             link_delay_ms=tuple(link.delay_ms for link in links),
             link_gap_ms=tuple(link.gap_ms for link in links),
-            max_activations=tuple(stage.max_activations for stage in stages),
+            max_activations=tuple(record.max_activations for record in records),
+            stage_ranks=placement,
         ),
-        wait_ms=tuple(stage.wait_ms for stage in stages),
-        delegation=tuple(stage.delegation for stage in stages[:-1]),
+        wait_ms=tuple(record.wait_ms for record in records),
+        delegation=tuple(record.delegation for record in senders),
+        synchronized=tuple(record.index for record in records if record.synchronized),
     )
 
 
 @lru_cache(maxsize=1024)
-def _validate_once(microbatches: int, caps: tuple[int, ...], order: Order) -> None:
-    validate(Problem.even(microbatches, caps), order)
+def _validate_once(
+    microbatches: int, caps: tuple[int, ...], placement: tuple[int, ...], order: Order
+) -> None:
+    validate(Problem.even(microbatches, caps, placement), order)

@@ -4,6 +4,7 @@ JOB_UID_ENV = "PACELINE_JOB_UID"
 ATTEMPT_ENV = "PACELINE_ATTEMPT"
 TELEMETRY_DIR_ENV = "PACELINE_TELEMETRY_DIR"
 DIRECTIVE_FILE_ENV = "PACELINE_DIRECTIVE_FILE"
+MAX_ACTIVATIONS_ENV = "PACELINE_MAX_ACTIVATIONS"
 
 TELEMETRY_VOLUME = "paceline-telemetry"
 STEPS_SUFFIX = ".steps.jsonl"
@@ -13,6 +14,9 @@ DIRECTIVE_ANNOTATION = "paceline.dev/directive"
 CHECKPOINT_ANNOTATION = "paceline.dev/checkpoint"
 CHECKPOINT_FILE = "checkpoint.json"
 """Beside the directive's."""
+
+BOOTSTRAP_FOLDER = "paceline_torch/_bootstrap"
+"""Within the library. First on PYTHONPATH, it turns Paceline on in any program."""
 
 REPORT_ROUTE = "/v1/reports"
 TOKEN_AUDIENCE = "paceline.dev"

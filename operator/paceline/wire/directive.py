@@ -4,7 +4,7 @@ import contextlib
 import json
 from dataclasses import asdict, dataclass
 from ipaddress import IPv4Address
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 from paceline.wire.records import MAX_COUNT, MAX_TEXT_LENGTH
 
@@ -54,7 +54,7 @@ class Directive:
     generation: int
     """Rises with every change. Only the latest directive is sure to arrive, so it may skip."""
     pipeline_order: tuple[str, ...] | None = None
-    """Each stage's operations. None returns the job to its own plan."""
+    """Each rank's operations. None returns the job to its own plan."""
     delegated_links: tuple[int, ...] = ()
     """The global ranks whose links to the next stage go through host memory and CPU threads."""
     reduction: Reduction | None = None
@@ -66,7 +66,7 @@ class Directive:
         return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":"))
 
     @classmethod
-    def decode(cls, text: str | bytes) -> Self:
+    def decode(cls, text: str | bytes) -> "Directive":
         if len(text) > MAX_DIRECTIVE_BYTES:
             raise DirectiveError(f"malformed: longer than {MAX_DIRECTIVE_BYTES} bytes")
         try:

@@ -13,7 +13,7 @@ import struct
 from collections import deque
 from dataclasses import asdict, dataclass
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 MESSAGE_BYTES = 128 * 1024
 TEXT_BYTES = 1024
@@ -57,7 +57,7 @@ class Hello:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def decode(cls, payload: bytes) -> Self:
+    def decode(cls, payload: bytes) -> "Hello":
         try:
             match json.loads(payload):
                 case {"ticket": str(t), "generation": int(g), "seat": int(s), "bits": int(b)}:

@@ -16,6 +16,7 @@ MAX_LINK_SAMPLES = 16
 MAX_BUCKET_SAMPLES = 32
 MAX_COUNT = 2**53
 
+_MAX_ORDER_LENGTH = len("63F63B63W") * MAX_MICROBATCHES
 _MAX_MS = 7 * 24 * 3600 * 1000
 
 Delegation = Literal["Off", "On", "Unreachable", "FailedOver"]
@@ -32,24 +33,27 @@ def _check_range(name: str, low: float, high: float, *values: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class LinkEnd:
-    """The first microbatches' transfers over one link, from the start of this end's step."""
+    """The first transfers over one link, from the start of this end's step."""
 
     sent_ms: tuple[float, ...]
     arrived_ms: tuple[float, ...]
+    posted_ms: tuple[float, ...] = ()
+    """When each receive was posted. The first release sends `round_trip_ms` in its place."""
 
     def __post_init__(self) -> None:
         _check_range("link samples", 1, MAX_LINK_SAMPLES, len(self.sent_ms), len(self.arrived_ms))
-        _check_range("times", -_MAX_MS, _MAX_MS, *self.sent_ms, *self.arrived_ms)
+        _check_range("times", -_MAX_MS, _MAX_MS, *self.sent_ms, *self.arrived_ms, *self.posted_ms)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageRecord:
-    """What one pipeline stage did in one step."""
+    """What one rank of a pipeline did in one step."""
 
     replica: int = 0
     """Which of the job's pipelines, under data parallelism."""
     index: int
     stages: int
+    """The pipeline's ranks. Each begins with the stage of its own index."""
     microbatches: int
     max_activations: int
     peak_activations: int
@@ -61,9 +65,13 @@ class StageRecord:
     forward_ms: float
     backward_ms: float
     weight_ms: float
-    """The mean time of one operation of each kind, waiting excluded."""
+    """The typical time of each operation, waiting excluded. W's is 0 if backward is whole."""
+    later_stages_ms: tuple[tuple[float, float, float], ...] = ()
+    """The same three for each of the rank's other stages."""
     wait_ms: float
     """The whole step's waiting for tensors."""
+    synchronized: bool = False
+    """Its operations hold collectives, as under tensor parallelism, and so may wait for a peer."""
 
     # All stages sample the same microbatches, so neighbours' values pair up by position.
     round_trip_ms: tuple[float, ...] = ()
@@ -84,10 +92,12 @@ class StageRecord:
         _check_range("index", 0, self.stages - 1, self.index)
         _check_range("microbatches", 1, MAX_MICROBATCHES, self.microbatches)
         _check_range("max_activations", 1, MAX_COUNT, self.max_activations)
-        _check_range("order length", 0, 3 * self.microbatches, len(self.order), len(self.own_order))
+        _check_range("order length", 0, _MAX_ORDER_LENGTH, len(self.order), len(self.own_order))
+        _check_range("later stages", 0, MAX_STAGES // 2 - 1, len(self.later_stages_ms))
+        later = (ms for stage in self.later_stages_ms for ms in stage)
         links = self.round_trip_ms, self.turnaround_ms, self.receive_ms
         _check_range("link samples", 0, MAX_LINK_SAMPLES, *map(len, links))
-        times = self.forward_ms, self.backward_ms, self.weight_ms, self.wait_ms
+        times = self.forward_ms, self.backward_ms, self.weight_ms, self.wait_ms, *later
         _check_range("durations", 0, _MAX_MS, *times, *(ms for link in links for ms in link))
 
 
@@ -172,7 +182,7 @@ class StepRecord:
     """From the end of the last step to the end of this one, so the optimiser counts too."""
     stage: StageRecord | None = None
     cannot_replan: str = ""
-    """Why there is no stage record."""
+    """Why the pipeline cannot be re-planned. It may then have no stage record."""
     reduction: ReductionRecord | None = None
     directive: DirectiveState = DirectiveState()
 
@@ -201,7 +211,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Pulse:
-    """From `observe()`: one for each step, and one every few seconds while there is none."""
+    """One for each step, and one every few seconds while there is none."""
 
     version: Literal[1] = 1
     run: str
@@ -219,11 +229,13 @@ class Pulse:
     """Since the last step or collective."""
     exited: bool = False
     checkpoint: Checkpoint | None = None
+    failure: str = ""
+    """Why Paceline has turned itself off in this process, which trains on."""
 
     def __post_init__(self) -> None:
         # In one expression, since an operator checks one for every rank and step.
         if not (
-            len(self.run) <= MAX_TEXT_LENGTH
+            len(self.run) <= MAX_TEXT_LENGTH >= len(self.failure)
             and 0 <= self.rank < self.world_size <= MAX_COUNT
             and 0 <= self.pid <= MAX_COUNT
             and 0 <= self.steps_done <= MAX_COUNT

@@ -3,7 +3,6 @@
 import hmac
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Self
 
 _LEAST_KEY_BYTES = 16
 
@@ -26,7 +25,7 @@ class Ticket:
         return f"{claims}.{_signature(claims, key)}"
 
     @classmethod
-    def verified(cls, text: str, key: bytes, now: float) -> Self:
+    def verified(cls, text: str, key: bytes, now: float) -> "Ticket":
         claims, _, signature = text.rpartition(".")
         if not (text.isascii() and hmac.compare_digest(signature, _signature(claims, key))):
             raise TicketError("the ticket was not signed with this aggregator's key")

@@ -8,6 +8,7 @@ from typing import Any
 from paceline.api.base import API_VERSION, Manifest
 from paceline.api.job import MAX_NAME_LENGTH
 from paceline.workload import wiring
+from paceline.workload.instrumentation import inject
 
 Path = tuple[str | int, ...]
 
@@ -126,6 +127,8 @@ class Owner:
     container: str | None = None
     plugin: str | None = None
     """Inspector's, if it is to be turned on."""
+    library_image: str | None = None
+    """Paceline's, if the pods are to be instrumented."""
 
     def training_job(self) -> Manifest:
         metadata, (roles, others) = self.body["metadata"], self._roles()
@@ -195,9 +198,17 @@ class Owner:
     def _wire(self, pod: Manifest, container: Manifest) -> None:
         variables = wiring.variables(container, self.plugin)
         wiring.wire(pod, container, variables, wiring.volumes(self.plugin))
+        if self.library_image:
+            inject(pod, container, self.library_image)
 
     def _wire_train_job(self, spec: Manifest) -> None:
         """As Kubeflow Trainer 2.2 has it. Only `trainer` may set the variables."""
+        if self.library_image:
+            raise OwnerError(
+                "a TrainJob's patch cannot add the init container that --instrument needs. "
+                "Install paceline-torch in its image and call observe(), or add the container "
+                "to its runtime, as `paceline render` prints it"
+            )
         trainer = spec.setdefault("trainer", {})
         container: Manifest = {"name": _TRAIN_JOB_PART, "env": trainer.get("env", [])}
         pod: Manifest = {"containers": [container]}
@@ -246,6 +257,8 @@ def _additions(before: Any, after: Any, path: str) -> Iterator[Manifest]:
     elif isinstance(after, list) and len(after) == len(before):
         for number, (old, new) in enumerate(zip(before, after, strict=True)):
             yield from _additions(old, new, f"{path}/{number}")
+    elif path.endswith("/command"):  # its words may repeat, so they cannot be told apart
+        yield {"op": "replace", "path": path, "value": after}
     elif isinstance(after, list):
         for number, value in enumerate(after):
             if value not in before:

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from paceline.api.base import Manifest
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobStatus
 from paceline.api.units import in_words, span
+from paceline.workload import instrumentation
 from paceline.workload import pods as pod_facts
 from paceline.workload.render import attempt_name
 
@@ -30,6 +31,9 @@ def observe(
         return _after_stopping(job, batch_job, pods, now)
     if cause := next(_disruptions(batch_job, pods), None):
         return _stopping(_noted(status, "was disrupted", cause), _DISRUPTED, now)
+    if any(instrumentation.lacks_shell(job, pod) for pod in pods):
+        status = _noted(status, "could not start", instrumentation.NO_SHELL)
+        return _stopping(instrumentation.without_shell(status, now), _DISRUPTED, now)
     if failures := [failure for pod in pods if (failure := pod_facts.failure(job, pod))]:
         # The others usually die of losing the first.
         return _stopping(_noted(status, "failed", min(failures)[1]), _POD_FAILED, now)

@@ -13,10 +13,12 @@ from paceline.api.base import (
 from paceline.api.job import TrainingJob
 from paceline.wire import channels
 from paceline.workload import wiring
+from paceline.workload.instrumentation import Instrumentation, inject
 from paceline.workload.pods import INDEX_ANNOTATION, trainer
 
 OWN_PROFILER = f"The template sets {wiring.PROFILER_ENV} itself, so Inspector is left off."
 
+_AS_THE_CHART = Instrumentation()
 _FIRST_PORT, _PORTS = 29500, 100
 _KUEUE = "kueue.x-k8s.io"
 _QUEUE_LABEL = f"{_KUEUE}/queue-name"
@@ -55,10 +57,10 @@ def service(job: TrainingJob) -> Manifest:
     return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job), "spec": spec}
 
 
-def indexed_job(job: TrainingJob) -> Manifest:
+def indexed_job(job: TrainingJob, library: Instrumentation = _AS_THE_CHART) -> Manifest:
     """Raises TemplateError. The template has no schema, so this is the first to trip over one."""
     try:
-        template = _pod_template(job)
+        template = _pod_template(job, library)
     except (AttributeError, TypeError):
         raise TemplateError(
             "env, volumeMounts and volumes must be lists of objects, and labels and affinity maps"
@@ -118,7 +120,7 @@ def _rendezvous_port(job: TrainingJob) -> int:
     return _FIRST_PORT + ((job.status.attempt - 1) % _PORTS if on_host else 0)
 
 
-def _pod_template(job: TrainingJob) -> Manifest:
+def _pod_template(job: TrainingJob, library: Instrumentation) -> Manifest:
     # Left in, `cpu:` with no value would be a limit of zero.
     template: Manifest = without_nulls(_template(job))
     metadata = template.setdefault("metadata", {})
@@ -134,6 +136,8 @@ def _pod_template(job: TrainingJob) -> Manifest:
 
     container, volumes = trainer(job, pod), wiring.volumes(job.spec.plugin) | _SHARED_MEMORY
     wiring.wire(pod, container, _environment(job, container), volumes)
+    if library.applies_to(job):
+        inject(pod, container, library.image)
     return template
 
 
@@ -186,6 +190,8 @@ def _environment(job: TrainingJob, container: Manifest) -> list[Manifest]:
         channels.JOB_UID_ENV: job.metadata.uid,
         channels.ATTEMPT_ENV: job.status.attempt,
     }
+    if job.spec.max_activations:
+        values[channels.MAX_ACTIVATIONS_ENV] = job.spec.max_activations
     return [
         {"name": "RANK", "valueFrom": wiring.annotation(INDEX_ANNOTATION)},
         {"name": "PET_NODE_RANK", "valueFrom": wiring.annotation(INDEX_ANNOTATION)},

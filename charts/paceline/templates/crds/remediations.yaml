@@ -97,8 +97,7 @@ spec:
                             for a standstill.'
                         stages:
                           default: []
-                          description: 'Under `AdaptiveSchedule`: the slow stage, or the two ends of the
-                            slow link.'
+                          description: 'In a pipeline: the slow stage, or the two ends of the slow link.'
                           items:
                             type: integer
                           type: array
@@ -150,7 +149,7 @@ spec:
                           description: What a `Network` fault has cost, where that can be told.
                         firstStep:
                           type: integer
-                          description: The first slow step, outside `AdaptiveSchedule`.
+                          description: The first slow step, outside a pipeline.
                         lastStep:
                           type: integer
                           description: The last, once it has ended.
@@ -189,8 +188,8 @@ spec:
                   pipeline:
                     properties:
                       order:
-                        description: 'Each stage''s operations: `F` forward, `B` input gradient, `W` weight
-                          gradient.'
+                        description: 'Each rank''s operations: `F` forward, `B` input gradient, `W` weight
+                          gradient. A number names the stage of those that follow.'
                         items:
                           type: string
                         type: array

@@ -127,6 +127,16 @@ spec:
                 type: string
                 description: The container that runs `torchrun`, and whose exit decides. By default, the
                   first.
+              instrument:
+                type: boolean
+                description: Brings the training library into the trainer's image and turns it on, with
+                  no change to the script. By default, as the chart's `instrument` says.
+              maxActivations:
+                maximum: 100000
+                minimum: 1
+                type: integer
+                description: The most microbatches that a pipeline's rank may hold under a new order,
+                  summed over its stages. By default, as many as fit in half of its free memory.
               inspector:
                 properties:
                   plugin:
@@ -237,6 +247,10 @@ spec:
             - fieldPath: .attach
               message: leaves the pods to their owner, and so excludes suspend, deadline and inspector
               rule: '!has(self.attach) || !(self.suspend || has(self.deadline) || has(self.inspector))'
+            - fieldPath: .attach
+              message: cannot change the pods, and so excludes instrument and maxActivations; `paceline
+                attach --instrument --patch` prints the patch for their owner
+              rule: '!has(self.attach) || !(has(self.instrument) || has(self.maxActivations))'
             - fieldPath: .nodes
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.nodes) ? has(oldSelf.nodes) && self.nodes == oldSelf.nodes : !has(oldSelf.nodes)'
@@ -259,6 +273,14 @@ spec:
             - fieldPath: .attach
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.attach) ? has(oldSelf.attach) && self.attach == oldSelf.attach : !has(oldSelf.attach)'
+            - fieldPath: .instrument
+              message: 'cannot change: delete the job and apply it again'
+              rule: 'has(self.instrument) ? has(oldSelf.instrument) && self.instrument == oldSelf.instrument
+                : !has(oldSelf.instrument)'
+            - fieldPath: .maxActivations
+              message: 'cannot change: delete the job and apply it again'
+              rule: 'has(self.maxActivations) ? has(oldSelf.maxActivations) && self.maxActivations ==
+                oldSelf.maxActivations : !has(oldSelf.maxActivations)'
           status:
             properties:
               phase:
@@ -325,8 +347,7 @@ spec:
                       description: '`Network` for slow transfers, `Compute` for a late rank, `Hang` for
                         a standstill.'
                     stages:
-                      description: 'Under `AdaptiveSchedule`: the slow stage, or the two ends of the slow
-                        link.'
+                      description: 'In a pipeline: the slow stage, or the two ends of the slow link.'
                       items:
                         type: integer
                       type: array
@@ -375,7 +396,7 @@ spec:
                       description: What a `Network` fault has cost, where that can be told.
                     firstStep:
                       type: integer
-                      description: The first slow step, outside `AdaptiveSchedule`.
+                      description: The first slow step, outside a pipeline.
                     lastStep:
                       type: integer
                       description: The last, once it has ended.
@@ -413,8 +434,7 @@ spec:
                       description: '`Network` for slow transfers, `Compute` for a late rank, `Hang` for
                         a standstill.'
                     stages:
-                      description: 'Under `AdaptiveSchedule`: the slow stage, or the two ends of the slow
-                        link.'
+                      description: 'In a pipeline: the slow stage, or the two ends of the slow link.'
                       items:
                         type: integer
                       type: array
@@ -455,7 +475,7 @@ spec:
                       description: What a `Network` fault has cost, where that can be told.
                     firstStep:
                       type: integer
-                      description: The first slow step, outside `AdaptiveSchedule`.
+                      description: The first slow step, outside a pipeline.
                     lastStep:
                       type: integer
                       description: The last, once it has ended.
@@ -601,12 +621,12 @@ spec:
                       type: number
                     type: array
                   backwardMs:
-                    description: Each stage's input-gradient time.
+                    description: Each stage's backward time, or its input gradient's if that pass is split.
                     items:
                       type: number
                     type: array
                   weightMs:
-                    description: Each stage's weight-gradient time.
+                    description: Each stage's weight-gradient time; 0 if backward passes are whole.
                     items:
                       type: number
                     type: array
@@ -625,7 +645,7 @@ spec:
                     additionalProperties:
                       type: number
                     type: object
-                    description: 'Outside `AdaptiveSchedule`: the transfer time of each kind of operation.'
+                    description: 'Outside a pipeline: the transfer time of each kind of operation.'
                 required:
                 - stepMs
                 type: object
@@ -672,7 +692,7 @@ spec:
                 description: When it succeeded or failed.
               conditions:
                 description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-                  `LinksDelegated`, `InspectorOn`, `Wired` and `Attached`.'
+                  `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `Wired` and `Attached`.'
                 items:
                   properties:
                     type:

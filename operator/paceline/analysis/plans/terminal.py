@@ -155,7 +155,7 @@ def _shared_links(problem: Problem) -> Iterator[str]:
         count, (here, there) = problem.transfers_over(link), problem.link_ends(link)
         narrow = count * max(problem.link_gap_ms[link]) > busiest_ms
         yield (
-            f"Rank {here} to {there}: a microbatch crosses it {2 * count} times, at {_ms(delay)} each."
+            f"Rank {here} to {there}: a microbatch takes {2 * count} crossings of {_ms(delay)}."
             + " That takes longer than any rank's work on it, which no order can hide." * narrow
         )
 

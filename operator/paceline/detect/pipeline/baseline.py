@@ -1,7 +1,6 @@
 """Learns what a healthy step of this job looks like."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from paceline.api.diagnosis import Baseline
 from paceline.pipeline import Problem, makespan
@@ -16,7 +15,9 @@ _ODD_TIMES, _ODD_MS = 5, 2
 
 def fits(baseline: Baseline, step: Step) -> bool:
     """False when the job has built a different pipeline since the baseline was learned."""
-    return len(baseline.forward_ms) == (step.pipeline.measured.stages if step.pipeline else 0)
+    shape = step.pipeline and step.pipeline.measured
+    sizes = (shape.stages, len(shape.link_delay_ms)) if shape else (0, 0)
+    return (len(baseline.forward_ms), len(baseline.link_delay_ms)) == sizes
 
 
 def learn(window: Window, known: Baseline | None) -> Baseline | None:
@@ -51,8 +52,8 @@ def _without_odd_link(replicas: list[Problem], nodes: Sequence[Sequence[str]]) -
     crossing = sorted(
         (timings.link_delay_ms[link], replica, link)
         for replica, timings in enumerate(replicas)
-        for link, (a, b) in enumerate(pairwise(nodes[replica]))
-        if a != b
+        for link in range(len(timings.link_delay_ms))
+        if len({nodes[replica][end] for end in timings.link_ends(link)}) > 1
     )
     if len(crossing) < 2:
         return replicas

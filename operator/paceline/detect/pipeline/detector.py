@@ -1,7 +1,8 @@
 """Opens a finding when a suspect persists in a slow job, and closes it when its cause is gone."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from itertools import takewhile
 
@@ -10,7 +11,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.diagnosis import Diagnosis
 from paceline.detect.pipeline.baseline import fits, learn
 from paceline.detect.pipeline.suspects import Suspect, suspects
-from paceline.telemetry.history import Window, typical_step_ms
+from paceline.telemetry.history import Host, Window, typical_step_ms
 from paceline.telemetry.steps import Step
 
 # Shares of the slowdown threshold that one suspect must cost. The gap keeps findings steady.
@@ -39,7 +40,7 @@ def diagnose_pipeline(
     slow_from_ms = baseline.step_ms + tolerated_ms
     open_findings = {(finding.kind, finding.ranks): finding for finding in known}
     findings = []
-    for place, sightings in _sightings(recent, baseline).items():
+    for place, sightings in _sightings(recent, baseline, window.hosts).items():
         finding = open_findings.get(place)
         persistent = len(sightings) == len(recent) and (
             sightings[0].cost_ms >= _OPENS_AT * tolerated_ms
@@ -69,24 +70,37 @@ def diagnose_pipeline(
 
 
 def _sightings(
-    steps: Sequence[Step], baseline: Baseline
+    steps: Sequence[Step], baseline: Baseline, hosts: Mapping[int, Host]
 ) -> dict[tuple[FindingKind, tuple[int, ...]], list[Suspect]]:
     """For each place, the steps in which it was a suspect, cheapest first."""
-    seen = [s for step in steps if step.pipeline for s in suspects(step.pipeline, baseline)]
+    found = (s for step in steps if step.pipeline for s in suspects(step.pipeline, baseline))
+    seen = [_placed(suspect, hosts) for suspect in found]
     by_place = defaultdict(list)
     for suspect in sorted(seen, key=lambda suspect: suspect.cost_ms):
         by_place[suspect.kind, suspect.ranks].append(suspect)
     return by_place
 
 
+def _placed(suspect: Suspect, hosts: Mapping[int, Host]) -> Suspect:
+    """Ranks that cannot be told apart are named only if they share a node."""
+    if not suspect.inseparable:
+        return suspect
+    (stage,), count = suspect.stages, len(suspect.ranks)
+    evidence = f"{count} ranks of stage {stage} wait for one another, and {suspect.evidence}"
+    if len({hosts[rank].node for rank in suspect.ranks}) > 1:
+        return replace(suspect, stages=(), ranks=(), evidence=evidence)
+    return replace(suspect, evidence=evidence)
+
+
 def _finding(suspect: Suspect, window: Window, since: datetime, lasted_ms: int | None) -> Finding:
     ranks = suspect.ranks
+    hosts = [window.hosts[rank] for rank in (ranks[:1] if suspect.inseparable else ranks)]
     return Finding(
         kind=suspect.kind,
         stages=suspect.stages,
         ranks=ranks,
-        pods=tuple(window.hosts[rank].pod for rank in ranks),
-        nodes=tuple(window.hosts[rank].node for rank in ranks),
+        pods=tuple(host.pod for host in hosts),
+        nodes=tuple(host.node for host in hosts),
         loss=suspect.loss,
         since=since,
         found_after_ms=lasted_ms,

@@ -30,6 +30,8 @@ class Suspect:
     cost_ms: float
     evidence: str
     loss: Loss | None = None
+    inseparable: bool = False
+    """One of the ranks is slow, or what joins them is, and the others only wait for it."""
 
 
 def suspects(step: PipelineStep, baseline: Baseline) -> Sequence[Suspect]:
@@ -68,7 +70,7 @@ def _slow_links(replica: Replica, healthy: Problem, step_ms: _Model) -> Iterator
         yield Suspect(
             FindingKind.NETWORK,
             (link, link + 1),
-            replica.ranks[link : link + 2],
+            tuple(replica.ranks[end] for end in measured.link_ends(link)),
             step_ms(healthy.with_link(link, delay, gaps)) - step_ms(healthy),
             evidence,
             Loss.BANDWIDTH if narrowed else Loss.LATENCY,
@@ -78,36 +80,50 @@ def _slow_links(replica: Replica, healthy: Problem, step_ms: _Model) -> Iterator
 def _slow_stages(
     replicas: Sequence[Replica], healthy: Problem, step_ms: _Model
 ) -> Iterator[Suspect]:
-    """What most stages share, such as longer sequences, is nobody's fault in particular."""
-    stages = range(healthy.stages)
-    usual = [healthy.microbatch_ms(stage) for stage in stages]
+    """What most ranks share, such as longer sequences, is nobody's fault in particular."""
+    places = range(healthy.ranks)
+    usual = list(map(healthy.rank_ms, places))
     factors = [
-        (each.measured.microbatch_ms(stage) / usual[stage] if usual[stage] else 1.0, each, stage)
+        [each.measured.rank_ms(place) / usual[place] if usual[place] else 1.0 for place in places]
         for each in replicas
-        for stage in stages
     ]
-    common = max(1.0, median_low(factor for factor, _, _ in factors))
-    shared = _scaled(healthy, [common for _ in stages])
+    common = max(1.0, median_low(factor for own in factors for factor in own))
+    shared = _scaled(healthy, [common for _ in places])
     if common > _COMPUTE_NOISE:
         evidence = f"most stages compute {common - 1:.0%} longer than when healthy"
         yield Suspect(FindingKind.COMPUTE, (), (), step_ms(shared) - step_ms(healthy), evidence)
 
-    for factor, replica, stage in factors:
-        if factor > common * _COMPUTE_NOISE:
-            slowed = _scaled(healthy, [factor if each == stage else common for each in stages])
-            waits = replica.wait_ms
-            evidence = (
-                f"a microbatch takes {factor * usual[stage]:.1f} ms of compute against "
-                f"{usual[stage]:.1f} ms when healthy; it waits {waits[stage]:.0f} ms a step, "
-                f"and the other stages {median_low(waits[:stage] + waits[stage + 1 :]):.0f} ms"
-            )
-            cost = step_ms(slowed) - step_ms(shared)
-            yield Suspect(FindingKind.COMPUTE, (stage,), (replica.ranks[stage],), cost, evidence)
+    def suspect(place: int, group: list[tuple[Replica, float]]) -> Suspect:
+        replica, factor = max(group, key=lambda member: member[1])
+        slowed = _scaled(healthy, [factor if each == place else common for each in places])
+        waits = replica.wait_ms
+        evidence = (
+            f"a microbatch takes {factor * usual[place]:.1f} ms of compute against "
+            f"{usual[place]:.1f} ms when healthy; it waits {waits[place]:.0f} ms a step, "
+            f"and the other stages {median_low(waits[:place] + waits[place + 1 :]):.0f} ms"
+        )
+        ranks, cost = (
+            tuple(each.ranks[place] for each, _ in group),
+            step_ms(slowed) - step_ms(shared),
+        )
+        return Suspect(
+            FindingKind.COMPUTE, (place,), ranks, cost, evidence, inseparable=len(group) > 1
+        )
+
+    for place in places:
+        column = [(replica, own[place]) for replica, own in zip(replicas, factors, strict=True)]
+        slow = [member for member in column if member[1] > common * _COMPUTE_NOISE]
+        if slow and any(place in replica.synchronized for replica, _ in slow):
+            # Ranks that wait for a slow peer inside their operations look as slow as it does.
+            worst = max(factor for _, factor in slow)
+            yield suspect(place, [member for member in column if member[1] > (common + worst) / 2])
+        else:
+            yield from (suspect(place, [member]) for member in slow)
 
 
 def _scaled(problem: Problem, factors: Sequence[float]) -> Problem:
     def scale(times: tuple[float, ...]) -> tuple[float, ...]:
-        return tuple(ms * factor for ms, factor in zip(times, factors, strict=True))
+        return tuple(ms * factors[rank] for ms, rank in zip(times, problem.placement, strict=True))
 
     return replace(
         problem,

@@ -3,7 +3,7 @@
 import atexit
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import accumulate
 
@@ -14,19 +14,14 @@ from paceline_torch._delegation.channel import Channel
 from paceline_torch._delegation.mailbox import LinkError, Mailbox
 from paceline_torch._delegation.routes import Switchboard
 from paceline_torch._marks import Lane, Mark
-from paceline_torch._transports.base import Arrival, Tensors
+
+Tensors = Sequence[torch.Tensor]
 
 _ALIGNMENT = 64
 
 
 class DelegatedTransport:
-    """It holds at most `window` transfers in each direction.
-
-    With the upstream stage's cap as the window, no plan can fill it: that stage holds a
-    microbatch from before its activation is sent until after its gradient has arrived.
-    """
-
-    paired = False
+    """One end of a link. Transfers arrive in the order sent, with at most `window` under way."""
 
     def __init__(
         self,
@@ -53,7 +48,9 @@ class DelegatedTransport:
         """Once the transfers out are through. It does not wait for that."""
         self.close.atexit = False
 
-    def expect(self, buffers: Tensors, free_from: Mark) -> Arrival:
+    def expect(self, buffers: Tensors, free_from: Mark) -> Future[Mark]:
+        """Announce the next transfer in. The result says when it came."""
+
         def deliver() -> Mark:
             with self._mailbox.next_message() as (data, arrived):
                 with self._in_lane.after(free_from):
@@ -62,12 +59,11 @@ class DelegatedTransport:
                 self._in_lane.drain()
             return arrived
 
-        return self._receiver.submit(deliver).result
+        return self._receiver.submit(deliver)
 
-    def anticipate(self, like: Tensors) -> None:
-        """An early transfer waits in host memory in any case."""
+    def send(self, tensors: Tensors, ready_at: Mark) -> Future[None]:
+        """Done once the tensors have been copied. It does not wait for the peer."""
 
-    def send(self, tensors: Tensors, ready_at: Mark) -> None:
         def stage() -> None:
             self._mailbox.await_room()
             with self._out_lane.after(ready_at):
@@ -77,13 +73,12 @@ class DelegatedTransport:
             self._out_lane.drain()
             self._mailbox.post(data)
 
-        self._sender.submit(stage).add_done_callback(self._pass_on_failure)
-
-    def settle(self) -> None:
-        """The workers let go of each transfer by themselves."""
+        staged = self._sender.submit(stage)
+        staged.add_done_callback(self._pass_on_failure)
+        return staged
 
     def _pass_on_failure(self, staged: Future[None]) -> None:
-        """Nobody waits for a send, so its failure must end the wait for the answer."""
+        """Nobody waits for a send yet, so its failure must end the wait for the answer."""
         if error := staged.exception():
             self._mailbox.fail(f"a transfer could not be sent: {error}")
 

@@ -1,0 +1,100 @@
+"""Process groups: Paceline's own, and what it needs to know of the user's from private API."""
+
+import contextlib
+import itertools
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import distributed_c10d
+
+T = TypeVar("T")
+
+OWN_GROUP = "paceline"
+
+_CONNECT_TIMEOUT = timedelta(minutes=1)
+_group_numbers = itertools.count()
+_begun_on_own_groups = 0
+
+
+def own_store(name: str) -> Store:
+    """A part of the store through which the job's ranks found one another."""
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return PrefixStore(f"paceline/{restarts}/{name}", distributed_c10d._get_default_store())
+
+
+def new_gloo_group(ranks: Sequence[int], timeout: timedelta) -> Any:
+    """None for a rank that is left out. All ranks must call it, but only members take part.
+
+    It bypasses `new_group`, which under `device_id=` makes the others split NCCL's communicator,
+    and wait there for the members for ever.
+    """
+    store = own_store(f"gloo/{next(_group_numbers)}")
+    if dist.get_rank() not in ranks:
+        return None
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [_gloo_device()], _CONNECT_TIMEOUT, 2
+    group = gloo(store, ranks.index(dist.get_rank()), len(ranks), options)
+    group._set_default_timeout(timeout)
+    return group
+
+
+def _gloo_device() -> object:
+    """Left to itself gloo takes the hostname's address, which on `hostNetwork` may be loopback."""
+    gloo: Any = dist.ProcessGroupGloo
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=interfaces.partition(",")[0])
+    if address := _address_towards(os.environ.get("MASTER_ADDR")):
+        return gloo.create_device(hostname=address)
+    return gloo.create_default_device()
+
+
+def _address_towards(host: str | None) -> str | None:
+    """Connecting a datagram socket sends nothing. It only asks the kernel for the route."""
+    with contextlib.suppress(OSError):
+        for family, kind, *_, address in socket.getaddrinfo(host or "", 9, type=socket.SOCK_DGRAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return str(probe.getsockname()[0])
+    return None
+
+
+def from_every_rank(
+    own: T, device: torch.device, group: dist.ProcessGroup | None = None
+) -> list[T]:
+    everyone = [own] * dist.get_world_size(group)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        dist.all_gather_object(everyone, own, group)
+    return everyone
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """How long the user allows for a transfer."""
+    backend: Any = group._get_backend(device)
+    timeout: timedelta = backend.options._timeout
+    return timeout
+
+
+def count_diverted_collective() -> None:
+    """One of the user's has been begun, though not on the user's group."""
+    global _begun_on_own_groups
+    _begun_on_own_groups += 1
+
+
+def collectives_begun(apart_from: object = None) -> tuple[int, ...]:
+    """A count for each of the user's groups. If none can be read, a hang's culprit goes unnamed."""
+    try:
+        groups: list[Any] = list(distributed_c10d._world.pg_map)
+        return tuple(
+            group._get_sequence_number_for_group() + _begun_on_own_groups
+            for group in groups
+            if group.group_desc != OWN_GROUP and group is not apart_from
+        )
+    except (AttributeError, RuntimeError):
+        return ()

@@ -1,0 +1,1 @@
+"""Watches a pipeline schedule of torch's, and changes its order between steps."""

@@ -1,0 +1,110 @@
+"""Adopts the schedule that a job already runs, in place, at its first training step."""
+
+import logging
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline.wire.channels import MAX_ACTIVATIONS_ENV
+from paceline.wire.records import MAX_TEXT_LENGTH, DirectiveState
+from paceline_torch._failsafe import guarded
+from paceline_torch._marks import Mark, capturing
+from paceline_torch._pipeline import runtime
+from paceline_torch._pipeline.layout import read_layout, within_caps
+from paceline_torch._pipeline.pipeline import Pipeline
+from paceline_torch._pipeline.telemetry import Reporter, StepTrace
+
+log = logging.getLogger("paceline")
+
+_adoptions = weakref.WeakKeyDictionary[Any, "_Adoption"]()
+
+
+@contextmanager
+def watching(schedule: Any, caps: tuple[int, ...] | None = None) -> Iterator[None]:
+    """Around one call of the schedule's `step()`. `caps` has each rank's, if they are given."""
+    _adopt(schedule, caps)
+    adoption = _adoptions.get(schedule)
+    if not adoption or adoption.stepping or capturing():
+        yield
+        return
+    training = runtime.is_training(schedule)
+    adoption.stepping = True
+    try:
+        with adoption.pipeline.step(schedule) if adoption.pipeline and training else nullcontext():
+            yield
+    finally:
+        adoption.stepping = False
+    adoption.end_step(training)
+
+
+@guarded
+def _adopt(schedule: Any, caps: tuple[int, ...] | None) -> None:
+    known = _adoptions.get(schedule)
+    if runtime.is_training(schedule) and not (known and known.fits(schedule)):
+        if known:
+            known.close()
+        _adoptions[schedule] = _Adoption(schedule, caps)
+
+
+class _Adoption:
+    """It holds no reference to the schedule, and so keeps no model alive."""
+
+    def __init__(self, schedule: Any, caps: tuple[int, ...] | None) -> None:
+        self._microbatches = runtime.microbatches_of(schedule)
+        self._loaded = runtime.loaded_order(schedule)
+        self._device = torch.device(runtime.stages_of(schedule)[0].device)
+        self._reporter = Reporter(dist.get_rank(), dist.get_world_size())
+        self._steps_done, self._last_ended = 0, Mark(self._device)
+        self._name, self._declined, self._told = type(schedule).__name__, "", ""
+        self.stepping = False
+        self.pipeline: Pipeline | None = None
+        try:
+            stock = read_layout(schedule)
+        except runtime.CannotAdopt as reason:
+            self._declined = str(reason)
+            return
+        layout = within_caps(stock, caps) if caps else stock
+        stated = caps[layout.index] if caps else stated_cap()
+        self.pipeline = Pipeline(layout, stated, stock=layout == stock)
+        weakref.finalize(schedule, self.pipeline.agreement.close)
+
+    def fits(self, schedule: Any) -> bool:
+        """A job may change its schedule between steps. It must do so on all ranks, and so do we."""
+        return self.stepping or (
+            self._microbatches == runtime.microbatches_of(schedule)
+            and self._loaded is runtime.loaded_order(schedule)
+        )
+
+    @guarded
+    def end_step(self, training: bool) -> None:
+        began, self._last_ended = self._last_ended, Mark(self._device)
+        if not training:
+            return
+        pipeline = self.pipeline
+        if why := pipeline.cannot_replan if pipeline else self._declined:
+            why = f"{self._name} cannot be re-planned: {why}"[:MAX_TEXT_LENGTH]
+            if why != self._told:
+                log.warning("%s. It runs as it is.", why)
+            self._told = why
+        stage = pipeline.traced if pipeline else None
+        directive = pipeline.agreement.state if pipeline else DirectiveState()
+        self._reporter.report(
+            StepTrace(self._steps_done, began, self._last_ended, stage, directive, why)
+        )
+        self._steps_done += 1
+
+    def close(self) -> None:
+        if self.pipeline:
+            self.pipeline.agreement.close()
+
+
+def stated_cap() -> int | None:
+    text = os.environ.get(MAX_ACTIVATIONS_ENV, "").strip()
+    if text and not (text.isdecimal() and int(text)):
+        raise ValueError(f"{MAX_ACTIVATIONS_ENV} must be a whole number from 1, not {text!r}")
+    return int(text) if text else None

@@ -1,1 +1,0 @@
-"""How tensors cross the link to one neighbouring stage."""

@@ -1,0 +1,1 @@
+"""`paceline run`: the operator's loop around a command on this machine."""

@@ -1,0 +1,97 @@
+"""A job whose ranks are processes on this machine. One folder stands in for its pods' volumes."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+from paceline.api.base import Metadata
+from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
+from paceline.intake.tailing import FolderTail
+from paceline.library import copy_library
+from paceline.local.loop import Loop
+from paceline.telemetry.codec import decode_pulse, decode_record
+from paceline.telemetry.history import Host
+from paceline.wire import channels
+from paceline.wire.records import Pulse
+from paceline.wire.reports import PodReport
+
+T = TypeVar("T")
+
+
+class LocalJob(Loop):
+    """Each rank counts as a host of its own, named `rank-N`."""
+
+    def __init__(self, folder: Path, name: str = "local") -> None:
+        job = TrainingJob(
+            metadata=Metadata(name=name, uid="local"),
+            spec=TrainingJobSpec(nodes=1),
+            status=TrainingJobStatus(phase=JobPhase.RUNNING),
+        )
+        super().__init__(job)
+        self.circumstances = self.circumstances.replace(spare_nodes=0)
+        self.steps_done: dict[int, int] = {}
+        """By rank, for those that have been heard."""
+        self._folder, self._telemetry = folder, FolderTail(folder)
+        self._directive = folder / "directive.json"
+        self.variables = {
+            channels.JOB_UID_ENV: job.metadata.uid,
+            channels.ATTEMPT_ENV: str(job.status.attempt),
+            channels.TELEMETRY_DIR_ENV: str(folder),
+            channels.DIRECTIVE_FILE_ENV: str(self._directive),
+        }
+
+    def instrument(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The environment in which a Python program joins this job without knowing of it."""
+        copy_library(library := self._folder / "library")
+        path = str(library / channels.BOOTSTRAP_FOLDER), environment.get("PYTHONPATH")
+        return {**environment, **self.variables, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+    def catch_up(self) -> None:
+        """Hear the ranks, decide, and tell them."""
+        published = self.published
+        self.listen()
+        while self.turn(datetime.now(UTC)):
+            pass
+        if self.published != published:
+            self.publish(self.published)
+
+    def listen(self) -> None:
+        now, blocks = datetime.now(UTC), self._telemetry.poll()
+        for record in _decoded(blocks, channels.STEPS_SUFFIX, decode_record):
+            self._note_rank(record.rank, record.world_size, 0)
+            with contextlib.suppress(ValueError):  # the operator drops such a step too
+                self.recorder.hear_record(record, host_of(record.rank), now)
+
+        pulses = defaultdict[int, list[Pulse]](list)
+        for pulse in _decoded(blocks, channels.PULSES_SUFFIX, decode_pulse):
+            self._note_rank(pulse.rank, pulse.world_size, pulse.steps_done)
+            pulses[pulse.rank].append(pulse)
+        # A silent rank is reported too, as its node's agent would. That is how a frozen one shows.
+        for rank in sorted(self.steps_done):
+            report = PodReport(pod_uid="", pulses=tuple(pulses[rank]))
+            self.recorder.hear_report(report, (), host_of(rank), now)
+
+    def publish(self, directive: str) -> None:
+        draft = self._directive.with_suffix(".draft")
+        draft.write_text(directive)
+        draft.replace(self._directive)
+
+    def _note_rank(self, rank: int, world_size: int, steps_done: int) -> None:
+        self.steps_done[rank] = steps_done or self.steps_done.get(rank, 0)
+        if world_size != self.job.spec.nodes:
+            self.job = self.job.replace(spec=self.job.spec.replace(nodes=world_size))
+
+
+def host_of(rank: int) -> Host:
+    return Host(pod=f"rank-{rank}", node=f"rank-{rank}")
+
+
+def _decoded(blocks: Mapping[str, bytes], suffix: str, decode: Callable[[bytes], T]) -> Iterator[T]:
+    for name, block in blocks.items():
+        for line in block.splitlines() if name.endswith(suffix) else ():
+            with contextlib.suppress(ValueError):  # a full disk cuts a line short
+                yield decode(line)
