@@ -2,17 +2,30 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test unit e2e e2e-kind check generate constraints tools
+.PHONY: demo test unit test-frameworks test-gpu e2e e2e-kind check generate constraints tools
 
-demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=paths, or reduction
+demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, paths, reduction
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
 test: tools unit  ## Unit, training-process and cluster tests
-	$(BIN)/pytest -m "not slow" --ignore tests/unit
+	$(BIN)/pytest -m "not slow" tests/training tests/frameworks $(IN_PARALLEL)
+	$(BIN)/pytest -m "not slow" e2e
 
 unit: $(READY)  ## The tests that need neither torch processes nor a cluster
-	$(BIN)/pytest tests/unit --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest tests/unit $(IN_PARALLEL)
+
+test-frameworks: $(READY)  ## Trainer, torchtitan and megatron-core, and other Pythons and torches
+	$(BIN)/pytest tests/frameworks
+
+# A GPU machine has its own build of torch, which this keeps.
+test-gpu:  ## Every check on CUDA and NCCL, with the torch that PYTHON has. One GPU will do
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || { \
+	  echo "This needs a GPU, and a Python whose torch has CUDA: make test-gpu PYTHON=..."; exit 1; }
+	@$(PYTHON) -c 'import hypothesis, pytest_timeout' 2>/dev/null || \
+	  $(PYTHON) -m pip install --quiet --target build/gpu hypothesis pytest pytest-timeout
+	PYTHONPATH=operator:agents:build/gpu $(PYTHON) -m pytest tests/training/test_gpu.py
 
 e2e: tools  ## Every cluster scenario, the slow ones included
 	$(BIN)/pytest e2e
@@ -45,6 +58,7 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
 	  echo "Python's venv module is missing. On Debian: apt-get install python3-venv"; exit 1; }
 	@echo "Setting up $(VENV). The first run takes a few minutes."
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install --constraint constraints.txt --editable '.[dev]' >$(VENV)/pip.log 2>&1 || { \
+	  tail -n 20 $(VENV)/pip.log; echo "pip has failed. All that it said is in $(VENV)/pip.log"; exit 1; }
 	@touch $@

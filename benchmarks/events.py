@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import NamedTuple
 
 from rich.console import Console
@@ -88,9 +89,13 @@ def main() -> None:
     parser.add_argument("--local", action="store_true", help="four processes, and no cluster")
     local = parser.parse_args().local or lack_of_privilege()
     runs = []
-    for flags in [], ["--stock"]:
-        start = local_testbed if local else cluster_testbed
-        with start(View(Console()), [f"--operation-ms={_OPERATION_MS}", *flags]) as testbed:
+    flags = [f"--operation-ms={_OPERATION_MS}"]
+    for instrument in True, False:
+        view, edit = View(Console()), methodcaller("update", instrument=instrument)
+        started = (
+            local_testbed(view, flags, instrument) if local else cluster_testbed(view, flags, edit)
+        )
+        with started as testbed:
             runs.append(play(testbed))
     ours, stock = runs
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from dataclasses import replace
 from statistics import mean
 
@@ -39,10 +40,10 @@ def hedged_plan(healthy: Problem, delay_ms: float) -> Order:
 
 
 def _shifted(order: Order, problem: Problem, dice: random.Random) -> Order:
-    """With one operation moved by a few places."""
+    """With one forward or whole backward pass moved by a few places."""
     while True:
         stage = dice.randrange(problem.stages)
-        operations = list(order[stage])
+        operations = re.findall("F|BW", order[stage])
         place = dice.randrange(len(operations))
         operations.insert(max(0, place + dice.randint(-3, 3)), operations.pop(place))
         moved = "".join(operations)

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.pipelining import Schedule1F1B
+from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleavedZeroBubble
 
 from paceline.pipeline import Problem
+from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline_lab.detours import detoured_store
 from paceline_lab.paths import EXAMPLE
-from paceline_torch import AdaptiveSchedule
+from paceline_torch._pipeline.adoption import watching
 
 sys.path.append(str(EXAMPLE))
 from pacing import PacedStage
@@ -31,7 +32,8 @@ _STEP_TIMEOUT_S = 120
 @dataclass(frozen=True)
 class Setup:
     environment: Mapping[str, str]
-    stock: bool = False
+    """With none, the schedule runs without Paceline."""
+    zero_bubble: bool = False
 
 
 class Measured(NamedTuple):
@@ -94,21 +96,23 @@ class _Trainer:
         self._peak = 0
         layers.register_forward_hook(self._count_activations)
 
-        os.environ.update(setup.environment)
-        arguments = stage, shape.microbatches, nn.MSELoss()
+        arguments = shape.microbatches, nn.MSELoss()
         self._schedule = (
-            Schedule1F1B(*arguments)
-            if setup.stock
-            else AdaptiveSchedule(*arguments, max_activations=shape.max_activations[rank])
+            ScheduleInterleavedZeroBubble([stage], *arguments)
+            if setup.zero_bubble
+            else Schedule1F1B(stage, *arguments)
         )
-        for name in setup.environment:
-            del os.environ[name]
+        self._environment = setup.environment
+        os.environ[MAX_ACTIVATIONS_ENV] = str(shape.max_activations[rank])
 
     def step(self) -> int:
+        """What instrumenting does for every schedule is done here for this one alone."""
+        os.environ.update(self._environment)
         self._peak = 0
         self._optimizer.zero_grad()
         inputs = [self._batch] * self._stage.is_first
-        self._schedule.step(*inputs, target=self._batch, return_outputs=False)
+        with watching(self._schedule) if self._environment else nullcontext():
+            self._schedule.step(*inputs, target=self._batch, return_outputs=False)
         self._optimizer.step()
         return self._peak
 

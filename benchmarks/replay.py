@@ -126,7 +126,7 @@ def replay_seconds(file: Path) -> tuple[float, int, int]:
 
 def main() -> None:
     jobs: dict[str, tuple[str, Callable[[], bytes]]] = {
-        "pipeline": ("AdaptiveSchedule", pipeline),
+        "pipeline": ("A pipeline", pipeline),
         "observe": ("observe()", partial(watched, observed)),
         "inspector": ("Inspector alone", partial(watched, inspected)),
     }

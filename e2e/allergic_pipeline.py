@@ -3,13 +3,14 @@
 import logging
 import time
 
+from torch.distributed.pipelining import Schedule1F1B
+
 import train
-from paceline_torch import AdaptiveSchedule
 
-PENALTY_S = 1.0
+PENALTY_S = 2.0
 
 
-class Allergic(AdaptiveSchedule):
+class Allergic(Schedule1F1B):
     directed = False
 
     def step(self, *args, **kwargs):
@@ -19,10 +20,10 @@ class Allergic(AdaptiveSchedule):
 
 def note_switch(record):
     if "switching" in record.msg:
-        Allergic.directed = "our own" not in record.getMessage()
+        Allergic.directed = "a new plan" in record.getMessage()
     return True
 
 
 logging.getLogger("paceline").addFilter(note_switch)
-train.AdaptiveSchedule = Allergic
+train.Schedule1F1B = Allergic
 train.main()

@@ -1,5 +1,6 @@
 """Drives the lab and a TrainingJob from outside, with the commands that a user has."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -14,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.api import Remediation, TrainingJob
 from paceline.api.base import API_VERSION, ATTEMPT_LABEL, JOB_NAME_LABEL
+from paceline.recording import entries
+from paceline.recording.format_v1 import Stepped
 from paceline_lab.cluster.startup import lack_of_privilege
 from paceline_lab.demo.run import STEP_LINE
 from paceline_lab.host import LabError, run, wait_until
@@ -49,7 +52,7 @@ def example_manifest(**spec):
 
 
 def manifest_running(*command, nodes=2, **spec):
-    manifest = example_manifest(nodes=nodes, **spec)
+    manifest = example_manifest(nodes=nodes, instrument="torchrun" in command, **spec)
     manifest["spec"]["template"]["spec"]["containers"][0]["command"] = command
     return manifest
 
@@ -182,6 +185,13 @@ class Job:
 
     def steps(self):
         return [int(number) for number, _, _ in STEP_LINE.findall(self.log(-1))]
+
+    def recorded_steps(self, folder):
+        """As its ranks reported them."""
+        paceline(self.kubectl, "record", self.name, "--output", file := folder / "recording.gz")
+        with gzip.open(file) as lines:
+            stepped = (entry for entry in entries.read(lines) if isinstance(entry, Stepped))
+            return [entries.from_stepped(entry).step for entry in stepped]
 
     def wait_for(self, what, condition, timeout_s=120, period_s=1):
         try:

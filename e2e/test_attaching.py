@@ -11,11 +11,19 @@ from paceline.api.base import API_VERSION
 from paceline_lab.paths import EXAMPLE
 
 PODS = 3
+# A TrainJob cannot be instrumented by a patch, so its script calls the library.
+OBSERVED = """
+import paceline_torch, torch.distributed as dist, train_ddp
+start = dist.init_process_group
+dist.init_process_group = lambda *args: (start(*args), paceline_torch.observe())
+train_ddp.main()
+"""
 
 
 def patched_pod_spec(kubectl, kind, file, template):
     """What the owner would make its pods from, once the user has followed the command's advice."""
-    patch = paceline(kubectl, "attach", f"{kind}/ddp", "-f", file, "--patch")
+    instrument = ["--instrument"] * (kind != "trainjob")
+    patch = paceline(kubectl, "attach", f"{kind}/ddp", "-f", file, "--patch", *instrument)
     local = "--local", "-f", file, "--type=json", "--output=json"
     spec = json.loads(kubectl("patch", *local, f"--patch={patch}"))["spec"]
     if kind == "pytorchjob":
@@ -32,13 +40,13 @@ def patched_pod_spec(kubectl, kind, file, template):
     return pod
 
 
-def start_gang(kubectl, spec, labels):
+def start_gang(kubectl, spec, labels, script):
     meeting = {"clusterIP": "None", "selector": {"app": "pipeline"}}
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "ddp"}, "spec": meeting}
     kubectl.apply(service)
     for rank, own in enumerate(labels):
         flags = f"--nnodes={PODS}", f"--node-rank={rank}", "--master-addr=ddp-0.ddp"
-        spec["containers"][0]["command"] = "torchrun", *flags, "/app/train_ddp.py", "--steps=5000"
+        spec["containers"][0]["args"] = *flags, script, "--steps=5000"
         place = {"hostname": f"ddp-{rank}", "subdomain": "ddp"}
         kubectl.apply(bare_pod(f"ddp-{rank}", spec | place, own | {"app": "pipeline"}))
 
@@ -54,12 +62,14 @@ def watcher(kubectl, name, **labels):
 def test_a_slow_rank_is_named_in_each_owners_pods_which_outlive_the_trainingjob(
     kubectl, tmp_path, kind
 ):
-    kubectl("create", "configmap", "pipeline-code", f"--from-file={EXAMPLE.with_name('ddp')}")
-    template = manifest_running()["spec"]["template"]
+    code = f"--from-file={EXAMPLE.with_name('ddp')}", f"--from-literal=observed.py={OBSERVED}"
+    kubectl("create", "configmap", "pipeline-code", *code)
+    script = "/app/observed.py" if kind == "trainjob" else "/app/train_ddp.py"
+    template = manifest_running("torchrun")["spec"]["template"]
     template["spec"]["containers"][0]["name"] = "node"
     owner, labels = foreign_job(kind, template, pods=PODS)
     (file := tmp_path / "owner.json").write_text(json.dumps(owner))
-    start_gang(kubectl, patched_pod_spec(kubectl, kind, file, template), labels)
+    start_gang(kubectl, patched_pod_spec(kubectl, kind, file, template), labels, script)
 
     job = Job.apply(kubectl, yaml.safe_load(paceline(kubectl, "attach", f"{kind}/ddp", "-f", file)))
     job.wait_for_status(health="Healthy", ready=f"{PODS}/{PODS}")

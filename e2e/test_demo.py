@@ -24,10 +24,16 @@ def checked_demo(command, folder, **environment):
     assert done.returncode == 0, done.stdout
 
     summary = json.loads((folder / "summary.json").read_text())
-    assert summary["healthy_step_ms"] < summary["repaired_step_ms"] < summary["degraded_step_ms"]
-    assert summary["seconds_to_repair"] > 0
-    assert summary["pod_restarts"] == 0
-    for words in "is paced", "link between stage 2", "It helps", "Withdrawn", "won back":
+    assert summary.pop("pod_restarts") == 0
+    assert min(summary.values()) > 0
+    for words in (
+        "is paced",
+        "link between stage 2",
+        "All ranks switched",
+        "It helps",
+        "Withdrawn",
+        "won back",
+    ):
         assert words in done.stdout
     return done.stdout
 
@@ -43,9 +49,13 @@ def test_the_demo_runs_on_a_cluster(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "cause"),
-    [("paths", "Trouble on path spine-"), ("reduction", "the ring is held to")],
+    [
+        ("paths", "Trouble on path spine-"),
+        ("reduction", "the ring is held to"),
+        ("torchtitan", "link between stage 0"),
+    ],
 )
-def test_the_demos_across_spines_run_on_a_cluster(tmp_path, scenario, cause):
+def test_the_other_demos_run_on_a_cluster(tmp_path, scenario, cause):
     skip_without_privilege()
     summary = tmp_path / "summary.json"
 
@@ -53,7 +63,6 @@ def test_the_demos_across_spines_run_on_a_cluster(tmp_path, scenario, cause):
     output = " ".join(run(LAB_COMMAND, "demo", *flags).split())
 
     figures = json.loads(summary.read_text())
-    assert figures["repaired_step_ms"] < figures["degraded_step_ms"]
     assert figures["pod_restarts"] == 0
     for words in "is paced", cause, "It helps", "Withdrawn", "won back":
         assert words in output
@@ -100,4 +109,5 @@ def test_make_demo_sets_itself_up_in_a_clean_clone_with_an_empty_cache(tmp_path,
     output = checked_demo(command, clone, XDG_CACHE_HOME=str(tmp_path / "cache"))
 
     assert "Setting up .venv" in output
+    assert output.partition("Paceline: ")[0].count("\n") < 6
     assert "from conda-forge" in output

@@ -33,11 +33,13 @@ def found(job):
 
 
 @pytest.mark.slow
-def test_ddp_with_only_observe_has_each_culprit_named(kubectl, fault):
+def test_an_unmodified_ddp_job_has_each_culprit_named(kubectl, fault):
     kubectl("apply", "--kustomize", EXAMPLE.with_name("ddp"))
     job = Job(kubectl, "ddp")
     status = job.wait_for_status(health="Healthy")
-    assert status.remedies[0].reason == "the job does not use AdaptiveSchedule"
+    assert (
+        status.remedies[0].reason == "the job reports no schedule of torch.distributed.pipelining"
+    )
     pods, nodes = [pod["metadata"]["name"] for pod in job.pods()], job.nodes()
 
     fault("slow-stage", nodes[1], 1.5)

@@ -61,7 +61,7 @@ def test_observe_changes_nothing_and_approve_waits_and_it_all_replays(
     assert max(shown["recentStepsMs"]) > 1.2 * min(shown["recentStepsMs"])
 
     assert "Reverted by hand" in paceline(kubectl, "revert", job.name)
-    job.wait_for("the job runs its own plan", lambda: "our own plan" in job.log(0))
+    job.wait_for("the job runs its own plan", lambda: "the job's own plan" in job.log(0))
     job.wait_for_steps(5)
     assert job.reasons == ["ByHand"], "it is not tried again"
     job.assert_never_interrupted()
@@ -194,5 +194,5 @@ def test_a_fault_that_ends_during_verification_is_inconclusive(kubectl, fault):
 
     job.wait_for("it has ended", lambda: job.remediations[0].phase.ended)
     assert [r.phase for r in job.remediations] == ["Inconclusive"]
-    job.wait_for("the job runs its own plan", lambda: "our own plan" in job.log(0))
+    job.wait_for("the job runs its own plan", lambda: "the job's own plan" in job.log(0))
     job.assert_never_interrupted()

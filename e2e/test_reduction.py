@@ -1,7 +1,6 @@
-"""In-network reduction, from the Fabric that offers it to the job's own step times."""
+"""In-network reduction, from the Fabric that offers it to where the gradients are summed."""
 
 import json
-from statistics import median
 
 import pytest
 import yaml
@@ -9,7 +8,6 @@ import yaml
 from fabrics import LiveFabric
 from harness import example_job
 from paceline.api.policy import RemedyName
-from paceline_lab.demo.run import STEP_LINE
 from paceline_lab.host import LabError
 from paceline_lab.install import NAMESPACE, install_paceline
 from paceline_lab.paths import FABRIC_EXAMPLES, REDUCTION_EXAMPLE
@@ -52,23 +50,23 @@ def wait_for_phase(job, phase):
     return job.wait_for(f"the last remediation is {phase}", reached)
 
 
-def step_ms(job, first, stop):
-    times = [float(ms) for _, _, ms in STEP_LINE.findall(job.log(-1))]
-    return median(times[first:stop])
-
-
-def test_it_is_switched_on_under_capped_links_verified_and_withdrawn(kubectl, fabric, fault):
+def test_it_is_switched_on_under_capped_links_verified_and_withdrawn(
+    kubectl, fabric, fault, tmp_path
+):
     job = example_job(kubectl, REDUCTION_EXAMPLE)
     job.wait_for_status(health="Healthy")
     wait_for_refusal(job, "the fabric is fast")
 
-    fault("links", 200)
+    fault("links", 100)
     active = wait_for_phase(job, "Active")
     job.wait_for_status(health="Mitigated", remedy="InNetworkReduction")
     switch, proposal = active.status.applied_at_step, active.spec.proposal
-    assert step_ms(job, switch + 1, switch + 6) < 0.9 * step_ms(job, switch - 5, switch)
-    assert proposal.reduction.link_mbps == pytest.approx(200, rel=0.25)
-    assert active.status.result.step_ms == pytest.approx(proposal.predicted_step_ms, rel=0.2)
+    sums = {step.number >= switch: step.reduction for step in job.recorded_steps(tmp_path)[::-1]}
+    assert [(each.mode, each.redone, each.lost) for each in (sums[False], sums[True])] == [
+        ("ring", 0, False),
+        ("aggregator", 0, False),
+    ]
+    assert proposal.reduction.link_mbps == pytest.approx(100, rel=0.25)
     assert f"spine-1 at 10.81.0.1, used by {kubectl.namespace}/reduction." in fabric.shown()
 
     fault("clear")

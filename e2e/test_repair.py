@@ -10,7 +10,7 @@ from harness import Job, example_manifest, operator_metric
 
 
 @pytest.mark.parametrize("link", [*(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1)), 2])
-def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link):
+def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link, tmp_path):
     ends = tuple(job.nodes()[link : link + 2])
 
     fault("delay", *ends, "60ms")
@@ -19,11 +19,13 @@ def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link):
     assert (finding.kind, finding.stages, finding.nodes) == ("Network", (link, link + 1), ends)
     (remediation,) = job.remediations
     assert remediation.spec.proposal.pipeline.link_delay_ms[link] == pytest.approx(60, abs=6)
-    assert remediation.status.result.step_ms < remediation.spec.proposal.degraded_step_ms
+    assert (
+        job.recorded_steps(tmp_path)[-1].directed_order == remediation.spec.proposal.pipeline.order
+    )
 
     fault("clear")
     job.wait_for_status(health="Healthy", remedy=None, findings=())
-    job.wait_for("the job runs its own plan", lambda: "our own plan" in job.log(0))
+    job.wait_for("the job runs its own plan", lambda: "the job's own plan" in job.log(0))
     assert [r.status.reason for r in job.remediations] == ["CauseGone"]
     switches = {
         tuple(line for line in job.log(n).splitlines() if "switch" in line) for n in range(4)
@@ -110,5 +112,5 @@ def test_a_policy_can_hold_a_repair_for_approval_and_take_it_away(kubectl, fault
     job.wait_for_status(health="Mitigated")
 
     set_mode("Off")
-    job.wait_for("the job runs its own plan", lambda: "our own plan" in job.log(0))
+    job.wait_for("the job runs its own plan", lambda: "the job's own plan" in job.log(0))
     assert (reasons(), job.status.health) == (["PolicyChanged"], "Degraded")

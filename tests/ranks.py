@@ -1,6 +1,7 @@
 """Runs a function as several ranks on gloo, and holds a pipeline to a single process's results."""
 
 import copy
+import logging
 import multiprocessing
 import os
 import traceback
@@ -15,7 +16,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.telemetry.codec import decode_record
 from paceline.telemetry.steps import join
 from paceline.wire import channels
 from paceline.wire.directive import Directive
@@ -37,6 +37,7 @@ class Gang:
         self.enter = lambda rank: os.environ.update(GLOO_SOCKET_IFNAME="lo")
         """Each rank calls it before it joins the others."""
         self.backend, self.timeout_s, self.meet_at_the_end = "gloo", 600, True
+        self.device_id = None
         self.prompt = True
         """Whether ranks pause for a new directive, so that it takes STEPS_TO_AGREE at most."""
         self.environment = {
@@ -70,19 +71,30 @@ class Gang:
 
     def records(self):
         """By rank, then by step."""
+        from paceline.telemetry.codec import decode_record  # the GPU tests do without msgspec
+
         files = sorted(self.folder.glob("*.steps.jsonl"))
         return [list(map(decode_record, file.read_bytes().splitlines())) for file in files]
 
-    def steps(self):
-        """Joining fails unless all ranks agree on the directive in force at each step.
+    def pulses(self, rank):
+        from paceline.telemetry.codec import decode_pulse
 
-        A GPU may not have caught up with the last step when its rank ends.
-        """
-        return [join(records) for records in zip(*self.records(), strict=self.backend == "gloo")]
+        file = self.folder / f"rank-{rank}.pulses.jsonl"
+        return list(map(decode_pulse, file.read_bytes().splitlines())) if file.exists() else []
+
+    def log(self, rank):
+        return (self.folder / f"{rank}.txt").read_text()
+
+    def steps(self):
+        """Joining fails unless all ranks agree on the directive in force at each step."""
+        return [join(records) for records in zip(*self.records(), strict=True)]
 
     def _as_rank(self, work, rank, ranks, sender):
         try:
             os.environ.update(self.environment)
+            logging.getLogger("paceline").addHandler(
+                logging.FileHandler(self.folder / f"{rank}.txt")
+            )
             self.enter(rank)
             torch.set_num_threads(1)
             if self.prompt:
@@ -90,7 +102,12 @@ class Gang:
             store = dist.FileStore(str(self.folder / "store"), ranks)
             timeout = timedelta(seconds=self.timeout_s)
             dist.init_process_group(
-                self.backend, store=store, rank=rank, world_size=ranks, timeout=timeout
+                self.backend,
+                store=store,
+                rank=rank,
+                world_size=ranks,
+                timeout=timeout,
+                device_id=self.device_id,
             )
             result = work(rank)
             if self.meet_at_the_end:
@@ -108,11 +125,15 @@ def _pause_for_directives():
         due, file = self._appointment, self._path
         text = file.read_text().strip() if file and file.exists() else ""
         settled = text.startswith(getattr(self, "settled", "\0"))
-        return not text or settled or (due and due.step >= self._steps_begun)
+        return (
+            not text
+            or settled
+            or not self._thread.is_alive()
+            or (due and due.step >= self._steps_begun)
+        )
 
     def pausing(self):
-        if self._thread.is_alive():
-            wait_until("the directive is prepared", lambda: is_ready(self), period_s=0.002)
+        wait_until("the directive is prepared", lambda: is_ready(self), period_s=0.002)
         next_step(self)
 
     def noting(self, text):

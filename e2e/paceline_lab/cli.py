@@ -28,6 +28,7 @@ _MAX_DELAY_MS = 10_000
 
 class ScenarioName(StrEnum):
     PIPELINE = "pipeline"
+    TORCHTITAN = "torchtitan"
     PATHS = "paths"
     REDUCTION = "reduction"
 
@@ -84,7 +85,8 @@ def down() -> None:
 @app.command()
 def demo(
     scenario: Annotated[
-        ScenarioName, typer.Option(help="A slow link, a bad spine, or a slow fabric.")
+        ScenarioName,
+        typer.Option(help="A slow link, the same under torchtitan, a bad spine, or a slow fabric."),
     ] = ScenarioName.PIPELINE,
     local: Annotated[
         bool, typer.Option("--local", help="Four processes and no cluster. Needs no root.")
@@ -101,7 +103,7 @@ def demo(
     if scenario is not ScenarioName.PIPELINE and (
         reason := "--local has none" * local or startup.lack_of_privilege()
     ):
-        raise LabError(f"the {scenario} scenario needs spines, and {reason}.")
+        raise LabError(f"the {scenario} scenario needs a cluster, and {reason}.")
     if not local and (reason := startup.lack_of_privilege()):
         _say(f"No cluster this time: {reason}. Running `paceline-lab demo --local`.")
         local = True

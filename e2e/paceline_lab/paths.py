@@ -11,6 +11,8 @@ EXAMPLE = _SOURCES / "examples/pipeline"
 ALL_REDUCE_EXAMPLE = _SOURCES / "examples/allreduce"
 REDUCTION_EXAMPLE = _SOURCES / "examples/reduction"
 CHECKPOINT_EXAMPLE = _SOURCES / "examples/checkpoint"
+FRAMEWORK_TESTS = _SOURCES / "tests/frameworks"
+"""Only in a checkout."""
 FABRIC_EXAMPLES = _SOURCES / "examples/fabric"
 
 

@@ -1,4 +1,4 @@
-"""Plain data parallelism. The one line that Paceline needs is marked."""
+"""Plain data parallelism. It knows nothing of Paceline."""
 
 import argparse
 import tempfile
@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import paceline_torch
 
 BATCH, WIDTH = 32, 256
 COMPUTE_S = 0.2
@@ -34,8 +32,6 @@ def main() -> None:
     layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
     model = DistributedDataParallel(layers)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-
-    paceline_torch.observe(optimizer)  # the one line
 
     data = torch.Generator().manual_seed(dist.get_rank())
     for step in range(steps):

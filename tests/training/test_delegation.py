@@ -20,6 +20,7 @@ from paceline_torch._delegation import mailbox, routes
 from paceline_torch._delegation.channel import Channel
 from paceline_torch._delegation.interfaces import INTERFACES_ENV, Interface
 from paceline_torch._delegation.mailbox import LinkError, Mailbox
+from pipelines import BOOTSTRAP
 from ranks import (
     MICROBATCHES,
     STEPS_TO_AGREE,
@@ -175,7 +176,7 @@ def test_a_stalled_link_holds_up_no_operation_that_could_run(gang):
 
 
 def test_a_link_whose_delegates_cannot_connect_stays_direct_under_the_new_plan(gang, monkeypatch):
-    monkeypatch.setattr("paceline_torch._link._CONNECT_S", 0.5)
+    monkeypatch.setattr("paceline_torch._pipeline.link._CONNECT_S", 0.5)
 
     def work(rank):
         if rank == 2:
@@ -194,8 +195,8 @@ def test_a_job_that_ends_while_delegating_exits_cleanly(gang):
     (gang.folder / "directive").write_text(directive(1, None, delegated_links=[0]))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", EXAMPLE / "train.py", "--steps=4"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | gang.environment,
+        [*torchrun, "--local-addr=127.0.0.1", EXAMPLE / "train.py", "--steps=12"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": BOOTSTRAP} | gang.environment,
         capture_output=True,
         text=True,
     )

@@ -38,7 +38,8 @@ def test_losses_and_gradients_match_one_process_across_plan_switches(gang):
         *enumerate(orders, 1),
     }
     for records in gang.records():
-        assert all(r.stage.peak_activations == peak_activations(r.stage.order) for r in records)
+        whole = (r.stage.order.replace("W", "").replace("B", "BW") for r in records)
+        assert [r.stage.peak_activations for r in records] == list(map(peak_activations, whole))
 
 
 def test_all_ranks_switch_at_one_step_however_far_apart_they_run(gang):

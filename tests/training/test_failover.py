@@ -127,20 +127,22 @@ def test_a_dead_direct_link_fails_the_step_at_the_groups_time_out(wired):
         training = CheckedTraining()
         training.run(1)
         in_mid_step(training, *["link set eth0 down"] * (rank == 0))
-        with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+        with pytest.raises(
+            RuntimeError, match=r"Timed out waiting 4000ms|timeout caused pair closure"
+        ):
             training.run(1)
 
     wired.run(work, ranks=2)
 
 
-def test_losing_gloos_interface_is_an_error_and_no_hang_even_under_delegation(wired):
+def test_a_pipeline_whose_link_is_delegated_outlives_gloos_interface(wired):
     wired.timeout_s, wired.meet_at_the_end = 4, False
 
     def work(rank):
         training = delegating()
         in_mid_step(training, *["link set eth0 down"] * (rank == 0))
-        with pytest.raises(RuntimeError) as failure:
-            training.run(STEPS_TO_AGREE + 2, ROWS)
-        return str(failure.value)
+        training.run(STEPS_TO_AGREE + 2, ROWS)
 
-    assert "GLOO_SOCKET_IFNAME's interface down?" in wired.run(work, ranks=2)[1]
+    wired.run(work, ranks=2)
+
+    assert wired.steps()[-1].pipeline.delegation == {0: "On"}

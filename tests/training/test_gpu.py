@@ -1,5 +1,10 @@
-"""AdaptiveSchedule on CUDA and NCCL. One GPU will do, as each rank poses as a host of its own."""
+"""Every check on CUDA and NCCL. One GPU will do, as each rank poses as a host of its own.
 
+`make test-gpu` runs this file on a machine that may have little but torch, so it reads the ranks'
+records as plain JSON.
+"""
+
+import json
 import os
 import subprocess
 import sys
@@ -7,18 +12,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from ranks import (
-    MICROBATCHES,
-    STEPS_TO_AGREE,
-    CheckedTraining,
-    all_forwards_first,
-    directive,
-    one_at_a_time,
-    publish,
-)
+from paceline.wire.channels import CHECKPOINT_FILE
+from paceline_torch import adapt_reduction, observe
+from pipelines import MICROBATCHES, Job, instrument, with_and_without, with_ddp, with_fsdp
+from ranks import STEPS_TO_AGREE, WIDTH, CheckedTraining, all_forwards_first, directive, publish
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(100)]
+
+DEVICE, BACKEND = "cuda", "nccl"
+BUSY_CYCLES = 200_000_000
 
 
 @pytest.fixture(scope="module")
@@ -37,45 +42,127 @@ def on_gpu(gang, gpus):
         os.environ["NCCL_HOSTID"] = f"host-{rank}"
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
-    gang.enter, gang.backend = enter, "nccl"
+    gang.enter, gang.backend, gang.device_id = enter, BACKEND, torch.device(DEVICE, 0)
     return gang
 
 
-def test_gradients_match_one_process_across_plans_and_transports(on_gpu):
-    courses = [(all_forwards_first(4), ()), (one_at_a_time(4), (1,)), (None, (0, 1, 2)), (None, ())]
+def written(gang, rank, kind="steps"):
+    lines = (gang.folder / f"rank-{rank}.{kind}.jsonl").read_text().splitlines()
+    return list(map(json.loads, lines))
 
+
+def interleaved(**how):
+    return Job("ScheduleInterleaved1F1B", chunks=2, device=DEVICE, **how)
+
+
+@pytest.mark.parametrize(
+    ("job", "with_device_id"),
+    [
+        pytest.param(Job(ranks=4, device=DEVICE), False, id="1F1B, connecting lazily"),
+        pytest.param(Job(parallel=with_ddp, device=DEVICE), True, id="1F1B with DDP"),
+        pytest.param(interleaved(ranks=4), True, id="interleaved"),
+        pytest.param(interleaved(parallel=with_fsdp), True, id="interleaved with FSDP"),
+    ],
+)
+def test_every_number_is_the_stock_schedules_under_any_order(on_gpu, job, with_device_id):
+    on_gpu.device_id = on_gpu.device_id if with_device_id else None
+    first, second = job.orders(2)
+    courses = [(first, ()), (second, (0,)), (None, ())]
+
+    for stock, ours in on_gpu.run(lambda _: with_and_without(job, courses), ranks=4):
+        assert ours == stock
+
+    ran = {(r["stage"]["order"], r["stage"]["delegation"]) for r in written(on_gpu, 0)}
+    assert ran >= {(first[0], "Off"), (second[0], "On")}
+
+
+def test_adaptive_schedule_matches_one_process(on_gpu):
     def work(_):
-        training = CheckedTraining(max_activations=MICROBATCHES, device="cuda")
-        for generation, (order, delegated) in enumerate(courses, 1):
-            publish(directive(generation, order, delegated_links=delegated))
-            training.run(STEPS_TO_AGREE + 2)
+        publish(directive(1, all_forwards_first(2), delegated_links=[2]))
+        training = CheckedTraining(replicas=2, ddp={}, max_activations=6, device=DEVICE)
+        training.run(STEPS_TO_AGREE + 2)
         training.evaluate()
         training.run(2)
 
     on_gpu.run(work, ranks=4)
 
-    assert all(any(step.follows(*course) for step in on_gpu.steps()) for course in courses)
+    assert written(on_gpu, 0)[-1]["stage"]["order"] == all_forwards_first(2)[0]
 
 
-def test_replicas_under_ddp_match_one_process(on_gpu):
-    def work(_):
-        publish(directive(1, all_forwards_first(2), delegated_links=[2]))
-        options = {"replicas": 2, "ddp": {}, "max_activations": MICROBATCHES}
-        CheckedTraining(device="cuda", **options).run(STEPS_TO_AGREE + 3)
-
-    on_gpu.run(work, ranks=4)
-
-    assert on_gpu.steps()[-1].follows(all_forwards_first(2), [2])
-
-
-def test_operations_are_timed_on_the_device_and_not_as_they_are_launched(on_gpu):
+def test_operations_are_timed_on_the_device_and_activations_are_measured_there(on_gpu):
     def work(rank):
-        training = CheckedTraining(device="cuda")
+        instrument()
+        training = Job(device=DEVICE).build()
         if rank == 1:
-            training.part.register_forward_hook(lambda *_: torch.cuda._sleep(200_000_000))
-        training.run(5)
+            training.stages[0].submod.register_forward_hook(lambda *_: keep_busy())
+        training.run(4)
 
     on_gpu.run(work, ranks=2)
 
-    first, second = on_gpu.steps()[-1].pipeline.measured.forward_ms
-    assert second > max(50, 2 * first)
+    first, second = (written(on_gpu, rank)[-1]["stage"] for rank in range(2))
+    assert second["forward_ms"] > max(50, 2 * first["forward_ms"])
+    assert first["max_activations"] == MICROBATCHES
+    assert first["downstream"]["posted_ms"]
+
+
+def keep_busy():
+    torch.cuda._sleep(BUSY_CYCLES)
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.ones(2, WIDTH, device=DEVICE)).square().sum().backward()
+        optimizer.step()
+
+
+def test_watching_never_makes_the_host_wait_for_the_device(on_gpu):
+    def work(_):
+        instrument()
+        model = nn.Linear(WIDTH, WIDTH, device=DEVICE)
+        train(model, optimizer := torch.optim.SGD(model.parameters()), 2)
+        torch.cuda._sleep(20 * BUSY_CYCLES)
+        (behind := torch.cuda.Event()).record()
+        train(model, optimizer, 3)
+        ahead = not behind.query()
+        torch.cuda.synchronize()
+        train(model, optimizer, 1)
+        return ahead
+
+    assert on_gpu.run(work, ranks=1) == [True]
+    assert written(on_gpu, 0, "pulses")[-1]["steps_done"] >= 5
+
+
+def test_a_training_step_can_still_be_captured_in_a_cuda_graph(on_gpu):
+    def work(_):
+        instrument()
+        model, graph = nn.Linear(WIDTH, WIDTH, device=DEVICE), torch.cuda.CUDAGraph()
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            train(model, optimizer, 3)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            train(model, optimizer, 1)
+        before = model.bias.tolist()
+        graph.replay()
+        return model.bias.tolist() != before
+
+    assert on_gpu.run(work, ranks=1) == [True]
+    assert on_gpu.log(0) == ""
+
+
+def test_the_hook_and_checkpoints_work_with_several_ranks_a_node(on_gpu):
+    def work(rank):
+        os.environ["GROUP_RANK"] = str(rank // 2)
+        weights, saved = [], []
+        for adapt in id, adapt_reduction:
+            torch.manual_seed(rank)
+            adapt(model := DistributedDataParallel(nn.Linear(WIDTH, WIDTH, device=DEVICE)))
+            train(model, optimizer := torch.optim.SGD(model.parameters()), 3)
+            weights.append(model.module.weight.tolist())
+        observe(optimizer, checkpoint=lambda: saved.append(torch.distributed.barrier()))
+        publish(directive(1, None, remediation="job-r1"), CHECKPOINT_FILE)
+        train(model, optimizer, STEPS_TO_AGREE + 3)
+        return weights[0] == weights[1], len(saved)
+
+    assert on_gpu.run(work, ranks=4) == [(True, 1)] * 4

@@ -81,15 +81,17 @@ def test_the_replica_with_the_least_room_sets_each_stages_cap(gang):
     assert gang.steps()[-1].pipeline.measured.max_activations == (2, 1)
 
 
-def test_fsdp_trains_with_stock_1f1b_and_says_why(gang):
+def test_a_stage_sharded_by_fsdp_is_re_planned(gang):
     def work(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
         layers = fully_shard(plain_layers(rank), mesh=mesh["dp"])
         stage = PipelineStage(layers, rank % 2, 2, torch.device("cpu"), group=mesh.get_group("pp"))
         batch = torch.ones(MICROBATCHES, WIDTH)
-        schedule = AdaptiveSchedule(stage, MICROBATCHES, nn.MSELoss())
-        schedule.step(*[batch] * stage.is_first, target=batch)
+        schedule = AdaptiveSchedule(stage, MICROBATCHES, nn.MSELoss(), max_activations=MICROBATCHES)
+        publish(directive(1, all_forwards_first(2)))
+        for _ in range(STEPS_TO_AGREE + 1):
+            schedule.step(*[batch] * stage.is_first, target=batch)
         return all(weight.grad is not None for weight in layers.parameters())
 
     assert all(gang.run(work, ranks=4))
-    assert "FSDP" in gang.steps()[-1].cannot_replan
+    assert gang.steps()[-1].directed_order == all_forwards_first(2)

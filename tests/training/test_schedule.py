@@ -1,8 +1,6 @@
 import inspect
 import os
 import resource
-import subprocess
-import sys
 import weakref
 
 import pytest
@@ -13,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import paceline_torch
 from paceline.wire import channels
-from paceline_lab.paths import EXAMPLE
+from pipelines import instrument
 from ranks import (
     MICROBATCHES,
     STEPS_TO_AGREE,
@@ -120,17 +118,16 @@ def test_a_broken_telemetry_volume_costs_no_step(gang, trouble):
     assert written == (3 * 1500 if trouble == "full" else 0)
 
 
-def test_if_one_rank_has_another_torch_all_train_with_stock_1f1b_and_say_why(gang):
-    def work(rank):
-        if rank == 1:
-            torch.__version__ = "2.99.0"
-        CheckedTraining().run(2)
+def test_a_job_that_is_also_instrumented_has_each_step_reported_once(gang):
+    def work(_):
+        instrument()
+        publish(directive(1, all_forwards_first()))
+        CheckedTraining(max_activations=MICROBATCHES).run(STEPS_TO_AGREE + 1)
 
     gang.run(work)
 
-    reasons = {record.cannot_replan for records in gang.records() for record in records}
-    assert reasons == {"torch 2.99.0 is not supported, only 2.13"}
-    assert gang.steps()[-1].pipeline is None
+    assert [step.number for step in gang.steps()] == list(range(STEPS_TO_AGREE + 1))
+    assert gang.steps()[-1].directed_order == all_forwards_first()
 
 
 @pytest.mark.parametrize("delegated", [(), (0, 1)], ids=["direct", "delegated"])
@@ -185,18 +182,3 @@ def test_the_last_stage_may_drop_its_outputs(gang):
         return schedule.step(target=batch, return_outputs=False) if rank else schedule.step(batch)
 
     assert gang.run(work, ranks=2) == [None, None]
-
-
-@pytest.mark.parametrize("directed", [False, True], ids=["alone", "with a round under way"])
-def test_the_example_trains_under_plain_torchrun_and_exits_cleanly(gang, directed):
-    (gang.folder / "directive").write_text(directive(1, None))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", EXAMPLE / "train.py", "--steps=2"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (gang.environment if directed else {}),
-        capture_output=True,
-        text=True,
-    )
-
-    assert done.returncode == 0, done.stderr
-    assert [line.split()[:2] for line in done.stdout.splitlines()] == [["step", "0"], ["step", "1"]]

@@ -70,7 +70,6 @@ def test_many_forced_switches_leave_the_loss_curve_exactly_as_it_was(gang):
 
     stock, unswitched, switched = gang.run(work, ranks=STAGES)[-1]
 
-    assert switched == unswitched
-    torch.testing.assert_close(switched, stock, rtol=0, atol=1e-3)
+    assert switched == unswitched == stock
     assert switched[-1] < 0.7 * switched[0]
     assert len({step.directive.generation for step in gang.steps()}) > STEPS // 2

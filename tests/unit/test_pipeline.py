@@ -1,4 +1,5 @@
 import itertools
+import operator
 from collections import deque
 from dataclasses import replace
 
@@ -13,19 +14,22 @@ from paceline.pipeline import (
     PlanError,
     Problem,
     adaptra,
+    count_links,
+    interleaved_one_f_one_b,
     lower_bound,
     makespan,
     numbered,
     one_f_one_b_ms,
     pairings,
     peak_activations,
+    placement_of,
     plan,
     slack,
     slack_needed,
     validate,
     zero_bubble,
 )
-from plan import CASE_FILES, read_cases
+from plan import CASE_FILES, INTERLEAVED_CASES, read_cases
 
 
 @st.composite
@@ -211,3 +215,64 @@ def test_small_plans_match_an_exhaustive_search(cap, delay, gap):
 
     best = min(map(cost, itertools.product(orders(), repeat=2)))
     assert lower_bound(small) <= cost(plan(small)) == best
+
+
+@st.composite
+def interleaved_problems(draw):
+    ranks, chunks = draw(st.integers(1, 4)), draw(st.integers(2, 3))
+    turn = list(range(ranks))
+    flip = draw(st.sampled_from([1, -1]))
+    placement = [rank for chunk in range(chunks) for rank in turn[:: flip**chunk]]
+    times = draw(st.sampled_from([st.floats(0, 50), st.integers(0, 3)]))
+
+    def several(values, count=ranks * chunks):
+        return draw(st.tuples(*[values] * count))
+
+    links, gaps = count_links(placement), st.just(0) | times
+    return Problem(
+        microbatches=draw(st.integers(1, 8)),
+        forward_ms=several(times),
+        backward_ms=several(times),
+        weight_ms=several(draw(st.sampled_from([times, st.just(0)]))),
+        link_delay_ms=several(times.map(lambda ms: 4 * ms), links),
+        link_gap_ms=several(st.builds(Gaps, gaps, gaps), links),
+        max_activations=several(st.integers(chunks, 16), ranks),
+        stage_ranks=tuple(placement),
+    )
+
+
+@given(interleaved_problems())
+def test_an_interleaved_plan_is_valid_and_never_worse_than_torchs_order(any_problem):
+    order, stock = plan(any_problem, effort=0.02), interleaved_one_f_one_b(any_problem)
+
+    validate(any_problem, order)
+    assert placement_of(order) == any_problem.stage_ranks
+    assert lower_bound(any_problem) <= makespan(any_problem, order) + 1e-6
+    if stock and all(map(operator.le, map(peak_activations, stock), any_problem.max_activations)):
+        assert makespan(any_problem, order) <= makespan(any_problem, stock) + 1e-6
+
+
+def test_stages_that_share_a_link_share_its_queue():
+    lone = replace(Problem.even(1, [2, 2], (0, 1, 0, 1)), weight_ms=(0,) * 4)
+    assert makespan(lone.with_link(0, 10), ("F2FBW0BW", "F3FBW1BW")) == 8 + 6 * 10
+
+    # Each way the link carries three transfers, and the first gives the others no rest.
+    serial = lone.with_link(0, 0, Gaps(100, 0))
+    assert makespan(serial, ("F2FBW0BW", "F3FBW1BW")) == 1 + 2 * 100 + 2
+
+
+def test_a_cap_counts_all_of_a_ranks_stages():
+    shape = Problem.even(2, [3, 4], (0, 1, 0, 1))
+
+    with pytest.raises(PlanError, match="rank 0 would hold 4 activations of 3"):
+        validate(shape, ("FF2FFBWBW0BWBW", "FF3FFBWBW1BWBW"))
+    with pytest.raises(PlanError, match="incomplete: rank 0"):
+        validate(shape, ("FF3FFBWBW0BWBW", "FF3FFBWBW1BWBW"))
+
+
+@pytest.mark.parametrize("case", read_cases(INTERLEAVED_CASES)[::6], ids=lambda case: case["name"])
+def test_no_interleaved_plan_or_bound_beats_what_the_solver_has_proven(case):
+    each, known = to_problem(case), case["reference_ms"]
+
+    assert lower_bound(each) <= known["best_known"]
+    assert known["lower_bound"] <= makespan(each, plan(each, 0.3)) <= 1.05 * known["best_known"]

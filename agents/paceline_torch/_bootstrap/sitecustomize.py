@@ -42,19 +42,14 @@ def _load(module: str, name: str) -> "Any":
 
 def _hook_optimizers(module: "Any") -> None:
     def forwarding(name: str) -> "Any":
-        def forward(optimizer: object) -> None:
+        def hook(optimizer: object, *_: object) -> None:
             target = _load("paceline_torch._observe", name)
             if target:
                 target(optimizer)
 
-        def hook(optimizer: object, *_: object) -> None:
-            compiler = sys.modules["torch"].compiler
-            (compiler.disable(forward) if compiler.is_compiling() else forward)(optimizer)
+        # torch.compiler.disable would import the compiler now, and this does so at the first call.
+        return sys.modules["torch"]._disable_dynamo(hook)
 
-        return hook
-
-    if not hasattr(sys.modules["torch"], "get_default_device") or sys.version_info < (3, 10):
-        return
     module.register_optimizer_step_pre_hook(forwarding("before_injected_step"))
     module.register_optimizer_step_post_hook(forwarding("after_injected_step"))
 
@@ -83,6 +78,13 @@ _HOOKS = {
 }
 
 
+def _hook(name: str, module: object) -> None:
+    try:
+        _HOOKS[name](module)
+    except Exception as error:
+        _give_up(error)
+
+
 class _AfterImport:
     """A finder that lets the others find a module, and hooks it once it has been run."""
 
@@ -97,10 +99,7 @@ class _AfterImport:
 
             def run_and_hook(module: object) -> None:
                 run(module)
-                try:
-                    _HOOKS[name](module)
-                except Exception as error:
-                    _give_up(error)
+                _hook(name, module)
 
             spec.loader.exec_module = run_and_hook
         return spec
@@ -121,4 +120,6 @@ def _run_the_images_own() -> None:
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]  # noqa: PTH100
 sys.path.append(_LIBRARY)  # so that the job may import paceline_torch, if it has none of its own
 sys.meta_path.insert(0, _AfterImport())
+for _name in _HOOKS.keys() & sys.modules.keys():  # a .pth file may have imported torch
+    _hook(_name, sys.modules[_name])
 _run_the_images_own()

@@ -132,7 +132,8 @@ class Pipeline:
                 link.switch(carrier)
             if not own:
                 self._budget.note_use(plan.order[self._layout.index])
-            log.info("Step %d: switching to %s order.", self._steps, "its own" if own else "a new")
+            whose = "the job's own" if own else "a new"
+            log.warning("Paceline is switching to %s plan at step %d.", whose, self._steps)
 
         def discard() -> None:
             for link, carrier in carriers.items():

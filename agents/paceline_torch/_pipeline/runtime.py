@@ -1,4 +1,4 @@
-"""All that is needed of torch's private pipelining API. tests/training/test_runtime.py pins it.
+"""All that is needed of torch's private pipelining API. tests/training/test_adoption.py pins it.
 
 torch's own runtime runs every order. Paceline reads a schedule's order, has another one lowered to
 the runtime's actions, and stands between the runtime and its transfers.
@@ -27,8 +27,6 @@ _NEEDED = (
     "_PipelineSchedule._compute_loss",
     "_PipelineScheduleRuntime._prepare_schedule_with_comms",
     "_PipelineScheduleRuntime._initialize_stages",
-    "_PipelineScheduleRuntime._assert_unsharded",
-    "_PipelineScheduleRuntime._initialize_pp_stages",
     "Schedule1F1B._initialize_stage",
 )
 _LETTERS = {"FORWARD": "F", "FULL_BACKWARD": "BW", "BACKWARD_INPUT": "B", "BACKWARD_WEIGHT": "W"}

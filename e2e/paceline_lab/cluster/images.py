@@ -14,7 +14,7 @@ import stat
 import sys
 import sysconfig
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -59,14 +59,26 @@ def write_images(folder: Path) -> list[Path]:
         [_file(path, Path(path).read_bytes()) for path in needed],
         {"Cmd": [sleep, "infinity"]},
     )
-    links = [_link(top) for top in _SYSTEM_FOLDERS if top.is_symlink()]
-    path = f"PATH={sysconfig.get_path('scripts')}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-    host = _image(_HOST_IMAGES, [*links, _temporary_folder()], {"Cmd": ["python"], "Env": [path]})
+    (folder / "pause.tar").write_bytes(pause)
+    return [folder / "pause.tar", write_thin_image(folder / "host.tar", _HOST_IMAGES)]
 
-    archives = {folder / "pause.tar": pause, folder / "host.tar": host}
-    for file, content in archives.items():
-        file.write_bytes(content)
-    return list(archives)
+
+def write_thin_image(
+    archive: Path,
+    tags: list[str],
+    *,
+    files: Mapping[str, bytes] | None = None,
+    variables: Sequence[str] = (),
+    command: Sequence[str] = ("python",),
+    shell: bool = True,
+) -> Path:
+    links = [
+        _link(top) for top in _SYSTEM_FOLDERS if top.is_symlink() and (shell or top.name != "bin")
+    ]
+    entries = [*links, _temporary_folder(), *(_file(*each) for each in (files or {}).items())]
+    path = f"PATH={sysconfig.get_path('scripts')}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    archive.write_bytes(_image(tags, entries, {"Cmd": [*command], "Env": [path, *variables]}))
+    return archive
 
 
 def write_runtime_spec(folder: Path, tools: Tools) -> Path:

@@ -6,7 +6,7 @@ from paceline_lab.demo.bad_spine import play_bad_spine
 from paceline_lab.demo.local import local_testbed
 from paceline_lab.demo.on_cluster import cluster_testbed
 from paceline_lab.demo.scenario import play
-from paceline_lab.demo.script import PATHS, REDUCTION
+from paceline_lab.demo.script import PATHS, PIPELINE, REDUCTION, TORCHTITAN
 from paceline_lab.demo.slow_fabric import play_slow_fabric
 from paceline_lab.demo.summary import Summary, summarize
 from paceline_lab.demo.view import View
@@ -21,7 +21,7 @@ def run_demo(console: Console, scenario: str, *, local: bool) -> Summary:
         with cluster_testbed(view) as cluster, view.live():
             run = play_on(cluster, view)
     else:
-        view = View(console)
+        view = View(console, TORCHTITAN if scenario == "torchtitan" else PIPELINE)
         with (local_testbed if local else cluster_testbed)(view) as testbed, view.live():
             run = play(testbed, view)
     summary = summarize(run)

@@ -1,5 +1,7 @@
 """The demo's live panel: the job or its spines, a bar for each step, and the job's status."""
 
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
 from rich.panel import Panel
 from rich.text import Text
@@ -7,8 +9,8 @@ from rich.text import Text
 from paceline.api.diagnosis import Health
 from paceline.detect.pipeline.baseline import WARM_UP_STEPS
 from paceline_lab.cluster.topology import SPINES
-from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, Run, Step
-from paceline_lab.demo.script import PATHS, PIPELINE, REDUCTION, SLOW_FABRIC_MEGABITS
+from paceline_lab.demo.run import DELAY_MS, STAGES, Run, Step
+from paceline_lab.demo.script import PATHS, PIPELINE, REDUCTION, SLOW_FABRIC_MEGABITS, TORCHTITAN
 
 _ROWS = 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -25,20 +27,24 @@ _STYLE = {
 def panel(run: Run, width: int) -> RenderableType:
     room = max(1, width - _FRAME_WIDTH - _AXIS_WIDTH)
     steps = [step for step in run.steps if step.number >= WARM_UP_STEPS][-room:]
-    wiring = {PIPELINE: _pipeline, PATHS: _spines, REDUCTION: _links}[run.script](run)
-    lines = wiring, Text(), *_bars(run, steps), Text(), _status(run)
+    wiring = {PIPELINE: _pipeline, TORCHTITAN: _replicas, PATHS: _spines, REDUCTION: _links}
+    lines = wiring[run.script](run), Text(), *_bars(run, steps), Text(), _status(run)
     return Panel(Group(*lines), title="Step time", title_align="left", border_style="dim")
 
 
-def _pipeline(run: Run) -> Text:
+def _pipeline(run: Run, pods: Sequence[int] = range(STAGES)) -> Text:
     line = Text()
-    for stage, host in enumerate(run.hosts):
-        if stage == SLOW_LINK[1] and run.fault_is_on:
+    for pod in pods:
+        if pod == run.script.slow_link[1] and run.fault_is_on:
             line.append(f" ╌╌ +{DELAY_MS} ms ╌╌ ", "bold red")
-        elif stage:
+        elif pod != pods[0]:
             line.append(" ── ", "dim")
-        line.append(host, "bold")
+        line.append(run.hosts[pod], "bold")
     return line
+
+
+def _replicas(run: Run) -> Text:
+    return Text("      ").join([_pipeline(run, (0, 2)), _pipeline(run, (1, 3))])
 
 
 def _spines(run: Run) -> Text:

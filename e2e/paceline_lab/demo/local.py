@@ -19,11 +19,12 @@ from paceline_lab.ledger import Ledger
 
 
 class LocalTestbed:
-    def __init__(self, ledger: Ledger, flags: Sequence[str]) -> None:
+    def __init__(self, ledger: Ledger, flags: Sequence[str], instrument: bool) -> None:
         self._ledger, self._job = ledger, LocalJob(ledger.folder, "pipeline")
         self._delays = ledger.folder / "delays.json"
         self.hosts = [host_of(rank).node for rank in range(STAGES)]
-        self._environment, self._due = self._job.instrument(os.environ), 0.0
+        self._environment = self._job.instrument(os.environ) if instrument else dict(os.environ)
+        self._due = 0.0
         for rank in range(STAGES):
             self._start(rank, flags)
         self.log = StepLog(ledger.log(self.hosts[-1]))
@@ -53,10 +54,12 @@ class LocalTestbed:
 
 
 @contextmanager
-def local_testbed(view: View, flags: Sequence[str] = ()) -> Iterator[LocalTestbed]:
+def local_testbed(
+    view: View, flags: Sequence[str] = (), instrument: bool = True
+) -> Iterator[LocalTestbed]:
     require_modules("torch")
     view.introduce("in four local processes, with no cluster")
     ledger = Ledger.create(Path(tempfile.mkdtemp(prefix="paceline-demo-")))
     with Janitor(ledger.folder):
         view.tell("Starting the processes, joined by relays on the loopback interface.")
-        yield LocalTestbed(ledger, flags)
+        yield LocalTestbed(ledger, flags, instrument)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +18,7 @@ from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import NODES, SPINES
 from paceline_lab.demo.run import STAGES, JobState, StepLog
 from paceline_lab.demo.view import View
+from paceline_lab.host import LabError
 from paceline_lab.install import install_paceline
 from paceline_lab.janitor import Janitor
 from paceline_lab.kubectl import Kubectl
@@ -48,6 +49,10 @@ class ClusterTestbed:
     def delay_link(self, stages: tuple[int, int], ms: float) -> None:
         faults.delay(self.site, self.hosts[stages[0]], self.hosts[stages[1]], ms)
 
+    def all_logs(self) -> str:
+        pods = _running_pods(self._kubectl)
+        return "".join(self._kubectl("logs", pod["metadata"]["name"]) for pod in pods)
+
     def _read(self) -> JobState:
         of_kind = defaultdict(list)
         for item in self._kubectl.items("trainingjobs,remediations,events,pods"):
@@ -67,7 +72,13 @@ class ClusterTestbed:
 
 
 @contextmanager
-def cluster_testbed(view: View, flags: Sequence[str] = ()) -> Iterator[ClusterTestbed]:
+def cluster_testbed(
+    view: View, flags: Sequence[str] = (), edit: Callable[[Manifest], object] = id
+) -> Iterator[ClusterTestbed]:
+    if not view.script.example.exists():
+        raise LabError(
+            "this scenario needs a checkout, whose tests let the framework run on a CPU."
+        )
     site = Site(paths.cache_folder() / f"demo-{os.getpid()}")
     startup.prepare_host(site.folder)
     view.introduce("on a real Kubernetes cluster")
@@ -84,6 +95,8 @@ def cluster_testbed(view: View, flags: Sequence[str] = ()) -> Iterator[ClusterTe
         for manifest in yaml.safe_load_all(kubectl("kustomize", view.script.example)):
             if manifest["kind"] == "TrainingJob":
                 manifest["spec"]["template"]["spec"]["containers"][0]["command"] += flags
+                view.script.prepare(manifest["spec"])
+                edit(manifest["spec"])
             kubectl.apply(manifest)
         site.wait_until("the job's pods run", lambda: len(_running_pods(kubectl)) == STAGES)
 

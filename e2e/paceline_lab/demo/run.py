@@ -11,7 +11,6 @@ from paceline.api.remediation import Remediation
 from paceline_lab.demo.script import PIPELINE, Script
 
 STAGES = 4
-SLOW_LINK = (2, 3)
 DELAY_MS = 60
 
 STEP_LINE = re.compile(r"^step (\d+) +loss (\S+) +([\d.]+) ms$", re.MULTILINE)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from paceline.api.diagnosis import Health
-from paceline_lab.demo.run import DELAY_MS, SLOW_LINK, JobState, Run, StepLog
+from paceline_lab.demo.run import DELAY_MS, JobState, Run, StepLog
 from paceline_lab.demo.view import View
 from paceline_lab.host import LabError, wait_until
 
@@ -54,18 +54,18 @@ class Audience:
 
 
 def play(testbed: Testbed, view: View) -> Run:
-    run = Run(testbed.hosts)
+    run = Run(testbed.hosts, view.script)
     audience = Audience(testbed, view, run)
     audience.watch_job_become(Health.HEALTHY)
 
-    ends = " and ".join(run.hosts[stage] for stage in SLOW_LINK)
+    ends = " and ".join(run.hosts[stage] for stage in run.script.slow_link)
     view.tell_fault(f"Delaying every packet between {ends} by {DELAY_MS} ms. Paceline is not told.")
     run.fault_started_at, run.fault_began_in = time.monotonic(), run.current_step
-    testbed.delay_link(SLOW_LINK, DELAY_MS)
+    testbed.delay_link(run.script.slow_link, DELAY_MS)
     audience.watch_job_become(Health.MITIGATED)
 
     view.tell_fault("Ending the delay.")
     run.fault_ended_in = run.current_step
-    testbed.delay_link(SLOW_LINK, 0)
+    testbed.delay_link(run.script.slow_link, 0)
     audience.watch_job_become(Health.HEALTHY)
     return run

@@ -1,9 +1,12 @@
 """What differs between the demo's scenarios, apart from their faults."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from paceline.api.base import Manifest
 from paceline_lab import paths
+from paceline_lab.frameworks import add_torchtitan
 
 SLOW_FABRIC_MEGABITS = 200
 
@@ -16,14 +19,25 @@ class Script:
     trouble: str
     repair: str
     helm_flags: tuple[str, ...] = ()
+    slow_link: tuple[int, int] = (2, 3)
+    """The pods between which a pipeline's packets are delayed."""
+    prepare: Callable[[Manifest], None] = lambda _: None
+    """Takes the TrainingJob's spec."""
 
 
 PIPELINE = Script(
-    job="a four-stage PyTorch pipeline",
+    job="an unmodified four-stage PyTorch pipeline",
     example=paths.EXAMPLE,
     paced="Stage time",
     trouble="slow link",
     repair="re-planned",
+)
+TORCHTITAN = replace(
+    PIPELINE,
+    job="unmodified torchtitan, with Interleaved1F1B and FSDP,",
+    example=paths.FRAMEWORK_TESTS / "on_cpu",
+    slow_link=(1, 3),
+    prepare=add_torchtitan,
 )
 PATHS = Script(
     job="an unmodified PyTorch all-reduce",

@@ -138,7 +138,7 @@ class _Player:
                 break
 
     def compare(self, live: format_v1.Outcome) -> None:
-        if not self.story.rehearsed and self._unconfirmed != live:
+        if not self.story.rehearsed and _unworded(self._unconfirmed) != _unworded(live):
             self.story.differs_at = self.story.differs_at or self.story.last_turn
         self._unconfirmed = None
 
@@ -215,6 +215,11 @@ def _in_step_with(recorded: Stored, own: Stored) -> Stored:
     orders = {k: v for k, v in job.metadata.annotations.items() if k != REVERT_ANNOTATION}
     followed = job.replace(metadata=job.metadata.replace(annotations=orders), status=status)
     return followed, tuple(map(as_answered, remediations))
+
+
+def _unworded(outcome: format_v1.Outcome | None) -> object:
+    """A later release may put the same decision in other words."""
+    return outcome and ([made | {"message": ""} for made in outcome.decisions], outcome.findings)
 
 
 def _pids(finding: Finding, gang: GangWindow | None) -> tuple[int, ...]:

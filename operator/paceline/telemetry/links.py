@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import mean
+from statistics import mean, median
 from typing import NamedTuple
 
 from paceline.pipeline import Gaps
@@ -67,7 +67,7 @@ def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
     delay = max(0.0, samples[len(samples) // 4])
     quickest = max(0.0, min(t.arrived - t.sent for t in transfers))
 
-    gaps = Gaps(*(_queue_gap_ms(way, direct * delay) for way in ways))
+    gaps = Gaps(*(_queue_gap_ms(w, direct * delay) or direct * _carry_ms(w, delay) for w in ways))
     if any(gaps):
         # The later transfers have queued, for a time that depends on the plan.
         return LinkTiming(min(max(delay, max(gaps)), max(quickest, sum(gaps) / 2)), gaps)
@@ -82,6 +82,17 @@ def _transfers(sender: LinkEnd, receiver: LinkEnd, offset: float) -> list[_Trans
 def _queue_gap_ms(transfers: list[_Transfer], handshake_ms: float) -> float:
     started = [max(t.sent, t.posted + handshake_ms) for t in transfers]
     return _gap_ms(started, [t.arrived for t in transfers])
+
+
+def _carry_ms(transfers: list[_Transfer], latency_ms: float) -> float:
+    """What a transfer takes beyond the latency, under an order that lets none queue.
+
+    One that took longer than the quickest had a late receive, and so can be timed from that.
+    """
+    quickest = min(t.arrived - t.sent for t in transfers)
+    beyond = median(min(t.arrived - t.sent - quickest, t.arrived - t.posted) for t in transfers)
+    carry = beyond - 2 * latency_ms
+    return carry if carry > max(_NOISE_MS, latency_ms) else 0.0
 
 
 def _delay_ms(upstream: StageRecord, downstream: StageRecord) -> float:

@@ -1,0 +1,144 @@
+"""spec.instrument, in images that know nothing of Paceline."""
+
+import json
+import sysconfig
+
+import pytest
+import yaml
+
+from harness import Job, bare_pod, example_manifest, paceline, pod_spec
+from manifests import foreign_job
+from paceline_lab.cluster.images import write_thin_image
+from paceline_lab.install import install_paceline
+from paceline_lab.paths import EXAMPLE
+
+DDP = EXAMPLE.with_name("ddp") / "train_ddp.py"
+TRAIN = "torchrun", "/app/train_ddp.py", "--steps=5000"
+OWN_FILES = {
+    "/opt/own/sitecustomize.py": b"import builtins; builtins.GREETING = 'own sitecustomize'",
+    "/opt/own/main.py": (
+        b"import own_module, runpy; print(GREETING)\n"
+        b"runpy.run_path('/app/train_ddp.py', run_name='__main__')"
+    ),
+    "/opt/more/own_module.py": b"print('own PYTHONPATH')",
+}
+
+
+@pytest.fixture
+def image(lab, tmp_path):
+    def load(name, **how):
+        tag = f"localhost/{name}:test"
+        lab("load", write_thin_image(tmp_path / f"{name}.tar", [tag], **how))
+        return tag
+
+    return load
+
+
+def ddp_job(**container):
+    manifest = example_manifest(nodes=2)
+    pod_spec(manifest)["containers"][0].update({"command": TRAIN} | container)
+    return manifest
+
+
+@pytest.mark.parametrize(
+    "own_command",
+    [True, pytest.param(False, marks=pytest.mark.slow)],
+    ids=["command", "entry point"],
+)
+def test_an_images_own_pythonpath_and_sitecustomize_keep_working(kubectl, image, own_command):
+    command = ["torchrun", "/opt/own/main.py", "--steps=5000"]
+    path = ["PYTHONPATH=/opt/own:/opt/more"]
+    tag = image("own-path", files=OWN_FILES, variables=path, command=command)
+
+    job = Job.apply(kubectl, ddp_job(image=tag, command=command if own_command else None), DDP)
+
+    assert "StepTimes" in job.wait_for_status(health="Healthy").signals
+    assert job.condition("Instrumented").status == "True"
+    assert "own PYTHONPATH\nown sitecustomize\n" in job.log(0)
+    job.assert_never_interrupted()
+
+
+@pytest.mark.parametrize(
+    ("damage", "lines"),
+    [
+        ("echo 'def (' > paceline_torch/_heart.py", 1),
+        pytest.param("rm -r paceline paceline_torch", 0, marks=pytest.mark.slow),
+    ],
+    ids=["corrupt", "missing"],
+)
+def test_a_library_that_is_broken_on_one_node_costs_no_step(kubectl, damage, lines):
+    manifest = example_manifest(nodes=2)
+    pod = pod_spec(manifest)
+    script = f'cd /library; [ "$JOB_COMPLETION_INDEX" = 0 ] || {damage}'
+    mounts = [{"name": "paceline-library", "mountPath": "/library"}]
+    vandal = {"name": "vandal", "command": ["sh", "-c", script], "volumeMounts": mounts}
+    pod["initContainers"] = [pod["containers"][0] | vandal]
+
+    job = Job.apply(kubectl, manifest)
+    job.wait_for_status(phase="Running")
+    job.wait_for_steps(6)
+
+    told = [job.log(index).count("Paceline is off in this process") for index in (0, 1)]
+    assert told == [0, lines]
+    assert job.status.health == "Unknown"
+    job.assert_never_interrupted()
+
+
+@pytest.mark.slow
+def test_an_image_with_no_shell_runs_uninstrumented_and_the_status_says_why(kubectl, image):
+    torchrun = f"{sysconfig.get_path('scripts')}/torchrun"
+    manifest = ddp_job(image=image("no-shell", shell=False), command=[torchrun, *TRAIN[1:]])
+
+    job = Job.apply(kubectl, manifest, DDP)
+    status = job.wait_for_status(phase="Running", interruptions=1)
+    job.wait_for("it trains", lambda: "step 3" in job.log(0, attempt=2))
+
+    assert (status.restarts, job.condition("Instrumented").reason) == (0, "NoShell")
+    assert "NoShell" in job.story
+
+
+@pytest.mark.slow
+def test_the_chart_can_make_it_the_default_which_a_job_may_refuse(cluster, kubectl):
+    install_paceline(cluster, "--set=instrument=true")
+    try:
+        for instrument, init_containers in (None, 1), (False, 0):
+            manifest = ddp_job()
+            manifest["spec"]["instrument"] = instrument
+            job = Job.apply(kubectl, manifest, DDP)
+            job.wait_for_status(phase="Running")
+            assert len(job.pods()[0]["spec"].get("initContainers", ())) == init_containers
+            kubectl("delete", "trainingjob", job.name, "--cascade=foreground")
+    finally:
+        install_paceline(cluster, "--set=instrument=false")
+
+
+@pytest.mark.slow
+def test_an_attached_job_is_instrumented_by_the_patch_and_repaired(kubectl, fault, tmp_path):
+    template = example_manifest()["spec"]["template"]
+    meeting = "--nnodes=2", "--node-rank=$(NODE_RANK)", "--master-addr=llama-0.llama"
+    template["spec"]["containers"][0]["command"][1:1] = meeting
+    owner, labels = foreign_job("vcjob", template, pods=2)
+    (file := tmp_path / "owner.json").write_text(json.dumps(owner))
+    attach = "attach", "vcjob/ddp", "-f", file, "--instrument"
+    watcher = yaml.safe_load(paceline(kubectl, *attach))
+    watcher["spec"]["policy"] = "default"
+    job = Job.apply(kubectl, watcher)
+
+    patch = f"--patch={paceline(kubectl, *attach, '--patch')}"
+    patched = json.loads(kubectl("patch", "--local", "-f", file, "--type=json", "-ojson", patch))
+    pod = patched["spec"]["tasks"][0]["template"]["spec"]
+    service = {"clusterIP": "None", "selector": {"app": "pipeline"}}
+    kubectl.apply(
+        {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "llama"}, "spec": service}
+    )
+    variables = pod["containers"][0]["env"]
+    for rank, own in enumerate(labels):
+        pod["containers"][0]["env"] = [*variables, {"name": "NODE_RANK", "value": str(rank)}]
+        place = {"hostname": f"llama-{rank}", "subdomain": "llama"}
+        kubectl.apply(bare_pod(f"llama-{rank}", pod | place, own | {"app": "pipeline"}))
+    job.wait_for_status(health="Healthy")
+
+    fault("delay", *(each["spec"]["nodeName"] for each in kubectl.items("pods")), "60ms")
+
+    assert job.wait_for_status(health="Mitigated").remedy == "ReplanPipeline"
+    assert "switching to a new plan" in kubectl("logs", "llama-1")

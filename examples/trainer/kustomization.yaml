@@ -1,0 +1,7 @@
+# kubectl apply -k examples/trainer
+resources: [job.yaml]
+configMapGenerator:
+  - name: trainer-code
+    files: [train_language_model.py]
+generatorOptions:
+  disableNameSuffixHash: true

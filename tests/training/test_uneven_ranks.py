@@ -1,0 +1,168 @@
+"""Ranks do not always step alike. None may wait long for one that will not come."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline.wire.channels import CHECKPOINT_FILE
+from paceline_torch import _agreement, _ballot, _c10d, adapt_reduction, observe
+from pipelines import Job, instrument
+from ranks import directive, publish
+
+MOST_STEPS = 3000
+
+
+@pytest.fixture
+def free_running(gang, monkeypatch):
+    monkeypatch.setattr(_agreement, "_LEAST_WAIT_S", 0.3)
+    monkeypatch.setattr(_ballot, "ANSWER_S", 1.0)
+    gang.prompt = False
+    return gang
+
+
+def anyone(own):
+    dist.all_reduce(flag := torch.tensor([int(bool(own))]))
+    return bool(flag)
+
+
+@pytest.mark.parametrize("joined", [0, 1])
+def test_once_a_rank_has_joined_a_checkpoint_is_refused_and_nobody_saves(free_running, joined):
+    gang = free_running
+
+    def answer():
+        pulses = gang.pulses(1 - joined)
+        return pulses and pulses[-1].checkpoint.error
+
+    def work(rank):
+        model, saved = DistributedDataParallel(nn.Linear(2, 2)), []
+        optimizer = torch.optim.SGD(model.parameters())
+        observe(optimizer, checkpoint=lambda: saved.append(dist.barrier()))
+        with model.join():
+            for step in range(4 if rank == joined else MOST_STEPS):
+                if step == 8:
+                    request = directive(1, None, remediation="job-r1")
+                    (gang.folder / CHECKPOINT_FILE).write_text(request)
+                model(torch.ones(1, 2)).sum().backward()
+                optimizer.step()
+                if answer():
+                    break
+        return saved
+
+    assert gang.run(work, ranks=2) == [[], []]
+    assert answer().startswith(("absent: 1 of 2 ranks", "uneven"))
+
+
+def test_a_rank_that_has_skipped_a_step_is_never_asked_to_save_alone(free_running):
+    gang = free_running
+
+    def work(rank):
+        model, saved = DistributedDataParallel(nn.Linear(2, 2)), []
+        optimizer = torch.optim.SGD(model.parameters())
+        observe(optimizer, checkpoint=lambda: saved.append(dist.barrier()))
+        for step in range(MOST_STEPS):
+            model(torch.ones(1, 2)).sum().backward()
+            if (rank, step) != (1, 3):
+                optimizer.step()
+            if step == 6:
+                publish(directive(1, None, remediation="job-r1"), CHECKPOINT_FILE)
+            if anyone(gang.pulses(rank)[-1].checkpoint.request):
+                return saved
+        return None
+
+    assert gang.run(work, ranks=2) == [[], []]
+
+
+def test_ranks_that_never_pause_for_a_directive_all_switch_at_one_step(free_running):
+    gang, job = free_running, Job("ScheduleInterleaved1F1B", ranks=4, chunks=2)
+    orders = job.orders(3)
+
+    def work(rank):
+        instrument()
+        training = job.build().run(1)
+        for generation, order in enumerate(orders, 1):
+            publish(directive(generation, order))
+            while not anyone(
+                rank == 0 and gang.records()[0][-1].directive.generation == generation
+            ):
+                training.run(1)
+
+    gang.run(work, ranks=4)
+
+    assert {step.directed_order for step in gang.steps()} == {None, *orders}
+
+
+def test_with_a_rank_that_lacks_paceline_a_plan_is_refused(free_running):
+    gang, job = free_running, Job()
+
+    def work(rank):
+        if rank == 0:
+            instrument()
+        training = job.build().run(1)
+        publish(directive(1, job.orders(1)[0]))
+        while not anyone(rank == 0 and gang.records()[0][-1].directive.refusal):
+            training.run(1)
+
+    gang.run(work, ranks=2)
+
+    last = gang.records()[0][-1]
+    assert last.directive.refusal.reason == "absent: 1 of 2 ranks did not answer in time"
+    assert last.stage.order == last.stage.own_order
+
+
+@pytest.mark.parametrize("by_initial_size", [True, False])
+def test_under_join_the_hook_divides_as_ddp_does(gang, by_initial_size):
+    def gradients(rank, adapt):
+        torch.manual_seed(0)
+        model, seen = DistributedDataParallel(nn.Linear(3, 3)), []
+        adapt(model)
+        with model.join(divide_by_initial_world_size=by_initial_size):
+            for _ in range(2 + 2 * rank):
+                model.zero_grad()
+                model(torch.full((1, 3), rank + 1.0)).sum().backward()
+                seen.append(model.module.weight.grad.clone())
+        return torch.stack(seen)
+
+    def work(rank):
+        torch.testing.assert_close(gradients(rank, adapt_reduction), gradients(rank, id))
+
+    gang.run(work)
+
+    assert len(gang.records()[0]) == 5
+
+
+def test_a_model_with_a_hook_of_its_own_keeps_it_and_is_still_watched(gang):
+    def work(_):
+        model = DistributedDataParallel(nn.Linear(3, 3))
+        model.register_comm_hook(None, dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook)
+        adapt_reduction(model)
+        model(torch.ones(1, 3)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    __import__("torch.distributed.algorithms.ddp_comm_hooks")
+    gang.run(work, ranks=2)
+
+    assert "has a communication hook of its own" in gang.log(0)
+    assert gang.pulses(0)[-1].steps_done == 1
+
+
+def test_its_own_groups_never_go_through_new_group_which_would_split_nccls(gang):
+    def work(rank):
+        os.environ["GROUP_RANK"] = str(rank // 2)
+        model, groups = DistributedDataParallel(nn.Linear(3, 3)), dist.get_pg_count()
+        adapt_reduction(model)
+        model(torch.ones(1, 3)).sum().backward()
+        return dist.get_pg_count() - groups
+
+    assert gang.run(work, ranks=4) == [0] * 4
+
+
+def test_its_own_groups_take_the_route_to_the_master_and_not_the_hostnames_address(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setattr(dist.ProcessGroupGloo, "create_device", lambda **how: how)
+
+    assert _c10d._gloo_device() == {"hostname": "127.0.0.1"}
