@@ -21,7 +21,7 @@ test-frameworks: $(READY)  ## Trainer, torchtitan and megatron-core, and other P
 
 # A GPU machine has its own build of torch, which this keeps.
 test-gpu:  ## Every check on CUDA and NCCL, with the torch that PYTHON has. One GPU will do
-	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || { \
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null || { \
 	  echo "This needs a GPU, and a Python whose torch has CUDA: make test-gpu PYTHON=..."; exit 1; }
 	@$(PYTHON) -c 'import hypothesis, pytest_timeout' 2>/dev/null || \
 	  $(PYTHON) -m pip install --quiet --target build/gpu hypothesis pytest pytest-timeout

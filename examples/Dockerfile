@@ -7,8 +7,8 @@ FROM ${BASE}
 ARG PACKAGES="torch==2.13.* numpy"
 ARG PIP_EXTRA_INDEX_URL
 RUN if [ -n "$PACKAGES" ]; then python -m pip install --no-cache-dir $PACKAGES; fi
-# The training process needs none of the operator's dependencies.
-RUN --mount=target=/source python -m pip install --no-cache-dir --no-deps /source
+# Only a script that calls the library needs this. An instrumented job is given its own copy.
+RUN --mount=target=/source python -m pip install --no-cache-dir --no-deps /source/agents/torch-wheel
 COPY examples/pipeline/*.py /app/
 USER 65532:65532
 CMD ["torchrun", "/app/train.py"]

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+import torch.distributed as dist
+
 from paceline.wire.channels import CHECKPOINT_FILE
 from paceline.wire.records import MAX_TEXT_LENGTH, Checkpoint
 from paceline_torch._agreement import Agreement, Change
@@ -14,6 +16,8 @@ log = logging.getLogger("paceline")
 
 class Checkpointer:
     def __init__(self, save: Callable[[], object]) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError("call init_process_group() before observe(checkpoint=...)")
         self._save, self._step = save, 0
         self._agreement = Agreement(
             "checkpoint",

@@ -15,6 +15,7 @@ TITAN = (
     *("-m", "torchtitan.train", f"--job.config_file={ON_CPU / 'torchtitan.toml'}"),
     f"--model.hf_assets_path={ON_CPU}",
 )
+FSDP2 = "--fsdp", '--fsdp_config={"version": 2, "transformer_layer_cls_to_wrap": ["GPT2Block"]}'
 slow = pytest.mark.slow
 
 
@@ -51,17 +52,18 @@ def test_trainer_with_ddp(torchrun, tmp_path):
 
     first, second = (line.split()[-1] for line in run.weights)
     assert first == second
+    assert run.pipeline_steps == []
 
 
 @slow
 def test_trainer_with_fsdp2(torchrun, tmp_path):
-    fsdp = {"version": 2, "transformer_layer_cls_to_wrap": ["GPT2Block"]}
-    arguments = trainer(tmp_path, STEPS, "--fsdp", f"--fsdp_config={json.dumps(fsdp)}")
+    arguments = trainer(tmp_path, STEPS, *FSDP2)
 
     run = unchanged_and_counted(torchrun, *arguments, ranks=2, **on_cpu("trainer"))
 
     first, second = (line.split()[-1] for line in run.weights)
     assert first != second, "each rank holds a shard"
+    assert run.pipeline_steps == []
 
 
 @slow
@@ -108,3 +110,24 @@ def test_torchtitan_has_its_slow_rank_named_and_not_that_ranks_fsdp_peer(torchru
     run = torchrun(*TITAN, "--training.steps=31", **variables)
 
     assert [(f["kind"], f["ranks"]) for f in run.replay["findings"]] == [("Compute", [2])]
+
+
+def assert_noticed_and_unnamed(run):
+    assert "Steps are slow" in run.output or run.replay["findings"]
+    assert not any(finding["ranks"] or finding["hosts"] for finding in run.replay["findings"])
+
+
+@slow
+@pytest.mark.parametrize("framework", ["trainer", "torchtitan"])
+def test_under_fsdp_a_slow_rank_is_noticed_and_nobody_is_named(torchrun, tmp_path, framework):
+    titan = *TITAN, "--training.steps=60", "--parallelism.pipeline_parallel_degree=1"
+    arguments = trainer(tmp_path, 60, *FSDP2) if framework == "trainer" else titan
+
+    assert_noticed_and_unnamed(torchrun(*arguments, ranks=2, SLOW_RANK=1, **on_cpu(framework)))
+
+
+@slow
+def test_under_megatron_a_slow_rank_is_noticed_and_nobody_is_named(torchrun):
+    run = torchrun(HERE / "megatron_job.py", 70, SLOW_RANK=2, **on_cpu("megatron"))
+
+    assert_noticed_and_unnamed(run)

@@ -134,3 +134,34 @@ def test_bad_input_is_an_error_that_names_the_cause(plan, changes, complaint):
 def test_the_drawing_never_replaces_the_case(plan, tmp_path):
     assert "would overwrite" in plan("--svg", f"{tmp_path}/case").stderr
     assert yaml.safe_load((tmp_path / "case").read_text()) == CASE
+
+
+def test_it_takes_and_draws_several_stages_a_rank_with_whole_backward_passes(plan, tmp_path):
+    case = {"ranks": 2, "microbatches": 4, "weight_ms": None, "link_delay_ms": 30}
+
+    text = words(plan(f"--svg={tmp_path}/plan.svg", **case))
+
+    for expected in "4 stages on 2 ranks", "rank 0 stage 2", "B backward", "takes 6 crossings":
+        assert expected in text
+    titles = [
+        each.text for each in ElementTree.parse(tmp_path / "plan.svg").iterfind(".//{*}title")
+    ]
+    assert sum(title.startswith("backward of") for title in titles) == 4 * 4
+    answer = json.loads(plan("--json", **case).stdout)
+    assert answer["makespan_ms"] <= answer["1f1b_ms"]
+    assert answer["zero_bubble_ms"] is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"ranks": 3}, "4 stages cannot be shared evenly among 3"),
+        ({"ranks": 2, "max_activations": 1}, "a rank with 2 stages needs at least 2"),
+        ({"stages": 8, "ranks": 4, "link_delay_ms": [0, 0, 60]}, "a list of 4, one for each link"),
+    ],
+)
+def test_stages_that_do_not_fit_their_ranks_are_refused(plan, changes, complaint):
+    result = plan(**{"link_delay_ms": 0} | changes)
+
+    assert result.exit_code == 1
+    assert complaint in words(result)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
@@ -21,14 +20,15 @@ from paceline_torch._pipeline.telemetry import Reporter, StepTrace
 
 log = logging.getLogger("paceline")
 
-_adoptions = weakref.WeakKeyDictionary[Any, "_Adoption"]()
+_adoptions: dict[int, "_Adoption"] = {}
+"""By the schedule's id, for as long as it lives."""
 
 
 @contextmanager
 def watching(schedule: Any, caps: tuple[int, ...] | None = None) -> Iterator[None]:
     """Around one call of the schedule's `step()`. `caps` has each rank's, if they are given."""
     _adopt(schedule, caps)
-    adoption = _adoptions.get(schedule)
+    adoption = _adoptions.get(id(schedule))
     if not adoption or adoption.stepping or capturing():
         yield
         return
@@ -44,11 +44,16 @@ def watching(schedule: Any, caps: tuple[int, ...] | None = None) -> Iterator[Non
 
 @guarded
 def _adopt(schedule: Any, caps: tuple[int, ...] | None) -> None:
-    known = _adoptions.get(schedule)
+    known = _adoptions.get(id(schedule))
     if runtime.is_training(schedule) and not (known and known.fits(schedule)):
-        if known:
-            known.close()
-        _adoptions[schedule] = _Adoption(schedule, caps)
+        _release(id(schedule))
+        weakref.finalize(schedule, _release, id(schedule))
+        _adoptions[id(schedule)] = _Adoption(schedule, caps)
+
+
+def _release(key: int) -> None:
+    if (adoption := _adoptions.pop(key, None)) and adoption.pipeline:
+        adoption.pipeline.agreement.close()
 
 
 class _Adoption:
@@ -57,7 +62,7 @@ class _Adoption:
     def __init__(self, schedule: Any, caps: tuple[int, ...] | None) -> None:
         self._microbatches = runtime.microbatches_of(schedule)
         self._loaded = runtime.loaded_order(schedule)
-        self._device = torch.device(runtime.stages_of(schedule)[0].device)
+        self._device = runtime.device_of(schedule)
         self._reporter = Reporter(dist.get_rank(), dist.get_world_size())
         self._steps_done, self._last_ended = 0, Mark(self._device)
         self._name, self._declined, self._told = type(schedule).__name__, "", ""
@@ -71,7 +76,6 @@ class _Adoption:
         layout = within_caps(stock, caps) if caps else stock
         stated = caps[layout.index] if caps else stated_cap()
         self.pipeline = Pipeline(layout, stated, stock=layout == stock)
-        weakref.finalize(schedule, self.pipeline.agreement.close)
 
     def fits(self, schedule: Any) -> bool:
         """A job may change its schedule between steps. It must do so on all ranks, and so do we."""
@@ -97,10 +101,6 @@ class _Adoption:
             StepTrace(self._steps_done, began, self._last_ended, stage, directive, why)
         )
         self._steps_done += 1
-
-    def close(self) -> None:
-        if self.pipeline:
-            self.pipeline.agreement.close()
 
 
 def stated_cap() -> int | None:

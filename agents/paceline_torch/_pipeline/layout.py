@@ -47,7 +47,7 @@ def read_layout(schedule: Any) -> Layout:
     """Raises CannotAdopt."""
     runtime.check_adoptable(schedule)
     stages, microbatches = runtime.stages_of(schedule), runtime.microbatches_of(schedule)
-    group, device = group_of(schedule), torch.device(stages[0].device)
+    group, device = group_of(schedule), runtime.device_of(schedule)
     count, size = stages[0].num_stages, group.size()
     if f"{device.type}:{_BACKENDS.get(device.type)}" not in dist.get_backend_config(group):
         raise CannotAdopt("only CPU tensors over gloo, and CUDA tensors over NCCL, are supported")

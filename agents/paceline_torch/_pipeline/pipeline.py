@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from paceline.pipeline import Order, validate
+from paceline.pipeline import Order, peak_activations, validate
 from paceline.wire.directive import Directive, DirectiveError
 from paceline_torch._agreement import Agreement, Change
 from paceline_torch._ballot import Ballot
@@ -94,7 +94,8 @@ class Pipeline:
             self._learn(schedule, trace, sample)
         onward = (link.delegation for link in self._links if link.number == layout.index)
         order = self._plan.order[layout.index]
-        self.traced = StageTrace(layout, trace, order, self._budget.cap, next(onward, "Off"))
+        cap = max(self._budget.cap, peak_activations(order))  # it may have shrunk since the check
+        self.traced = StageTrace(layout, trace, order, cap, next(onward, "Off"))
 
     def _learn(self, schedule: Any, trace: Trace, sample: Sample) -> None:
         self.cannot_replan = (

@@ -8,9 +8,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.distributed import pipelining
 
 from paceline.pipeline import Operation, Order, Problem, actions, spell
@@ -43,6 +45,13 @@ def stages_of(schedule: Any) -> list[Any]:
     return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
 
 
+def device_of(schedule: Any) -> torch.device:
+    """With its number, since other threads would take a bare "cuda" for the first GPU."""
+    device = torch.device(stages_of(schedule)[0].device)
+    is_bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_bare else device
+
+
 def is_training(schedule: Any) -> bool:
     return bool(schedule._has_backward)
 
@@ -62,6 +71,8 @@ def check_adoptable(schedule: Any) -> None:
         if not hasattr(getattr(_schedules, owner, None) if owner else _schedules, member):
             raise CannotAdopt(f"this torch lacks {name}, which re-planning needs; 2.12 has it")
     loops = (_schedules.Schedule1F1B, _schedules._PipelineScheduleRuntime)
+    if len({tuple(signature(each._step_microbatches).parameters) for each in loops}) > 1:
+        raise CannotAdopt("in this torch, the runtime's loop cannot stand in for 1F1B's")
     loop = getattr(schedule._step_microbatches, "__func__", None)
     if loop not in [each._step_microbatches for each in loops]:
         raise CannotAdopt("it has a loop of its own, which takes no other order")

@@ -163,7 +163,7 @@ class Doctor:
             if unwired := reasons.get("NoTelemetryVolume"):
                 yield Result("fail", *f"{name}: {unwired.rstrip('.')}".rsplit(". ", 1))
             elif "NoTelemetry" in reasons:
-                fix = "Call paceline_torch.observe(optimizer) in it, or set its spec.inspector"
+                fix = "Set its spec.instrument, or its spec.inspector"
                 yield Result("fail", f"{name} sends no step times", fix)
             else:
                 yield Result("ok", f"{name} has {', '.join(status.signals) or 'only just begun'}")

@@ -2,7 +2,8 @@
 
 Both ends put the link's transfers in one sequence, and keep to it. Two neighbours that wait on
 their link then wait for the same transfer. So a valid plan stays free of deadlock, even if every
-send and receive blocks until it is matched.
+send and receive blocks until it is matched. Paceline itself leaves this to torch's lowering,
+and keeps `pairings` for programs that execute a plan themselves.
 """
 
 from bisect import bisect_left, bisect_right

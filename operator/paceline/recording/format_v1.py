@@ -43,6 +43,7 @@ class Replica(msgspec.Struct, omit_defaults=True):
     wait_ms: _Times
     delegation: tuple[Delegation, ...]
     synchronized: tuple[int, ...] = ()
+    late_receives: bool = False
 
 
 class PipelineStep(msgspec.Struct):

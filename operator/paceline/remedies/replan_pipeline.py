@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.remediation import PipelinePlan, Proposal, Result
@@ -43,8 +44,9 @@ class ReplanPipeline(StepwiseRemedy):
         unseen_ms = typical_step_ms(steps) - makespan(timings, pipeline.order)
         old_model_ms = makespan(timings, pipeline.own_order)
         degraded_ms = old_model_ms + unseen_ms
-        order = _better_order(steps, old_model_ms - least_gain * degraded_ms)
-        if order is None:
+        late_ms = min(median(map(_lost_to_late_receives, steps)), max(0.0, unseen_ms))
+        order = _better_order(steps, old_model_ms + late_ms - least_gain * degraded_ms)
+        if order is None or order == pipeline.own_order:
             return Declined(_why_no_order_helps(links, timings, least_gain))
 
         # If the link changed under the last try and is now as it was, delegation changed it.
@@ -57,7 +59,7 @@ class ReplanPipeline(StepwiseRemedy):
             ),
             findings=links,
             degraded_step_ms=round(degraded_ms),
-            predicted_step_ms=round(makespan(timings, order) + unseen_ms),
+            predicted_step_ms=round(makespan(timings, order) + unseen_ms - late_ms),
             pipeline=PipelinePlan(
                 order=order,
                 delegated_links=tuple(sorted(link.ranks[0] for link in links if delegate)),
@@ -128,6 +130,23 @@ def _slow_links(
         and finding.stages
         and delays.get(finding.ranks[0], 0) > _NO_DELAY * max(delays.values())
     )
+
+
+def _lost_to_late_receives(step: Step) -> float:
+    """A late receive pays for a slow link twice, which the model leaves out and a plan mends.
+
+    Lost bandwidth is paid once however early the receive, so nothing is counted on there.
+    """
+    pipeline = _pipeline(step)
+    if any(map(any, pipeline.measured.link_gap_ms)):
+        return 0.0
+    spans = [
+        wait_ms + replica.measured.microbatches * replica.measured.rank_ms(rank)
+        for replica in pipeline.replicas
+        if replica.late_receives
+        for rank, wait_ms in enumerate(replica.wait_ms)
+    ]
+    return max(0.0, max(spans) - makespan(pipeline.measured, pipeline.order)) if spans else 0.0
 
 
 def _better_order(steps: Sequence[Step], at_most_ms: float) -> Order | None:

@@ -30,6 +30,8 @@ class Replica:
     delegation: tuple[Delegation, ...]
     synchronized: tuple[int, ...] = ()
     """The places of the ranks whose operations may wait for other replicas."""
+    late_receives: bool = False
+    """Receives were posted where the job's own order has them. Any plan posts them early."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +191,8 @@ def _join_stages(
         wait_ms=tuple(record.wait_ms for record in records),
         delegation=tuple(record.delegation for record in senders),
         synchronized=tuple(record.index for record in records if record.synchronized),
+        late_receives=all(record.order == record.own_order for record in records)
+        and any(record.downstream and record.downstream.posted_ms for record in records),
     )
 
 

@@ -39,7 +39,7 @@ def slow_down_later(slow_rank):
         steps[optimizer] += 1
 
     def pause(module, *_):
-        if type(module).__name__ in ("GPT2MLP", "FeedForward"):
+        if type(module).__name__ in ("GPT2MLP", "FeedForward", "Stage"):
             late = os.environ["RANK"] == slow_rank and max(steps.values(), default=0) >= 25
             time.sleep(0.03 if late else 0.01)
 
