@@ -19,7 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from paceline.telemetry.steps import join
 from paceline.wire import channels
 from paceline.wire.directive import Directive
-from paceline_lab.host import wait_until
 from paceline_torch import AdaptiveSchedule
 from paceline_torch._agreement import Agreement
 
@@ -119,6 +118,8 @@ class Gang:
 
 def _pause_for_directives():
     """Ranks agree in the background, and a test's steps are far quicker than any job's."""
+    from paceline_lab.host import wait_until  # the lab's pods use this file, and lack the lab
+
     next_step, settle = Agreement.next_step, Agreement._settle
 
     def is_ready(self):

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from paceline_lab.delays import DelayTable, both_ways
+from paceline_lab.paths import EXAMPLE
+
 PACELINE = str(Path(sys.executable).with_name("paceline"))
 ECHO_SIGNALS = """
 import signal, sys
@@ -95,3 +98,29 @@ def test_a_lone_process_loads_the_library_at_its_first_step_and_is_recorded(tmp_
     assert "Optimizer steps seen: 3." in done.stderr
     replay = subprocess.check_output([PACELINE, "replay", "--json", tmp_path / "run.gz"])
     assert json.loads(replay)["matches_live"]
+
+
+def test_a_slow_link_is_found_and_repaired_in_the_terminal_and_the_recording_replays(tmp_path):
+    delays, recording = DelayTable(tmp_path / "delays.json"), tmp_path / "run.gz"
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    relayed = "--local-addr=127.0.0.1", "-m", "paceline_lab.demo.launcher", tmp_path / "delays.json"
+    script = EXAMPLE / "train.py", "--steps=200", "--operation-ms=10"
+    command = [PACELINE, "run", f"--record={recording}", "--", *torchrun, *relayed, *script]
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+
+        def told(words):
+            return any(words in line for line in process.stderr)
+
+        try:
+            assert told("paceline: A healthy step takes")
+            delays.write(both_ways(0, 1, 60))
+            assert told("Network fault on the link between stage 0 (rank-0) and stage 1 (rank-1)")
+            assert told("All ranks switched")
+        finally:
+            process.terminate()
+            process.stderr.read()
+
+    replay = json.loads(subprocess.check_output([PACELINE, "replay", "--json", recording]))
+    assert replay["matches_live"]
+    assert "Verifying" in [decision["action"] for decision in replay["decisions"]]
