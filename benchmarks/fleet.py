@@ -11,7 +11,7 @@ from paceline import kube
 from paceline.api.base import API_VERSION, JOB_NAME_LABEL, Manifest
 from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE, TOKEN_AUDIENCE
-from paceline.wire.records import Pulse
+from paceline.wire.records import Heartbeat
 from paceline.wire.reports import REPORT_PERIOD_S, PodReport, Report
 from paceline.workload.pods import rank_order
 from paceline_lab.cluster.nodeless import LocalOperator
@@ -51,11 +51,11 @@ class Gang:
         while (end := self.steps[-1][0] + self._length_s(self.late_rank)) <= now:
             self.steps.append((end, self.late_rank))
 
-    def pulses(self, index: int, step: int) -> list[Pulse]:
+    def heartbeats(self, index: int, step: int) -> list[Heartbeat]:
         late_rank, world = self.steps[step][1], len(self.members) * RANKS_A_NODE
         step_ms = 1000 * self._length_s(late_rank)
         return [
-            Pulse(
+            Heartbeat(
                 run="0.0",
                 rank=rank,
                 world_size=world,
@@ -147,8 +147,10 @@ class Agents:
             while True:
                 gang.advance(time.monotonic())
                 news, sent = range(sent, len(gang.steps)), len(gang.steps)
-                pulses = tuple(pulse for step in news for pulse in gang.pulses(index, step))
-                part = PodReport(pod_uid=member.pod["metadata"]["uid"], pulses=pulses)
+                heartbeats = tuple(
+                    heartbeat for step in news for heartbeat in gang.heartbeats(index, step)
+                )
+                part = PodReport(pod_uid=member.pod["metadata"]["uid"], pulses=heartbeats)
                 body = encode_report(Report(pods=(part,)))
                 writer.write(b"%s%d\r\n\r\n%s" % (head, len(body), body))
                 answer = await reader.readuntil(b"\r\n\r\n")

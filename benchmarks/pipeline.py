@@ -122,7 +122,7 @@ class Bench:
                 if job.job.status.health is health:
                     break
             else:
-                raise RuntimeError(f"the job never became {health}: {job.notices}")
+                raise RuntimeError(f"the job never became {health}: {job.events}")
         plan = job.remediations[-1].spec.proposal.pipeline
         assert plan
         arm.order, arm.delegated = plan.order, plan.delegated_links

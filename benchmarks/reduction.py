@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from reduction_rank import Arm, Orders
+from reduction_rank import AgentConfig, Arm
 from results import publish
 from star import INTERFACE, SWITCH, Star, star
 
@@ -27,7 +27,7 @@ def measure(
     """Each arm's median time in ms, one after the other, in the same processes."""
     network.cap(megabits)
     rounds = ROUNDS if megabits and megabits < 1000 else MANY_ROUNDS
-    orders = Orders(arms, whole_steps, rounds, str(network.site.folder))
+    orders = AgentConfig(arms, whole_steps, rounds, str(network.site.folder))
     command = sys.executable, Path(__file__).with_name("reduction_rank.py"), orders.encode()
     shared = os.environ | {
         "MASTER_ADDR": network.address(network.hosts[0]),

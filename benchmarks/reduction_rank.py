@@ -46,7 +46,7 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Orders:
+class AgentConfig:
     arms: dict[str, Arm]
     whole_steps: bool
     rounds: int
@@ -56,12 +56,12 @@ class Orders:
         return json.dumps(asdict(self))
 
 
-def _ticket(job: str, orders: Orders) -> str:
+def _ticket(job: str, orders: AgentConfig) -> str:
     ticket = Ticket(job, 1, dist.get_world_size(), int(time.time()) + 3600)
     return ticket.signed(read_key(Path(orders.folder, "key")))
 
 
-def _all_reduce(name: str, arm: Arm, orders: Orders) -> Run:
+def _all_reduce(name: str, arm: Arm, orders: AgentConfig) -> Run:
     """Each leaves the mean, in float32."""
     ranks, gradients = dist.get_world_size(), torch.randn(VALUES)
     if arm.way == "ring":
@@ -79,7 +79,7 @@ def _all_reduce(name: str, arm: Arm, orders: Orders) -> Run:
     return lambda: aggregation.average(gradients) or sys.exit(aggregation.why_lost)
 
 
-def _step(name: str, arm: Arm, orders: Orders) -> Run:
+def _step(name: str, arm: Arm, orders: AgentConfig) -> Run:
     layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
     model = DistributedDataParallel(layers)
     if arm.way == "fp16":
@@ -138,7 +138,7 @@ def main() -> None:
         name: Arm(arm["way"], arm["bits"], tuple(Endpoint(**each) for each in arm["aggregators"]))
         for name, arm in fields.pop("arms").items()
     }
-    orders, figures = Orders(arms, **fields), {}
+    orders, figures = AgentConfig(arms, **fields), {}
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     for name, arm in arms.items():

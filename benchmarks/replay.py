@@ -18,11 +18,11 @@ import numpy as np
 
 from paceline.api.base import Metadata
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
-from paceline.local.loop import Loop
+from paceline.engine.in_memory import InMemoryJob
 from paceline.telemetry.codec import pack
-from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.operations import Rows, Stream
-from paceline.wire.records import Pulse
+from paceline.telemetry.sources.steps import Host
+from paceline.wire.records import Heartbeat
 from paceline.wire.reports import PodReport
 from results import publish
 from simulated_logs import Logging, SimulatedLogs, host_name
@@ -63,9 +63,9 @@ def observed() -> Reports:
 
     def report(node: int, second: int) -> PodReport:
         late_ms = 300 * any(second in fault for fault in FAULTS_S)
-        pulse = partial(Pulse, run="0", world_size=RANKS, steps_done=second + 1)
-        pulses = (
-            pulse(
+        heartbeat = partial(Heartbeat, run="0", world_size=RANKS, steps_done=second + 1)
+        heartbeats = (
+            heartbeat(
                 rank=rank,
                 pid=rank,
                 step_ms=round(1000 + late_ms + random.uniform(0, 20), 2),
@@ -73,7 +73,7 @@ def observed() -> Reports:
             )
             for rank in range(node * RANKS // NODES, (node + 1) * RANKS // NODES)
         )
-        return PodReport(pod_uid="", pulses=tuple(pulses))
+        return PodReport(pod_uid="", pulses=tuple(heartbeats))
 
     return report
 
@@ -103,7 +103,7 @@ def watched(source: Callable[[], Reports]) -> bytes:
     job = TrainingJob(
         metadata=Metadata(name="job"), spec=spec, status=TrainingJobStatus(phase=running)
     )
-    loop, report = Loop(job), source()
+    loop, report = InMemoryJob(job), source()
     for second in range(SECONDS):
         now = _BEGAN + timedelta(seconds=second)
         for node in range(NODES):

@@ -19,7 +19,7 @@ from agent_load import RECORDS_A_SECOND, agent_cores, cpu_seconds
 from fleet import RANKS_A_NODE, Agents, Gang, job_manifest, start_gang
 from paceline import kube
 from paceline.api import TrainingJob
-from paceline.telemetry.step_log import KEPT_STEPS
+from paceline.telemetry.sources.heartbeats import KEPT_STEPS
 from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster, total
 from paceline_lab.cluster.site import Site

@@ -9,7 +9,7 @@ import httpx
 from harness import IDLE, Job, manifest_running
 from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE, TOKEN_AUDIENCE
-from paceline.wire.records import Pulse
+from paceline.wire.records import Heartbeat
 from paceline.wire.reports import PodReport, Report
 from paceline_lab.host import wait_until
 from paceline_lab.install import NAMESPACE
@@ -66,8 +66,8 @@ def agent_token(kubectl, pod):
 def steps_report(pod, rank, steps, late_rank=None):
     """As one of two ranks under `observe()`, whose steps take a second unless one is late."""
     late_ms = 500 * (late_rank is not None)
-    pulses = tuple(
-        Pulse(
+    heartbeats = tuple(
+        Heartbeat(
             run="0.0",
             rank=rank,
             world_size=2,
@@ -79,7 +79,7 @@ def steps_report(pod, rank, steps, late_rank=None):
         )
         for step in steps
     )
-    return Report(pods=(PodReport(pod_uid=pod["metadata"]["uid"], pulses=pulses),))
+    return Report(pods=(PodReport(pod_uid=pod["metadata"]["uid"], pulses=heartbeats),))
 
 
 def post(operator, token, report):

@@ -235,7 +235,7 @@ def test_uninstalling_restores_the_routes(job, site, fault, kubectl, cluster):
         install_paceline(cluster, STEERING)
 
 
-def test_a_wrong_fabric_names_its_flaw_and_changes_nothing(job, site, fault, kubectl):
+def test_a_wrong_fabric_names_its_problem_and_changes_nothing(job, site, fault, kubectl):
     nodes, before = fabric_manifest()["spec"]["nodes"], routes.next_hops(site)
     stranger = {"name": "node-9", "addresses": ["10.80.9.2"], "group": 109}
     fabric = LiveFabric.apply(kubectl, fabric_manifest(nodes=[*nodes, stranger]))
@@ -245,7 +245,7 @@ def test_a_wrong_fabric_names_its_flaw_and_changes_nothing(job, site, fault, kub
 
     fabric.edit(nodes=[*nodes[:3], nodes[3] | {"group": 444}])
     fabric.wait_for("the group is named", lambda s: "group 444" in s.condition("Ready").message)
-    assert "not ready" in job.status.standing("ReweightPaths").reason
+    assert "not ready" in job.status.availability("ReweightPaths").reason
     twin = LiveFabric.apply(kubectl, fabric_manifest() | {"metadata": {"name": "twin"}})
     assert "Fabric lab already has" in twin.wait_for_reason("Ready", "Overlap").message
 
@@ -267,7 +267,7 @@ def test_an_rdma_job_is_told_that_host_routes_cannot_move_it(site, fault, kubect
     job, fabric = all_reduce_job(kubectl, mount_rdma_devices), watched_fabric(kubectl)
     fault("spine", 2, "--loss=10")
 
-    remedy = job.wait_for_status(health="Degraded").standing("ReweightPaths")
+    remedy = job.wait_for_status(health="Degraded").availability("ReweightPaths")
     assert not remedy.available
     assert "RoCE" in remedy.reason
     assert fabric.status.plan.generation == 0

@@ -36,11 +36,11 @@ def one_pod(cluster):
 
 
 def wait_for_refusal(job, words):
-    def standing():
+    def availability():
         named = (r for r in job.status.remedies if r.name is RemedyName.IN_NETWORK_REDUCTION)
         return any(r.available and words in (r.reason or "") for r in named)
 
-    job.wait_for(f"it is declined, since {words}", standing)
+    job.wait_for(f"it is declined, since {words}", availability)
 
 
 def wait_for_phase(job, phase):

@@ -8,7 +8,7 @@ from itertools import groupby
 import pytest
 
 from harness import skip_without_privilege
-from paceline.api.orders import Orders
+from paceline.api.orders import AgentConfig
 from paceline.api.paths import Cut, PathPlan, Pin
 from paceline_agent.paths import nexthops
 from paceline_agent.paths.nexthops import RouteError
@@ -44,10 +44,12 @@ def steering(tmp_path):
         os.close(home)
 
 
-def orders(pins=(), partners=("n1", "n2"), **weights):
+def config(pins=(), partners=("n1", "n2"), **weights):
     cuts = tuple(Cut(path=path, weight=weight) for path, weight in weights.items())
     plan = PathPlan(cuts=cuts, pins=pins)
-    return Orders(revision="", node="n0", key="", spec=fabric().spec, partners=partners, plan=plan)
+    return AgentConfig(
+        revision="", node="n0", key="", spec=fabric().spec, partners=partners, plan=plan
+    )
 
 
 def members():
@@ -58,7 +60,7 @@ def test_only_the_jobs_groups_change_and_a_restarted_agent_restores_them_exactly
     steering, tmp_path
 ):
     before, usual = ip("nexthop list"), members()
-    steering.follow(orders(a=0, c=50))
+    steering.follow(config(a=0, c=50))
     assert members() == usual | {id_: {2: 200, 3: 50, 4: 100} for id_ in (101, 102)}
     assert nexthops.read_table().groups[101].idle_timer == 0
 
@@ -67,17 +69,17 @@ def test_only_the_jobs_groups_change_and_a_restarted_agent_restores_them_exactly
 
 
 def test_the_last_path_whose_link_is_up_is_never_drained(steering):
-    steering.follow(orders(a=0, b=0))
+    steering.follow(config(a=0, b=0))
     ip("link set up-c down")
-    steering.follow(orders(a=0, b=0, d=0))
+    steering.follow(config(a=0, b=0, d=0))
 
     assert members()[101] == {1: 2, 2: 2, 4: 1}
 
 
 def test_what_a_groups_owner_writes_meanwhile_is_what_is_restored(steering):
-    steering.follow(orders(a=0))
+    steering.follow(config(a=0))
     ip("nexthop replace id 101 group 1,7/2,7/3,7 type resilient")
-    steering.follow(orders(a=0))
+    steering.follow(config(a=0))
     assert 1 not in members()[101]
 
     steering.restore()
@@ -96,7 +98,7 @@ def test_a_plan_that_fails_half_way_is_rolled_back(steering, monkeypatch):
 
     monkeypatch.setattr(nexthops, "replace_groups", lose_a_group_midway)
     with pytest.raises(RouteError):
-        steering.follow(orders(a=0))
+        steering.follow(config(a=0))
     assert members()[101] == before[101]
 
 
@@ -109,13 +111,13 @@ def test_a_group_that_cannot_be_steered_is_named_and_nothing_changes(steering, c
     before = members()
 
     with pytest.raises(RouteError, match=words):
-        steering.follow(orders(a=0))
+        steering.follow(config(a=0))
     assert members() == before
 
 
 def test_a_pin_gives_each_path_one_range_of_buckets(steering):
     pin = Pin(node="n0", peer="n1", paths=("c", "a", "d", "b"), weights=(18, 200, 36, 2))
-    steering.follow(orders(pins=(pin,)))
+    steering.follow(config(pins=(pin,)))
 
     hops = [entry["bucket"]["nhid"] for entry in json.loads(ip("nexthop bucket list id 101"))]
     ranges = [(hop, len(list(buckets))) for hop, buckets in groupby(hops)]

@@ -12,7 +12,7 @@ from paceline.api import RESOURCES
 from paceline.api.base import API_VERSION, Manifest
 from paceline.api.crd import crd_yaml, schema
 from paceline.controller import metrics as operator_metrics
-from paceline.intake import server
+from paceline.server import reports
 from paceline_agent import metrics as agent_metrics
 from paceline_agent.aggregator import metrics as aggregator_metrics
 
@@ -49,7 +49,7 @@ def metrics_page() -> Iterator[str]:
     yield "# Metrics\n"
     yield "`make generate` writes this page from the code. See also [monitoring](monitoring.md)."
     parts = {
-        "Operator": [operator_metrics, server],
+        "Operator": [operator_metrics, reports],
         "Agent": [agent_metrics],
         "Aggregator": [aggregator_metrics],
     }

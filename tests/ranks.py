@@ -75,11 +75,11 @@ class Gang:
         files = sorted(self.folder.glob("*.steps.jsonl"))
         return [list(map(decode_record, file.read_bytes().splitlines())) for file in files]
 
-    def pulses(self, rank):
-        from paceline.telemetry.codec import decode_pulse
+    def heartbeats(self, rank):
+        from paceline.telemetry.codec import decode_heartbeat
 
-        file = self.folder / f"rank-{rank}.pulses.jsonl"
-        return list(map(decode_pulse, file.read_bytes().splitlines())) if file.exists() else []
+        file = self.folder / f"rank-{rank}.heartbeats.jsonl"
+        return list(map(decode_heartbeat, file.read_bytes().splitlines())) if file.exists() else []
 
     def log(self, rank):
         return (self.folder / f"{rank}.txt").read_text()

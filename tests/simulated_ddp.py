@@ -5,9 +5,9 @@ from datetime import timedelta
 from builders import NOW, training_job
 from paceline.api import Fabric
 from paceline.api.policy import RemedyName
-from paceline.local.loop import Loop
+from paceline.engine.in_memory import InMemoryJob
 from paceline.remedies.base import Placement
-from paceline.telemetry.history import Host
+from paceline.telemetry.sources.steps import Host
 from paceline.wire.directive import Directive
 from paceline.wire.records import DirectiveState, ReductionRecord, Refusal, StepRecord
 
@@ -19,7 +19,7 @@ def pods(count, link_mbps=200):
     return [{"name": f"pod-{n}", "pod": f"pod-{n}", "linkMbps": link_mbps} for n in range(count)]
 
 
-class SimulatedDdp(Loop):
+class SimulatedDdp(InMemoryJob):
     def __init__(self, aggregators=(SWITCH,), ranks=4, ranks_a_node=1, collnet=False, **record):
         super().__init__(training_job({"phase": "Running"}))
         self.ranks, self.nodes, self.record = ranks, ranks // ranks_a_node, record

@@ -7,11 +7,11 @@ from datetime import timedelta
 from builders import NOW
 from paceline.api import Fabric
 from paceline.api.paths import PathPlan, covers
-from paceline.detect.paths.watch import Watch
-from paceline.policy.fabric.decision import Outlook, decide
-from paceline.policy.fabric.health import fabric_notices
-from paceline.policy.fabric.tenants import Tenant, probe_peers
-from paceline.remedies.paths import STRATEGIES
+from paceline.fabric.decision import FabricInputs, decide
+from paceline.fabric.health import fabric_events
+from paceline.fabric.probe_history import ProbeHistory
+from paceline.fabric.strategies import STRATEGIES
+from paceline.fabric.tenants import Tenant, probe_peers
 from paceline.wire.paths import BusyBucket, PathReport, ProbeResult, UplinkLoad
 
 PATHS = "a", "b", "c", "d"
@@ -58,13 +58,13 @@ def probe_result(peer, path, wire, dice):
 
 class SimulatedFabric:
     def __init__(self, nodes=4, seed=0, **spec):
-        self.fabric, self.now, self.notices = fabric(nodes, **spec), NOW, []
+        self.fabric, self.now, self.events = fabric(nodes, **spec), NOW, []
         self.tenants = [Tenant("team/job", tuple(self.fabric.spec.by_name))]
         self.flows = []  # sender, receiver, position of its hash, usual path
-        self.silent, self.flaw, self.released = set(), None, False
+        self.silent, self.problem, self.released = set(), None, False
         self.obeys, self.routes, self.plans = True, PathPlan(), []
         self.pins_help = True
-        self._troubles, self._watch, self._dice = {}, Watch(), random.Random(seed)
+        self._troubles, self._watch, self._dice = {}, ProbeHistory(), random.Random(seed)
 
     @property
     def status(self):
@@ -90,7 +90,7 @@ class SimulatedFabric:
         return self
 
     def restart_operator(self):
-        self._watch, self.fabric = Watch(), Fabric.model_validate(self.fabric.to_manifest())
+        self._watch, self.fabric = ProbeHistory(), Fabric.model_validate(self.fabric.to_manifest())
 
     def run(self, seconds):
         for _ in range(seconds):
@@ -158,17 +158,17 @@ class SimulatedFabric:
     def _decide(self):
         old, spec = self.status, self.fabric.spec
         self.routes = old.plan if self.obeys else self.routes
-        outlook = Outlook(
+        inputs = FabricInputs(
             evidence=self._watch.look(spec, STRATEGIES[spec.strategy].minds_marks, self.now),
             tenants=self.tenants,
             in_force=(self.routes.cuts, self.routes.pins) == (old.plan.cuts, old.plan.pins),
             trying_since=old.plan.since or NOW,
-            flaw=self.flaw,
+            problem=self.problem,
             released=self.released,
             now=self.now,
         )
-        self.decision = decide(self.fabric, outlook)
+        self.decision = decide(self.fabric, inputs)
         self.fabric = self.fabric.replace(status=self.decision.status)
-        self.notices += fabric_notices(old, self.status)
+        self.events += fabric_events(old, self.status)
         if self.status.plan != old.plan:
             self.plans.append(self.status.plan)

@@ -8,9 +8,9 @@ from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
 from paceline.api.job import JobPhase
 from paceline.api.policy import StragglerPolicySpec
-from paceline.local.loop import Loop
+from paceline.engine.in_memory import InMemoryJob
 from paceline.pipeline import Gaps, makespan, peak_activations, plan
-from paceline.telemetry.history import Host
+from paceline.telemetry.sources.steps import Host
 from paceline.wire.directive import Directive
 from paceline.wire.records import DirectiveState, Refusal, StageRecord
 
@@ -20,7 +20,7 @@ def policy(mode="Auto", **fields):
     return StragglerPolicySpec.model_validate({"remedies": remedies, **fields})
 
 
-class SimulatedJob(Loop):
+class SimulatedJob(InMemoryJob):
     """Faults strike its last replica."""
 
     def __init__(self, cap=8, jitter=0.0, seed=0, replicas=1):
@@ -50,7 +50,7 @@ class SimulatedJob(Loop):
 
     @property
     def story(self):
-        return [notice.reason for notice in self.notices]
+        return [event.reason for event in self.events]
 
     def condition(self, kind):
         return next(c for c in self.status.conditions if c.type == kind)

@@ -69,7 +69,7 @@ def run(
     uplink = Uplink(operator_url, ca_file, token_file)
     # A dead path stops a job outright, so what the probes find must not wait.
     while not stopped.wait(period / 2 if member.is_probing else period):
-        report = collector.collect(ports.symptoms(), member.turn())
+        report = collector.collect(ports.anomalies(), member.turn())
         if reply := uplink.send(report, member.detours):
             collector.delivered(reply.strangers)
             member.hear(reply)

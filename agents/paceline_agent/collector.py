@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from paceline.intake.tailing import FolderTail
-from paceline.telemetry.codec import decode_pulse, decode_record
+from paceline.tailing import FolderTail
+from paceline.telemetry.codec import decode_heartbeat, decode_record
 from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.nccl.operations import count, merge
 from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire import channels
 from paceline.wire.paths import PathReport
 from paceline.wire.records import MAX_RECORD_BYTES
-from paceline.wire.reports import Report, Symptom
+from paceline.wire.reports import NicAnomaly, Report
 from paceline_agent import metrics
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class PodReader:
             if name.endswith(channels.STEPS_SUFFIX):
                 pending.records += self._decoded(block, decode_record)
             elif name.endswith(channels.PULSES_SUFFIX):
-                pending.pulses += self._decoded(block, decode_pulse)
+                pending.heartbeats += self._decoded(block, decode_heartbeat)
             elif len(pending.operations) < _MAX_STREAMS:
                 decoder = self._decoders[name]
                 operations = decoder.decode(block)
@@ -69,7 +69,7 @@ class PodReader:
     def _forget_old_news(self) -> None:
         """What an absent operator has missed for long is of no use to it when it returns.
 
-        Old pulses would even pass for signs of life.
+        Old heartbeats would even pass for signs of life.
         """
         records = self.undelivered.records[-_MAX_LINES_A_POLL:]
         self.undelivered = PodTelemetry(
@@ -79,7 +79,9 @@ class PodReader:
                 if record.run == records[-1].run
                 and record.step > records[-1].step - _STEPS_KEPT_FOR_RETRY
             ],
-            pulses=[pulse for pulse in self.undelivered.pulses if pulse.exited][-_MAX_STREAMS:],
+            heartbeats=[heartbeat for heartbeat in self.undelivered.heartbeats if heartbeat.exited][
+                -_MAX_STREAMS:
+            ],
         )
 
 
@@ -89,7 +91,9 @@ class Collector:
         self._pods: dict[str, PodReader] = {}
         self._claimed: set[str] = set()
 
-    def collect(self, symptoms: Sequence[Symptom] = (), paths: PathReport | None = None) -> Report:
+    def collect(
+        self, anomalies: Sequence[NicAnomaly] = (), paths: PathReport | None = None
+    ) -> Report:
         """Everything not yet delivered. A pod's identity is its folder's name, never its word.
 
         Reading frees the bytes, so a pod is only named until the operator has claimed it. It may be
@@ -104,7 +108,7 @@ class Collector:
         for uid in self._claimed & self._pods.keys():
             self._pods[uid].poll()
         pods = {uid: reader.undelivered for uid, reader in self._pods.items()}
-        return summarize(pods, symptoms, paths=paths)
+        return summarize(pods, anomalies, paths=paths)
 
     def delivered(self, strangers: Collection[str] = ()) -> None:
         self._claimed = self._pods.keys() - set(strangers)

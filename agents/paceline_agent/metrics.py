@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from prometheus_client import Counter, Gauge
 
 from paceline.telemetry.counters import Port, Trouble
-from paceline.wire.reports import Symptom
+from paceline.wire.reports import NicAnomaly
 
 PODS = Gauge("paceline_agent_pods", "Training pods on this node.")
 REPORTS = Counter("paceline_agent_reports", "Reports, `delivered` or `failed`.", ["result"])
@@ -26,11 +26,11 @@ _SATURATED = Gauge(
 
 
 def show_ports(
-    ports: Sequence[Port], rates: Mapping[str, tuple[float, float]], symptoms: Sequence[Symptom]
+    ports: Sequence[Port], rates: Mapping[str, tuple[float, float]], anomalies: Sequence[NicAnomaly]
 ) -> None:
     for gauge in _TRAFFIC, _RATE, _TROUBLE, _SATURATED:
         gauge.clear()
-    shown = {(symptom.port, symptom.trouble) for symptom in symptoms}
+    shown = {(anomaly.port, anomaly.trouble) for anomaly in anomalies}
     for port in ports:
         for direction, rate in zip(("tx", "rx"), rates[port.name], strict=True):
             _TRAFFIC.labels(port.name, direction).set(rate)

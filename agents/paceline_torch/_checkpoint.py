@@ -9,7 +9,7 @@ import torch.distributed as dist
 from paceline.wire.channels import CHECKPOINT_FILE
 from paceline.wire.records import MAX_TEXT_LENGTH, Checkpoint
 from paceline_torch._agreement import Agreement, Change
-from paceline_torch._heart import Heart
+from paceline_torch._heartbeat import HeartbeatSender
 
 log = logging.getLogger("paceline")
 
@@ -26,13 +26,15 @@ class Checkpointer:
             file_name=CHECKPOINT_FILE,
         )
         self.close = self._agreement.close
-        Heart.checkpoint = Checkpoint()
+        HeartbeatSender.checkpoint = Checkpoint()
 
     def after_step(self, step: int) -> None:
         self._step = step
         self._agreement.next_step()
         if refusal := self._agreement.state.refusal:
-            Heart.checkpoint = Checkpoint(request=refusal.remediation, error=refusal.reason)
+            HeartbeatSender.checkpoint = Checkpoint(
+                request=refusal.remediation, error=refusal.reason
+            )
 
     def _answer(self, request: str) -> None:
         error = ""
@@ -42,4 +44,4 @@ class Checkpointer:
             # The job did not ask for this checkpoint, and must not die of it.
             log.exception("The checkpoint that Paceline asked for has failed")
             error = f"{type(failure).__name__}: {failure}"[:MAX_TEXT_LENGTH]
-        Heart.checkpoint = Checkpoint(request=request, after_step=self._step, error=error)
+        HeartbeatSender.checkpoint = Checkpoint(request=request, after_step=self._step, error=error)

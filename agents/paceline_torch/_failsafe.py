@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from paceline.wire.records import MAX_TEXT_LENGTH
-from paceline_torch._heart import Heart
+from paceline_torch._heartbeat import HeartbeatSender
 
 log = logging.getLogger("paceline")
 P = ParamSpec("P")
@@ -41,6 +41,6 @@ def _turn_off(error: Exception) -> None:
         log.warning("Paceline is off in this process, and training goes on (%s).", reason)
         log.debug("Where it failed:", exc_info=error)
         try:
-            (Heart.current or Heart()).stop(reason)
+            (HeartbeatSender.current or HeartbeatSender()).stop(reason)
         except Exception:
             log.debug("The operator could not be told.", exc_info=True)

@@ -19,9 +19,9 @@ from paceline.wire.channels import TELEMETRY_DIR_ENV
 from paceline_torch._c10d import collectives_begun
 from paceline_torch._checkpoint import Checkpointer
 from paceline_torch._failsafe import guarded
-from paceline_torch._heart import Heart
-from paceline_torch._marks import Mark, capturing
+from paceline_torch._heartbeat import HeartbeatSender
 from paceline_torch._optimizers import StepCounter, hooked_optimizers
+from paceline_torch._timing import TimingEvent, capturing
 
 _WATCHED_OPTIMIZERS = _WATCHED_PARAMETERS = 4
 _MAX_STEPS_AHEAD = 64
@@ -30,7 +30,7 @@ _MAX_STEPS_AHEAD = 64
 def observe(optimizer: object = None, *, checkpoint: Callable[[], object] | None = None) -> None:
     """Give Paceline this job's step times and ranks, and let it notice a hang.
 
-    An instrumented job needs it only for `checkpoint`. Call it on every rank, after
+    An instrumented job needs it only for `checkpoint`. Connection it on every rank, after
     `init_process_group`. It works with any parallelism and backend, and never makes the host wait
     for the GPU. Outside a TrainingJob and `paceline run`, it does nothing.
 
@@ -54,7 +54,7 @@ def observe(optimizer: object = None, *, checkpoint: Callable[[], object] | None
 def before_injected_step(optimizer: Optimizer) -> None:
     """In an instrumented job. A script that calls Paceline itself keeps its own count of steps."""
     is_rank = dist.is_initialized() or os.environ.get("WORLD_SIZE", "1") == "1"
-    if is_rank and not Heart.current:
+    if is_rank and not HeartbeatSender.current:
         _Observer.current = _Observer((), None)
     if not _register_hooks.cache_info().currsize:
         _before_step(optimizer)
@@ -96,14 +96,16 @@ class _Observer:
 
     def __init__(self, only: Sequence[Optimizer], checkpoint: Callable[[], object] | None) -> None:
         self._only = WeakSet(only) if only else None
-        self._heart, self._counter = Heart(), StepCounter()
+        self._sender, self._counter = HeartbeatSender(), StepCounter()
         self._checkpointer = Checkpointer(checkpoint) if checkpoint else None
         self._device = torch.device("cpu")
         self._watched = WeakSet[Optimizer]()
         self._hooks: list[RemovableHandle] = []
-        self._last_gradient: Mark | None = None
-        self._last_step: Mark | None = None
-        self._unread: deque[tuple[Mark | None, Mark | None, Mark]] = deque(maxlen=_MAX_STEPS_AHEAD)
+        self._last_gradient: TimingEvent | None = None
+        self._last_step: TimingEvent | None = None
+        self._unread: deque[tuple[TimingEvent | None, TimingEvent | None, TimingEvent]] = deque(
+            maxlen=_MAX_STEPS_AHEAD
+        )
 
     def follows(self, optimizer: Optimizer) -> bool:
         return (self._only is None or optimizer in self._only) and not capturing()
@@ -114,21 +116,21 @@ class _Observer:
             self._watch_gradients(optimizer)
         if not self._counter.begins_step(optimizer):
             return
-        now = Mark(self._device)
+        now = TimingEvent(self._device)
         # With other groups, ranks also wait where this cannot see, and would look busy.
         gradient = self._last_gradient if len(collectives_begun()) == 1 else None
         self._unread.append((self._last_step, gradient, now))
         self._last_step, self._last_gradient = now, None
         while self._unread and all(mark.reached for mark in filter(None, self._unread[0])):
             began, gradient, ended = self._unread.popleft()
-            self._heart.step_done(_ms(began, ended), _ms(gradient, ended))
+            self._sender.step_done(_ms(began, ended), _ms(gradient, ended))
 
     def after_step(self) -> None:
         if self._counter.ends_step() and self._checkpointer:
             self._checkpointer.after_step(self._counter.steps - 1)
 
     def stop(self) -> None:
-        Heart.checkpoint = None
+        HeartbeatSender.checkpoint = None
         if self._checkpointer:
             self._checkpointer.close()
         for hook in self._hooks:
@@ -146,7 +148,7 @@ class _Observer:
 
     @guarded
     def on_gradient(self) -> None:
-        self._last_gradient = Mark(self._device)
+        self._last_gradient = TimingEvent(self._device)
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
@@ -155,5 +157,5 @@ def _on_gradient(_: torch.Tensor) -> None:
         _Observer.current.on_gradient()
 
 
-def _ms(start: Mark | None, end: Mark) -> float | None:
+def _ms(start: TimingEvent | None, end: TimingEvent) -> float | None:
     return round(end.ms_since(start), 3) if start else None

@@ -51,7 +51,11 @@ def torchrun(tmp_path):
         with gzip.open(recording) as file:
             recorded = list(entries.read(file))
         reports = (entry.report for entry in recorded if isinstance(entry, format_v1.Reported))
-        steps_done = {pulse.rank: pulse.steps_done for report in reports for pulse in report.pulses}
+        steps_done = {
+            heartbeat.rank: heartbeat.steps_done
+            for report in reports
+            for heartbeat in report.pulses
+        }
         steps = [entries.from_stepped(e).step for e in recorded if isinstance(e, format_v1.Stepped)]
         replay = subprocess.check_output([PROGRAMS / "paceline", "replay", recording, "--json"])
         return Run(done.stdout, steps_done, steps, json.loads(replay))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.pipelining import schedules
 
 from paceline.pipeline import Problem, interleaved_one_f_one_b, peak_activations
-from paceline.telemetry.history import typical_timings
+from paceline.telemetry.sources.steps import typical_timings
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline_torch import _ballot
 from paceline_torch._pipeline import memory, runtime, telemetry
@@ -324,7 +324,7 @@ def test_a_failure_on_one_rank_is_one_line_in_its_log_and_changes_no_number(
     for stock, ours in gang.run(lambda _: with_and_without(job, courses, fail_once_watched), 2):
         assert ours == stock
 
-    assert gang.pulses(1)[-1].failure == "ZeroDivisionError: division by zero"
-    assert gang.pulses(1)[-1].exited
+    assert gang.heartbeats(1)[-1].failure == "ZeroDivisionError: division by zero"
+    assert gang.heartbeats(1)[-1].exited
     assert gang.records()[0][-1].stage.order != second[0]
     assert gang.log(1).count("Paceline is off in this process, and training goes on") == 1

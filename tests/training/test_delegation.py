@@ -39,10 +39,10 @@ class Block(bytearray):
 
 
 class End:
-    def __init__(self, switchboard):
+    def __init__(self, connector):
         self._blocks, self.most_blocks = [], 0
         self.mailbox = Mailbox("the link", WINDOW, self._allocate, lambda: None, timeout_s=60)
-        self.channel = Channel(self.mailbox, switchboard)
+        self.channel = Channel(self.mailbox, connector)
 
     def send(self, messages):
         for message in messages:
@@ -66,7 +66,7 @@ def link(monkeypatch):
     dialled, connect = [], routes.connect
     monkeypatch.setattr(routes, "connect", lambda s, to: (connect(s, to), dialled.append(s)))
     listener = routes.Listener(LOOPBACK)
-    ends = End(listener), End(routes.Dialler(LOOPBACK, listener.offer))
+    ends = End(listener), End(routes.Dialer(LOOPBACK, listener.offer))
     wait_until("all connections are made", lambda: ends[0].mailbox.lines == 4, period_s=0.01)
     yield *ends, listener.offer, dialled
     for end in ends:
@@ -110,9 +110,9 @@ def test_a_receiver_that_takes_nothing_stops_the_sender_at_the_window(link):
 
 def test_a_caller_without_the_secret_is_turned_away(link):
     sender, receiver, offer, _ = link
-    ((door, port),) = offer.doors
+    ((listener, port),) = offer.listeners
 
-    with socket.create_connection((door.address, port)) as stranger:
+    with socket.create_connection((listener.address, port)) as stranger:
         stranger.sendall(b"0" * len(offer.greeting))
         assert stranger.recv(1) == b""
     sender.send([b"still here"])

@@ -130,7 +130,7 @@ def test_watching_never_makes_the_host_wait_for_the_device(on_gpu):
         return ahead
 
     assert on_gpu.run(work, ranks=1) == [True]
-    assert written(on_gpu, 0, "pulses")[-1]["steps_done"] >= 5
+    assert written(on_gpu, 0, "heartbeats")[-1]["steps_done"] >= 5
 
 
 def test_a_training_step_can_still_be_captured_in_a_cuda_graph(on_gpu):

@@ -2,7 +2,7 @@
 
 import time
 
-from paceline.telemetry.history import typical_timings
+from paceline.telemetry.sources.steps import typical_timings
 from ranks import CheckedTraining
 
 PAUSE_MS = 100

@@ -32,17 +32,19 @@ def test_under_ddp_every_rank_has_the_step_time_and_only_the_late_one_does_not_w
 
     gang.run(work)
 
-    timed = [[pulse for pulse in gang.pulses(rank) if pulse.step_ms] for rank in range(3)]
-    assert [[pulse.steps_done for pulse in own] for own in timed] == [[2, 3, 4, 5, 6]] * 3
-    assert all(median(pulse.step_ms for pulse in own) > 0.9 * PAUSE_MS for own in timed)
-    waits = [median(pulse.sync_ms for pulse in own) > PAUSE_MS / 2 for own in timed]
+    timed = [
+        [heartbeat for heartbeat in gang.heartbeats(rank) if heartbeat.step_ms] for rank in range(3)
+    ]
+    assert [[heartbeat.steps_done for heartbeat in own] for own in timed] == [[2, 3, 4, 5, 6]] * 3
+    assert all(median(heartbeat.step_ms for heartbeat in own) > 0.9 * PAUSE_MS for own in timed)
+    waits = [median(heartbeat.sync_ms for heartbeat in own) > PAUSE_MS / 2 for own in timed]
     assert waits == [True, False, True]
 
 
 def test_under_fsdp_there_are_step_times_and_no_claim_about_waiting(gang):
     gang.run(lambda _: train(fully_shard, 3))
 
-    assert [(p.steps_done, p.sync_ms) for p in gang.pulses(0) if p.step_ms] == [
+    assert [(p.steps_done, p.sync_ms) for p in gang.heartbeats(0) if p.step_ms] == [
         (2, None),
         (3, None),
     ]
@@ -59,19 +61,23 @@ def test_beside_a_pipeline_it_changes_no_gradient_and_claims_no_waiting(gang):
     assert all(step.pipeline for step in gang.steps())
 
 
-def test_a_stuck_rank_keeps_its_pulse_and_is_behind_in_collectives(gang, monkeypatch):
+def test_a_stuck_rank_keeps_its_heartbeat_and_is_behind_in_collectives(gang, monkeypatch):
     monkeypatch.setattr(_heart, "BEAT_S", 0.05)
 
     def stalled():
-        latest = [own[-1] for rank in range(3) if (own := gang.pulses(rank))]
-        return len(latest) == 3 and all(pulse.stalled_s > 0.2 for pulse in latest) and latest
+        latest = [own[-1] for rank in range(3) if (own := gang.heartbeats(rank))]
+        return (
+            len(latest) == 3 and all(heartbeat.stalled_s > 0.2 for heartbeat in latest) and latest
+        )
 
     def work(rank):
         seen = []
 
         def get_stuck(step):
             if (rank, step) == (2, 3):
-                seen.extend(pulse.collectives for pulse in wait_until("all stall", stalled, 30))
+                seen.extend(
+                    heartbeat.collectives for heartbeat in wait_until("all stall", stalled, 30)
+                )
 
         train(DistributedDataParallel, 4, get_stuck)
         return seen
@@ -100,14 +106,14 @@ def test_a_step_is_reported_only_when_the_device_has_reached_it_and_nothing_wait
 
     def work(_):
         def catch_up(step):
-            assert gang.pulses(0) == []
+            assert gang.heartbeats(0) == []
             device.caught_up = step == 3
 
         train(lambda model: model, 4, catch_up)
 
     gang.run(work, ranks=1)
 
-    assert [pulse.step_ms for pulse in gang.pulses(0)] == [None, 7, 7, 7]
+    assert [heartbeat.step_ms for heartbeat in gang.heartbeats(0)] == [None, 7, 7, 7]
 
 
 def test_outside_a_training_job_it_does_nothing(gang):
@@ -143,12 +149,12 @@ def test_all_ranks_save_once_at_one_step_and_a_failed_save_costs_no_step(gang):
                 publish(directive(1, None, remediation="job-r1"), CHECKPOINT_FILE)
             model(torch.ones(2, WIDTH)).sum().backward()
             optimizer.step()
-        wait_until("it is reported", lambda: gang.pulses(rank)[-1].checkpoint.request)
+        wait_until("it is reported", lambda: gang.heartbeats(rank)[-1].checkpoint.request)
         return saved_at
 
     (step,), *others = gang.run(work)
 
     assert others == [[step]] * 2
-    answers = [gang.pulses(rank)[-1].checkpoint for rank in range(3)]
+    answers = [gang.heartbeats(rank)[-1].checkpoint for rank in range(3)]
     assert {(answer.request, answer.after_step) for answer in answers} == {("job-r1", step)}
     assert [answer.error for answer in answers] == ["", "OSError: disk full", ""]

@@ -76,7 +76,7 @@ def train(model, step, steps=STEPS):
 
 
 def steps_counted(gang):
-    return [pulse.steps_done for pulse in gang.pulses(0)]
+    return [heartbeat.steps_done for heartbeat in gang.heartbeats(0)]
 
 
 @pytest.mark.parametrize("how", ["instrumented", "observed", "both"])

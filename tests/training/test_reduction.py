@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from aggregators import Processes, reduction_directive, ticket, to_aggregators
-from paceline.telemetry.codec import decode_pulse
+from paceline.telemetry.codec import decode_heartbeat
 from paceline.wire import channels
 from paceline.wire.directive import Endpoint, Reduction
 from paceline_torch import adapt_reduction, observe
@@ -311,7 +311,7 @@ def test_outside_a_trainingjob_it_is_plain_ddp(gang):
 
 
 @pytest.mark.parametrize("observes", [False, True])
-def test_it_sends_one_run_of_pulses_with_or_without_observe(gang, observes):
+def test_it_sends_one_run_of_heartbeats_with_or_without_observe(gang, observes):
     def work(_):
         training = Training()
         if observes:
@@ -321,10 +321,10 @@ def test_it_sends_one_run_of_pulses_with_or_without_observe(gang, observes):
     gang.run(work)
 
     lines = (gang.folder / f"rank-1{channels.PULSES_SUFFIX}").read_bytes().splitlines()
-    pulses = [pulse for pulse in map(decode_pulse, lines) if pulse.step_ms]
-    assert len({pulse.run for pulse in pulses}) == 1
-    assert len(pulses) == 4
-    assert all(pulse.sync_ms for pulse in pulses)
+    heartbeats = [heartbeat for heartbeat in map(decode_heartbeat, lines) if heartbeat.step_ms]
+    assert len({heartbeat.run for heartbeat in heartbeats}) == 1
+    assert len(heartbeats) == 4
+    assert all(heartbeat.sync_ms for heartbeat in heartbeats)
 
 
 def test_mistakes_in_the_call_are_named(gang):

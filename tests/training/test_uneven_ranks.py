@@ -34,8 +34,8 @@ def test_once_a_rank_has_joined_a_checkpoint_is_refused_and_nobody_saves(free_ru
     gang = free_running
 
     def answer():
-        pulses = gang.pulses(1 - joined)
-        return pulses and pulses[-1].checkpoint.error
+        heartbeats = gang.heartbeats(1 - joined)
+        return heartbeats and heartbeats[-1].checkpoint.error
 
     def work(rank):
         model, saved = DistributedDataParallel(nn.Linear(2, 2)), []
@@ -69,7 +69,7 @@ def test_a_rank_that_has_skipped_a_step_is_never_asked_to_save_alone(free_runnin
                 optimizer.step()
             if step == 6:
                 publish(directive(1, None, remediation="job-r1"), CHECKPOINT_FILE)
-            if anyone(gang.pulses(rank)[-1].checkpoint.request):
+            if anyone(gang.heartbeats(rank)[-1].checkpoint.request):
                 return saved
         return None
 
@@ -146,7 +146,7 @@ def test_a_model_with_a_hook_of_its_own_keeps_it_and_is_still_watched(gang):
     gang.run(work, ranks=2)
 
     assert "has a communication hook of its own" in gang.log(0)
-    assert gang.pulses(0)[-1].steps_done == 1
+    assert gang.heartbeats(0)[-1].steps_done == 1
 
 
 def test_its_own_groups_never_go_through_new_group_which_would_split_nccls(gang):

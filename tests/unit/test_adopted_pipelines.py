@@ -9,7 +9,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.pipeline.detector import diagnose_pipeline
 from paceline.pipeline import Problem, interleaved_one_f_one_b, makespan
 from paceline.remedies.replan_pipeline import ReplanPipeline
-from paceline.telemetry.history import Host, Window
+from paceline.telemetry.sources.steps import Host, Window
 from paceline.telemetry.steps import PipelineStep, Replica, Step
 from paceline.wire.records import DirectiveState
 

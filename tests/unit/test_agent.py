@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from builders import step_record
-from paceline.intake import tailing
-from paceline.intake.tailing import FolderTail
+from paceline import tailing
+from paceline.tailing import FolderTail
 from paceline_agent.collector import Collector
 
 
@@ -134,7 +134,7 @@ def test_an_endless_line_costs_bounded_memory_and_hides_no_later_step(volume, tm
 
 def test_a_pod_can_speak_neither_for_another_nor_for_its_nodes_paths(volume, tmp_path):
     forged = {"pod_uid": "victim", "paths": {"probes": [{"path": "spine-1", "dead": True}]}}
-    line = json.dumps(json.loads(step_record(1).encode()) | forged | {"symptoms": [{}]})
+    line = json.dumps(json.loads(step_record(1).encode()) | forged | {"anomalies": [{}]})
     append(volume, line.encode() + b"\n")
 
     report = claimed(tmp_path).collect()

@@ -136,7 +136,7 @@ def test_jobs_are_kept_apart(serve):
         (lambda c: c.socket.sendall(HEADER.pack(MAGIC, 1, 2**31, 0)), "oversized", "the limit"),
     ],
 )
-def test_a_stranger_is_closed_and_counted_and_no_job_notices(serve, misdeed, reason, words):
+def test_a_stranger_is_closed_and_counted_and_no_job_events(serve, misdeed, reason, words):
     aggregator, before = serve(), closed(reason)
     good, stranger = aggregator.join("good"), aggregator.connect()
 

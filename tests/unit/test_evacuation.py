@@ -3,20 +3,20 @@ import pytest
 from paceline.api.job import PAUSED_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.controller.spares import fits
-from paceline.telemetry.history import Host
-from paceline.wire.records import Checkpoint, Pulse
+from paceline.telemetry.sources.steps import Host
+from paceline.wire.records import Checkpoint, Heartbeat
 from paceline.wire.reports import PodReport
 from simulation import SimulatedJob
 
 
 class SavingJob(SimulatedJob):
-    """Each rank's pulse says what became of the last request for a checkpoint."""
+    """Each rank's heartbeat says what became of the last request for a checkpoint."""
 
     def __init__(self, spare_nodes=2, saves=True):
         super().__init__()
         rules = {"mode": "Auto", "restartCost": "10s", "checkpointTimeout": "20s"}
         self.policy = StragglerPolicySpec(hang_timeout="30s", remedies={"evacuate": rules})
-        self.circumstances = self.circumstances.replace(spare_nodes=spare_nodes)
+        self.cluster_state = self.cluster_state.replace(spare_nodes=spare_nodes)
         self.answers, self.stalled_s = [Checkpoint() if saves else None] * 4, 0
         self.run(14)
 
@@ -31,9 +31,13 @@ class SavingJob(SimulatedJob):
                 "collectives": 9 - (rank == 2),
                 "checkpoint": answer,
             }
-            pulse = Pulse(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
+            heartbeat = Heartbeat(
+                run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news
+            )
             host = Host(f"pod-{rank}", f"node-{rank}")
-            self.recorder.hear_report(PodReport(pod_uid="", pulses=(pulse,)), (), host, self.now)
+            self.recorder.hear_report(
+                PodReport(pod_uid="", pulses=(heartbeat,)), (), host, self.now
+            )
         return super().turn()
 
     def until_asked(self):

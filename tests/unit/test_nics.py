@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from captures import public_data, write_logs
-from paceline.telemetry.counters import Port, increase, symptoms, trouble_of
+from paceline.telemetry.counters import Port, anomalies, increase, trouble_of
 from paceline_agent.cli import app
 from paceline_agent.nics.watch import all_ports
 
@@ -63,7 +63,7 @@ def signs(*ports):
         zeros = dict.fromkeys(port.counters, 0)
         return Port(device=port.device, port=port.port, tx_bytes=0, counters=zeros)
 
-    return [(s.port, s.trouble) for s in symptoms(list(map(idle, ports)), ports, 10, {})]
+    return [(s.port, s.trouble) for s in anomalies(list(map(idle, ports)), ports, 10, {})]
 
 
 def port(device="mlx5_0", sent=10**9, gbps=400, number=1, **counters):
@@ -89,7 +89,7 @@ def test_what_a_moving_counter_is_a_sign_of(counter, rise, trouble):
 def test_a_link_is_down_trained_against_its_siblings_or_its_own_past():
     assert signs(port(gbps=25)) == []
     assert signs(port(), port("mlx5_1", gbps=100)) == [("mlx5_1:1", "down-trained link")]
-    assert symptoms([port(sent=0)], [port(gbps=100)], 10, {"mlx5_0:1": 400})
+    assert anomalies([port(sent=0)], [port(gbps=100)], 10, {"mlx5_0:1": 400})
 
 
 def test_a_port_that_the_job_does_not_use_shows_nothing():

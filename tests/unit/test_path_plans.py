@@ -7,11 +7,11 @@ import pytest
 
 from paceline.api.paths import Cut, PathPlan
 from paceline.api.policy import Mode
-from paceline.detect.paths.flows import Stream, Traffic
-from paceline.policy.fabric.flaws import written_flaw
-from paceline.policy.fabric.tenants import MAX_PEERS, Tenant, probe_peers
-from paceline.remedies.paths.spreading import reroute
-from paceline.wire.paths import BusyBucket, Flaw, PathReport, UplinkLoad
+from paceline.fabric.flows import Stream, Traffic
+from paceline.fabric.strategies.spreading import reroute
+from paceline.fabric.tenants import MAX_PEERS, Tenant, probe_peers
+from paceline.fabric.validation import written_problem
+from paceline.wire.paths import BusyBucket, Misconfiguration, PathReport, UplinkLoad
 from simulated_fabric import PATHS, SimulatedFabric, fabric
 
 TROUBLES = {
@@ -187,9 +187,9 @@ def test_a_plan_that_is_never_read_back_is_rolled_back_and_retried_ever_more_slo
     assert (lab.run(2).cuts, lab.status.rollbacks) == ({("a",): 0, ("b",): 0}, 0)
 
 
-def test_a_flaw_stops_new_cuts_and_release_ends_them_all():
+def test_a_problem_stops_new_cuts_and_release_ends_them_all():
     lab = SimulatedFabric().spoil("a", mbps=20).run(4)
-    lab.flaw = Flaw("UnknownNode", "")
+    lab.problem = Misconfiguration("UnknownNode", "")
     assert lab.spoil("b", mbps=20).run(5).cuts == {("a",): 0}
 
     lab.released = True
@@ -203,7 +203,7 @@ def test_a_dry_run_plans_and_changes_nothing(mode):
 
     lab.spoil("a", mbps=20).run(4)
 
-    assert lab.decision.rehearsed == PathPlan(cuts=(Cut(path="a", weight=0),))
+    assert lab.decision.dry_run_plan == PathPlan(cuts=(Cut(path="a", weight=0),))
     assert lab.plans == []
 
 
@@ -308,5 +308,5 @@ def test_a_mistake_in_a_fabric_is_named(change, words):
     spec = fabric(2).spec
     wrong = spec.replace(nodes=(spec.nodes[0], spec.nodes[1].replace(**change)))
 
-    assert written_flaw(spec, []) is None
-    assert words in written_flaw(wrong, []).message
+    assert written_problem(spec, []) is None
+    assert words in written_problem(wrong, []).message

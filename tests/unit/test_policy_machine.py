@@ -13,7 +13,7 @@ from paceline.api.job import PAUSED_ANNOTATION, REVERT_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.policy.pruning import prunable
 from paceline.recording import entries
-from paceline.recording.player import play
+from paceline.recording.replay import play
 from simulation import SimulatedJob
 
 BUDGETS = {"ReplanPipeline": 2, "Evacuate": 1}
@@ -69,7 +69,7 @@ class PolicyMachine(RuleBasedStateMachine):
     def start(self, useless, faults_follow, spare_nodes):
         self.job = job = WatchedClosely()
         job.directed_penalty_ms, job.faults_follow = 2000 * useless, faults_follow
-        job.circumstances = job.circumstances.replace(spare_nodes=spare_nodes)
+        job.cluster_state = job.cluster_state.replace(spare_nodes=spare_nodes)
         self.set_brake(None, 0)
         self.edit_policy("Auto", "Auto", 14)
         self.slow_link(2, 60, 1)
@@ -112,7 +112,7 @@ class PolicyMachine(RuleBasedStateMachine):
         job, answer = self.job, {"guard firing": "Series", "guard unknown": "Unknown"}.get(brake)
         job.brake = brake
         job.annotate(PAUSED_ANNOTATION, str(brake == "job paused"))
-        job.circumstances = job.circumstances.replace(
+        job.cluster_state = job.cluster_state.replace(
             all_paused=brake == "all paused",
             breaker="too much at once" if brake == "breaker" else None,
             guards={"ALERTS": Reading(name="alerts", answer=answer or "Empty")},
@@ -154,7 +154,7 @@ class PolicyMachine(RuleBasedStateMachine):
         if hasattr(self, "job"):
             self.undo_everything()
             (story,) = play(entries.read(io.BytesIO(self.job.recording())), [None])
-            assert (story.rehearsed, story.differs_at) == (False, None)
+            assert (story.dry_run, story.differs_at) == (False, None)
 
 
 TestPolicy = PolicyMachine.TestCase

@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 
 from paceline.api.fabric import MAX_PATHS, Probes
-from paceline.api.orders import Orders
+from paceline.api.orders import AgentConfig
 from paceline.api.paths import Cut, PathPlan
-from paceline.policy.fabric.tenants import MAX_PEERS
+from paceline.fabric.tenants import MAX_PEERS
 from paceline_agent.paths.expiry import Expiry
 from paceline_agent.paths.packets import FRAMING_BYTES, PROBE_BYTES, Probe, ProbeSocket
 from paceline_agent.paths.prober import train_interval_s, train_length
@@ -102,9 +102,9 @@ def test_a_probe_is_lost_only_when_it_has_had_time_to_come_back():
 )
 def test_an_expired_cut_ends_only_when_the_nodes_own_probes_find_its_path_healthy(wires, restored):
     plan, dice = PathPlan(cuts=(Cut(path="b", weight=0),)), random.Random(0)
-    orders = Orders(revision="", node="n0", key="", spec=fabric().spec, plan=plan)
+    config = AgentConfig(revision="", node="n0", key="", spec=fabric().spec, plan=plan)
     probes = [probe_result("n1", path, wires.get(path, Wire()), dice) for path in PATHS]
     expiry = Expiry()
 
-    assert expiry.remainder(orders, probes, now=0) == plan
-    assert expiry.remainder(orders, probes, now=30).empty == restored
+    assert expiry.remainder(config, probes, now=0) == plan
+    assert expiry.remainder(config, probes, now=30).empty == restored

@@ -13,9 +13,9 @@ from aiohttp.test_utils import TestServer as Server
 
 from builders import step_record
 from paceline.api.orders import Reply
-from paceline.intake import limits
-from paceline.intake.server import report_app
 from paceline.kube import ApiError
+from paceline.server import limits
+from paceline.server.reports import report_app
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report
 from paceline_agent.uplink import Uplink

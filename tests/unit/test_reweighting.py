@@ -6,13 +6,13 @@ import pytest
 
 from builders import training_job
 from paceline.api.policy import StragglerPolicySpec
-from paceline.local.loop import Loop
+from paceline.engine.in_memory import InMemoryJob
 from paceline.remedies.base import Placement
 from simulated_fabric import SimulatedFabric
 from simulation import SimulatedJob
 
 
-class JobOnFabric(Loop):
+class JobOnFabric(InMemoryJob):
     def __init__(self, mode="Auto", rdma=False):
         super().__init__(training_job(status={"phase": "Running"}))
         self.lab, self.rdma = SimulatedFabric(limits={"holdSeconds": 2}), rdma
@@ -24,7 +24,7 @@ class JobOnFabric(Loop):
 
     @property
     def story(self):
-        return [notice.reason for notice in self.notices]
+        return [event.reason for event in self.events]
 
     @property
     def ends(self):
@@ -81,7 +81,9 @@ def test_a_plan_that_is_ignored_fails():
     job.lab.obeys = False
 
     assert job.run(30).ends == [("Failed", "NeverObserved")]
-    assert job.job.status.standing("ReweightPaths").reason == "the last plan could not be applied"
+    assert (
+        job.job.status.availability("ReweightPaths").reason == "the last plan could not be applied"
+    )
 
 
 @pytest.mark.parametrize(("mode", "proposals"), [("Off", 0), ("Observe", 1), ("Approve", 1)])
@@ -112,7 +114,7 @@ def test_parted_flows_are_judged_by_what_they_send(helps, end):
 def test_host_routes_are_not_offered_to_an_rdma_job():
     job = on_a_bad_path(rdma=True).run(6)
 
-    assert "RoCE" in job.job.status.standing("ReweightPaths").reason
+    assert "RoCE" in job.job.status.availability("ReweightPaths").reason
     assert (job.remediations, job.lab.plans) == ([], [])
 
 
@@ -122,5 +124,5 @@ def test_a_tenants_own_telemetry_moves_no_shared_path():
     tenant.delay(2, 200, (400, 0))
 
     assert tenant.run(20).status.findings[0].loss == "Bandwidth"
-    assert tenant.status.standing("ReweightPaths").available
+    assert tenant.status.availability("ReweightPaths").available
     assert tenant.remediations == []

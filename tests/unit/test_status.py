@@ -5,7 +5,7 @@ import pytest
 from builders import NOW
 from paceline.api.diagnosis import Baseline, Health
 from paceline.api.job import TrainingJobStatus
-from paceline.controller.step_time import with_step_time
+from paceline.engine.step_time import with_step_time
 
 
 @pytest.mark.parametrize(

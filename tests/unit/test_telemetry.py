@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from builders import NOW, link_ends, stage_record, step_record
 from paceline.telemetry.codec import encode_report
-from paceline.telemetry.history import History, Host
 from paceline.telemetry.links import link_timing
+from paceline.telemetry.sources.steps import History, Host
 from paceline.telemetry.steps import join
 from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire.records import DirectiveState

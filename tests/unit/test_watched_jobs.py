@@ -10,24 +10,25 @@ from builders import NOW, training_job
 from captures import TRUTH, logs_of
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective import find_faults
-from paceline.policy.assessment import assess
-from paceline.policy.story import job_notices
-from paceline.telemetry import gang, step_log
+from paceline.engine.events import job_events
+from paceline.engine.job import assess
+from paceline.telemetry import store as gang
 from paceline.telemetry.codec import decode_report, encode_report
-from paceline.telemetry.history import Host
 from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.nccl.operations import Rows, Stream
-from paceline.telemetry.nccl.recent import KEPT_OPERATIONS
+from paceline.telemetry.sources import heartbeats as step_log
+from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
+from paceline.telemetry.sources.steps import Host
 from paceline.telemetry.summary import PodTelemetry, summarize
-from paceline.wire.records import Pulse
-from paceline.wire.reports import PodReport, StreamReport, Symptom
+from paceline.wire.records import Heartbeat
+from paceline.wire.reports import NicAnomaly, PodReport, StreamReport
 
 
 class WatchedJob:
     def __init__(self, pods=4):
         self.job = training_job(status={"phase": "Running"}, nodes=pods)
         self.history, self.now, self.story = gang.GangHistory(), NOW, []
-        self.step, self.clock_us, self.symptoms = 0, 0, {}
+        self.step, self.clock_us, self.anomalies = 0, 0, {}
 
     @property
     def status(self):
@@ -38,7 +39,9 @@ class WatchedJob:
         return [(finding.kind, *finding.nodes) for finding in self.status.findings]
 
     def report(self, node, budget=10**6, **telemetry):
-        summary = summarize({"uid": PodTelemetry(**telemetry)}, self.symptoms.get(node, ()), budget)
+        summary = summarize(
+            {"uid": PodTelemetry(**telemetry)}, self.anomalies.get(node, ()), budget
+        )
         body = encode_report(summary)
         assert len(body) <= budget
         sent = decode_report(body)
@@ -47,19 +50,19 @@ class WatchedJob:
     def look(self, seconds=1):
         window = self.history.window(self.job.spec.nodes, self.now)
         status = assess(self.job, None, StragglerPolicySpec(), [], self.now, window).status
-        self.story += [notice.reason for notice in job_notices(self.status, status)]
+        self.story += [event.reason for event in job_events(self.status, status)]
         self.job, self.now = self.job.replace(status=status), self.now + timedelta(seconds=seconds)
         return self
 
-    def pulse(self, rank, **news):
-        pulse = Pulse(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
-        self.report(rank, pulses=[pulse])
+    def heartbeat(self, rank, **news):
+        heartbeat = Heartbeat(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
+        self.report(rank, heartbeats=[heartbeat])
 
     def train(self, steps, syncs=(10, 10, 10, 10)):
         for _ in range(steps):
             self.step += 1
             for rank, ms in enumerate(syncs):
-                self.pulse(rank, step_ms=200 + max(syncs), sync_ms=ms)
+                self.heartbeat(rank, step_ms=200 + max(syncs), sync_ms=ms)
             self.look()
         return self
 
@@ -78,7 +81,7 @@ class WatchedJob:
         for stalled_s in range(0, seconds, 2):
             for rank in set(range(4)) - set(unreported):
                 news = {"collectives": 9, "stalled_s": stalled_s} | by_rank.get(f"rank{rank}", {})
-                self.report(rank) if rank in silent else self.pulse(rank, **news)
+                self.report(rank) if rank in silent else self.heartbeat(rank, **news)
             self.look(seconds=2)
         return self
 
@@ -142,11 +145,11 @@ def test_a_lasting_fault_outlives_the_window_and_the_operator(job, syncs, monkey
 
 def pauses(per_second):
     facts = {"trouble": "congestion", "counter": "rx_pause", "evidence": "pauses"}
-    return [Symptom(port="mlx5_0:1", per_second=per_second, **facts)]
+    return [NicAnomaly(port="mlx5_0:1", per_second=per_second, **facts)]
 
 
 def test_a_counter_raises_nothing_but_places_slow_transfers(job):
-    job.symptoms = {0: pauses(20), 1: pauses(30), 2: pauses(5000)}
+    job.anomalies = {0: pauses(20), 1: pauses(30), 2: pauses(5000)}
     assert job.train(6).places == []
 
     assert job.train(6, (110,) * 4).places == [("Network", "node2")]
@@ -154,7 +157,7 @@ def test_a_counter_raises_nothing_but_places_slow_transfers(job):
 
 
 def test_a_counter_that_moves_on_all_nodes_places_nothing(job):
-    job.symptoms = {node: pauses(1000 + node) for node in range(4)}
+    job.anomalies = {node: pauses(1000 + node) for node in range(4)}
 
     assert job.train(6, (110,) * 4).places == [("Network",)]
 
@@ -163,7 +166,7 @@ def test_neither_the_first_nor_the_last_node_to_show_a_shared_fault_is_blamed(jo
     job.train(6, (110,) * 4)
     seen = []
     for showing in [2], [2], [0, 2], *[range(4)] * 6, [1, 3], [3], [3]:
-        job.symptoms = {node: pauses(1000) for node in showing}
+        job.anomalies = {node: pauses(1000) for node in showing}
         seen += job.train(1, (110,) * 4).places
 
     assert set(seen) == {("Network",)}
@@ -194,7 +197,7 @@ def test_a_dead_agent_during_a_pause_is_unknown_and_no_hang(job):
 
 
 def test_ranks_that_have_finished_are_not_frozen(job):
-    job.pulse(3, exited=True)
+    job.heartbeat(3, exited=True)
 
     assert job.stall(60, silent=[3]).places == []
 
@@ -217,7 +220,7 @@ def test_memory_is_bounded_and_a_misshapen_table_is_dropped():
 def test_steady_logs_are_compared_once_a_minute_and_a_late_rank_at_once(late):
     job = WatchedJob().log(20)
 
-    with patch("paceline.detect.gang.find_faults", wraps=find_faults) as compared:
+    with patch("paceline.detect.collective.detector.find_faults", wraps=find_faults) as compared:
         job.log(60)
     assert (compared.call_count, job.status.health) == (1, "Healthy")
 

@@ -7,9 +7,9 @@ import pytest
 import trustme
 
 from controllers import fickle_controller
-from paceline.actuators.paths.rollout import Progress, Rollout
-from paceline.actuators.paths.webhook import WebhookDriver
 from paceline.api.paths import Cut, PathPlan
+from paceline.drivers.rollout import Progress, Rollout
+from paceline.drivers.webhook import WebhookDriver
 from simulated_fabric import fabric
 
 PLAN = PathPlan(generation=2, cuts=(Cut(path="b", nodes=("n1",), weight=0),))
@@ -70,8 +70,8 @@ def test_a_plan_that_is_accepted_and_ignored_is_not_in_force(controller):
 def test_a_failure_is_named_and_survived(controller, mood, reason, words):
     controller.mood.write_text(mood)
     progress = roll_out(controller, PLAN, timeout_s=0.2 if mood == "silent" else 10)
-    assert (progress.in_force, progress.flaw.reason) == (False, reason)
-    assert words in progress.flaw.message
+    assert (progress.in_force, progress.problem.reason) == (False, reason)
+    assert words in progress.problem.message
 
     controller.mood.write_text("obedient")
     assert roll_out(controller, PLAN).in_force
@@ -79,15 +79,15 @@ def test_a_failure_is_named_and_survived(controller, mood, reason, words):
 
 def test_each_end_must_prove_itself(controller, tmp_path):
     (tmp_path / "secret/token").write_text("guess")
-    assert "401" in roll_out(controller, PLAN).flaw.message
+    assert "401" in roll_out(controller, PLAN).problem.message
 
     controller.requests.clear()
     trustme.CA().cert_pem.write_to_path(tmp_path / "secret/ca.crt")
-    assert "CERTIFICATE_VERIFY_FAILED" in roll_out(controller, PLAN).flaw.message
+    assert "CERTIFICATE_VERIFY_FAILED" in roll_out(controller, PLAN).problem.message
     assert (controller.requests, controller.switches.read()) == ([], [])
 
 
 def test_a_late_request_cannot_bring_back_an_older_plan(controller):
     older = PathPlan(generation=1, cuts=(Cut(path="a", weight=0),))
 
-    assert "409" in roll_out(controller, PLAN, older).flaw.message
+    assert "409" in roll_out(controller, PLAN, older).problem.message

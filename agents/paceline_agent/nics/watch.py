@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from paceline.telemetry.counters import Port, bytes_per_second, symptoms
-from paceline.wire.reports import Symptom
+from paceline.telemetry.counters import Port, anomalies, bytes_per_second
+from paceline.wire.reports import NicAnomaly
 from paceline_agent import metrics
 from paceline_agent.nics.ethtool import driver_statistics
 from paceline_agent.nics.interfaces import interfaces
@@ -39,13 +39,13 @@ class PortWatch:
         self._read = read
         self._readings: deque[tuple[float, list[Port]]] = deque(maxlen=_READINGS_KEPT)
         self._best_gbps: dict[str, float] = {}
-        self._symptoms: list[Symptom] = []
+        self._anomalies: list[NicAnomaly] = []
         self._warned = False
 
-    def symptoms(self) -> list[Symptom]:
+    def anomalies(self) -> list[NicAnomaly]:
         now = time.monotonic()
         if self._readings and now - self._readings[-1][0] < _READING_EVERY_S:
-            return self._symptoms
+            return self._anomalies
         try:
             ports = self._read()
         except Exception as error:  # no driver's quirk may stop the job's own telemetry
@@ -58,8 +58,8 @@ class PortWatch:
 
         then, before = self._readings[0]
         if now > then:
-            self._symptoms = symptoms(before, ports, now - then, self._best_gbps)[:_MAX_SYMPTOMS]
+            self._anomalies = anomalies(before, ports, now - then, self._best_gbps)[:_MAX_SYMPTOMS]
             earlier = {port.name: port for port in before}
             rates = {p.name: bytes_per_second(earlier.get(p.name, p), p, now - then) for p in ports}
-            metrics.show_ports(ports, rates, self._symptoms)
-        return self._symptoms
+            metrics.show_ports(ports, rates, self._anomalies)
+        return self._anomalies

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from paceline.api.orders import Orders
+from paceline.api.orders import AgentConfig
 from paceline.api.paths import Cut, PathPlan, covers
-from paceline.detect.paths.signs import compare, plain_sign
-from paceline.remedies.paths import STRATEGIES
-from paceline.telemetry.paths import pool, read_pairs, unmarked
+from paceline.fabric.readings import pool, read_pairs, unmarked
+from paceline.fabric.signs import compare, plain_sign
+from paceline.fabric.strategies import STRATEGIES
 from paceline.wire.paths import PathReport, ProbeResult
 
 
@@ -14,21 +14,21 @@ class Expiry:
     def __init__(self) -> None:
         self._healthy_since: dict[Cut, float] = {}
 
-    def remainder(self, orders: Orders, probes: Sequence[ProbeResult], now: float) -> PathPlan:
+    def remainder(self, config: AgentConfig, probes: Sequence[ProbeResult], now: float) -> PathPlan:
         self._healthy_since = {
             cut: self._healthy_since.get(cut, now)
-            for cut in orders.plan.cuts
-            if _healthy(cut, orders, probes)
+            for cut in config.plan.cuts
+            if _healthy(cut, config, probes)
         }
-        hold_s = orders.spec.limits.hold_seconds
-        kept = (c for c in orders.plan.cuts if now - self._healthy_since.get(c, now) < hold_s)
-        return orders.plan.replace(cuts=tuple(kept), pins=())
+        hold_s = config.spec.limits.hold_seconds
+        kept = (c for c in config.plan.cuts if now - self._healthy_since.get(c, now) < hold_s)
+        return config.plan.replace(cuts=tuple(kept), pins=())
 
 
-def _healthy(cut: Cut, orders: Orders, probes: Sequence[ProbeResult]) -> bool:
+def _healthy(cut: Cut, config: AgentConfig, probes: Sequence[ProbeResult]) -> bool:
     """By this node's own probes. With none, it is not known to be."""
-    spec, own = orders.spec, PathReport(revision=orders.revision, probes=tuple(probes))
-    readings = read_pairs({orders.node: own}, spec.path_names)
+    spec, own = config.spec, PathReport(revision=config.revision, probes=tuple(probes))
+    readings = read_pairs({config.node: own}, spec.path_names)
     if not STRATEGIES[spec.strategy].minds_marks:
         readings = unmarked(readings)
     answering = [

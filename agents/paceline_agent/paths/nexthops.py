@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from paceline.api.base import Manifest
-from paceline.wire.paths import Flaw
+from paceline.wire.paths import Misconfiguration
 
 _BUSY_WITHIN_S = 1.0
 
@@ -14,7 +14,7 @@ _BUSY_WITHIN_S = 1.0
 class RouteError(Exception):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
-        self.flaw = Flaw(reason, message)
+        self.problem = Misconfiguration(reason, message)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from paceline.api.fabric import Probes
-from paceline.api.orders import Orders
+from paceline.api.orders import AgentConfig
 from paceline.wire.paths import ProbeResult
 from paceline_agent import metrics
 from paceline_agent.paths.packets import FRAMING_BYTES, PROBE_BYTES, Arrival, Probe, ProbeSocket
@@ -45,16 +45,16 @@ def train_interval_s(probes: Probes, targets: int) -> float:
 
 
 class Prober:
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, config: AgentConfig) -> None:
         """Raises OSError if one of the node's addresses or ports cannot be had."""
-        self._probes, self._paths = orders.spec.probes, orders.spec.paths
+        self._probes, self._paths = config.spec.probes, config.spec.paths
         self._by_uplink = all(path.uplink for path in self._paths)
         self._targets: dict[tuple[str, str], _Target] = {}
         self._awaited: dict[int, Single | Train] = {}
         self._numbers = itertools.count(secrets.randbits(62))  # so that no old answer fits
         self._lock, self._stopped = threading.Lock(), threading.Event()
 
-        own, key = orders.spec.by_name[orders.node], orders.key.encode()
+        own, key = config.spec.by_name[config.node], config.key.encode()
         with contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
 
@@ -72,9 +72,9 @@ class Prober:
         self._thread = threading.Thread(target=self._run, name="prober", daemon=True)
         self._thread.start()
 
-    def aim(self, orders: Orders) -> None:
-        nodes, targets = orders.spec.by_name, {}
-        for peer, (index, path) in itertools.product(orders.peers, enumerate(self._paths)):
+    def aim(self, config: AgentConfig) -> None:
+        nodes, targets = config.spec.by_name, {}
+        for peer, (index, path) in itertools.product(config.peers, enumerate(self._paths)):
             address = nodes[peer].address(index)
             known = self._targets.get((address, path.name))
             tally = known.tally if known else Tally(peer, path.name)

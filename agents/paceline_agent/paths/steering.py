@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from paceline.api.orders import Orders
+from paceline.api.orders import AgentConfig
 from paceline.api.paths import FULL_WEIGHT
 from paceline.wire.paths import BusyBucket
 from paceline_agent.paths import nexthops
@@ -33,15 +33,15 @@ class Steering:
         self._file = StateFile(folder / "groups.json", TypeAdapter(dict[int, _Change]))
         self._changes = self._file.read() or {}
 
-    def follow(self, orders: Orders) -> Table:
+    def follow(self, config: AgentConfig) -> Table:
         """The routes, read back to follow the plan. If it raises, it has changed none."""
         table = nexthops.read_table()
-        wanted, nodes = self._originals(table), orders.spec.by_name
-        for peer in () if orders.plan.empty else orders.partners:
+        wanted, nodes = self._originals(table), config.spec.by_name
+        for peer in () if config.plan.empty else config.partners:
             present = _checked(nodes[peer].group, peer, table)
             original = wanted.get(present.id, present)
-            wanted[present.id] = _planned(original, peer, orders, table.devices)
-        pinned = {nodes[pin.peer].group for pin in orders.plan.pins if pin.node == orders.node}
+            wanted[present.id] = _planned(original, peer, config, table.devices)
+        pinned = {nodes[pin.peer].group for pin in config.plan.pins if pin.node == config.node}
         return self._make(wanted, table, pinned)
 
     def restore(self) -> None:
@@ -90,19 +90,19 @@ class Steering:
             self._changes = changes
 
 
-def check_groups(orders: Orders, table: Table) -> None:
+def check_groups(config: AgentConfig, table: Table) -> None:
     """All that the Fabric names, so that a mistake shows before any job needs them."""
-    uplinks = {path.uplink for path in orders.spec.paths}
-    for node in orders.spec.nodes:
-        if node.name != orders.node:
+    uplinks = {path.uplink for path in config.spec.paths}
+    for node in config.spec.nodes:
+        if node.name != config.node:
             group = _checked(node.group, node.name, table)
             if not any(table.devices.get(hop) in uplinks for hop, _ in group.members):
                 raise RouteError("MissingGroup", f"group {group.id} uses none of the uplinks")
 
 
-def traffic_to_peers(orders: Orders, table: Table) -> tuple[BusyBucket, ...]:
-    nodes, paths = orders.spec.by_name, {path.uplink: path.name for path in orders.spec.paths}
-    peers = {_checked(nodes[peer].group, peer, table).id: peer for peer in orders.peers}
+def traffic_to_peers(config: AgentConfig, table: Table) -> tuple[BusyBucket, ...]:
+    nodes, paths = config.spec.by_name, {path.uplink: path.name for path in config.spec.paths}
+    peers = {_checked(nodes[peer].group, peer, table).id: peer for peer in config.peers}
     return tuple(
         BusyBucket(peer=peers[id_], path=path, position=(index + 0.5) / table.groups[id_].buckets)
         for id_, index, hop in nexthops.busy_buckets(peers)
@@ -120,9 +120,9 @@ def _write(groups: Sequence[Group], pinned: set[int | None]) -> Table:
     return table
 
 
-def _planned(original: Group, peer: str, orders: Orders, devices: Mapping[int, str]) -> Group:
-    plan, pair = orders.plan, (orders.node, peer)
-    paths = {path.uplink: path.name for path in orders.spec.paths}
+def _planned(original: Group, peer: str, config: AgentConfig, devices: Mapping[int, str]) -> Group:
+    plan, pair = config.plan, (config.node, peer)
+    paths = {path.uplink: path.name for path in config.spec.paths}
     path_of = {hop: paths.get(devices[hop]) for hop, _ in original.members}
 
     pin = next((pin for pin in plan.pins if (pin.node, pin.peer) == pair), None)
@@ -138,7 +138,7 @@ def _planned(original: Group, peer: str, orders: Orders, devices: Mapping[int, s
     kept = {hop: share for hop, share in shares.items() if share}
     untouched = all(shares[hop] == weight * FULL_WEIGHT for hop, weight in original.members)
     # The operator keeps to the limit too, but cannot know which links are down.
-    if untouched or len(kept) < min(orders.spec.limits.min_paths, len(shares)):
+    if untouched or len(kept) < min(config.spec.limits.min_paths, len(shares)):
         return original
     scale = min(1.0, _MOST_WEIGHT / max(kept.values()))
     members = [(hop, max(1, round(share * scale))) for hop, share in kept.items()]

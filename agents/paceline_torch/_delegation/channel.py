@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline_torch._delegation.mailbox import Chunk, Line, Mailbox
-from paceline_torch._delegation.routes import SILENCE_S, Call, Switchboard, read_exactly
+from paceline_torch._delegation.routes import SILENCE_S, Connection, Connector, read_exactly
 
 log = logging.getLogger("paceline")
 
@@ -20,9 +20,9 @@ _RETRY_S = 0.05
 
 
 class Channel:
-    def __init__(self, mailbox: Mailbox[Any], switchboard: Switchboard) -> None:
-        self._mailbox, self._switchboard = mailbox, switchboard
-        self._calls: dict[Line, Call] = {}
+    def __init__(self, mailbox: Mailbox[Any], connector: Connector) -> None:
+        self._mailbox, self._connector = mailbox, connector
+        self._calls: dict[Line, Connection] = {}
         self._routes: set[tuple[str, str]] = set()
         self._threads: list[threading.Thread] = []
         self._vacancy = threading.Event()
@@ -55,19 +55,19 @@ class Channel:
 
     def _stay_connected(self) -> None:
         """After a loss it starts again from the best route, which may not be the one that died."""
-        mailbox, attempts = self._mailbox, self._switchboard.attempts()
-        with contextlib.closing(self._switchboard):
+        mailbox, attempts = self._mailbox, self._connector.attempts()
+        with contextlib.closing(self._connector):
             while not mailbox.ended:
-                if mailbox.lines >= self._switchboard.connections:
+                if mailbox.lines >= self._connector.connections:
                     self._vacancy.wait()
                     self._vacancy.clear()
-                    attempts = self._switchboard.attempts()
+                    attempts = self._connector.attempts()
                 elif call := next(attempts):
                     self._serve(call)
                 else:
                     time.sleep(_RETRY_S)
 
-    def _serve(self, call: Call) -> None:
+    def _serve(self, call: Connection) -> None:
         if self._routes and call.route not in self._routes:
             log.warning("Failing over: %s now goes through %s.", self._mailbox.name, call.interface)
         self._routes.add(call.route)
@@ -96,13 +96,15 @@ class Channel:
             _hang_up(connection)
 
     def _write(self, line: Line, connection: socket.socket) -> None:
-        while parcel := self._mailbox.next_parcel(line):
-            header = _HEADER.pack(parcel.consumed, parcel.farewell, *(parcel.chunk or (0, 0, 0)))
-            connection.sendall(header, socket.MSG_MORE if parcel.payload else 0)
-            connection.sendall(parcel.payload)
-            if parcel.farewell:
+        while outgoing := self._mailbox.next_outgoing(line):
+            header = _HEADER.pack(
+                outgoing.consumed, outgoing.farewell, *(outgoing.chunk or (0, 0, 0))
+            )
+            connection.sendall(header, socket.MSG_MORE if outgoing.payload else 0)
+            connection.sendall(outgoing.payload)
+            if outgoing.farewell:
                 return
-            del parcel  # or its message would live until the next
+            del outgoing  # or its message would live until the next
 
     def _read(self, _: Line, connection: socket.socket) -> None:
         header = memoryview(bytearray(_HEADER.size))

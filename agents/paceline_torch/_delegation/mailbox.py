@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
         return slice(self.offset, min(self.offset + CHUNK_BYTES, self.message_bytes))
 
 
-class Parcel(NamedTuple):
+class Outgoing(NamedTuple):
     """What a connection is to carry next."""
 
     consumed: int
@@ -160,22 +160,22 @@ class Mailbox(Generic[Stamp]):
                 self._news.notify_all()
                 self._work.notify_all()
 
-    def next_parcel(self, line: Line) -> Parcel | None:
+    def next_outgoing(self, line: Line) -> Outgoing | None:
         """Waits for one. None once the line is dropped."""
         with self._work:
             while line in self._lines:
                 if self._leaving:
-                    return Parcel(self._consumed, farewell=True)
+                    return Outgoing(self._consumed, farewell=True)
                 if self._unsent:
                     chunk = heapq.heappop(self._unsent)
                     if data := self._outgoing.get(chunk.message):
                         line.carried = [c for c in line.carried if c.message in self._outgoing]
                         line.carried.append(chunk)
                         self._told = self._consumed
-                        return Parcel(self._consumed, chunk, data[chunk.span])
+                        return Outgoing(self._consumed, chunk, data[chunk.span])
                 elif self._told != self._consumed:
                     self._told = self._consumed
-                    return Parcel(self._consumed)
+                    return Outgoing(self._consumed)
                 else:
                     self._work.wait()
             return None

@@ -25,12 +25,12 @@ _SECRET_BYTES = 16
 class Offer:
     """Where the listening end can be reached. Only its neighbour is told."""
 
-    doors: list[tuple[Interface, int]]
+    listeners: list[tuple[Interface, int]]
     greeting: str
     answer: str
 
 
-class Call(NamedTuple):
+class Connection(NamedTuple):
     socket: socket.socket
     interface: str
     """This end's."""
@@ -38,11 +38,11 @@ class Call(NamedTuple):
     """Both ends' addresses."""
 
 
-class Switchboard(Protocol):
+class Connector(Protocol):
     connections: float
     """How many to keep open."""
 
-    def attempts(self) -> Iterator[Call | None]:
+    def attempts(self) -> Iterator[Connection | None]:
         """Tries for one more connection, for ever. Each try is brief, and None if it failed."""
 
     def close(self) -> None: ...
@@ -52,53 +52,53 @@ class Listener:
     connections = math.inf  # the dialler may notice a loss first
 
     def __init__(self, interfaces: list[Interface]) -> None:
-        self._doors = selectors.DefaultSelector()
-        doors = []
+        self._listeners = selectors.DefaultSelector()
+        listeners = []
         for interface in interfaces:
             with contextlib.suppress(OSError):
-                door = _socket_on(interface)
-                door.listen()
-                door.setblocking(False)
-                self._doors.register(door, selectors.EVENT_READ, (door, interface))
-                doors.append((interface, door.getsockname()[1]))
-        self.offer = Offer(doors, *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
+                listener = _socket_on(interface)
+                listener.listen()
+                listener.setblocking(False)
+                self._listeners.register(listener, selectors.EVENT_READ, (listener, interface))
+                listeners.append((interface, listener.getsockname()[1]))
+        self.offer = Offer(listeners, *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
 
-    def attempts(self) -> Iterator[Call | None]:
+    def attempts(self) -> Iterator[Connection | None]:
         while True:
-            for key, _ in self._doors.select(_POLL_S):
+            for key, _ in self._listeners.select(_POLL_S):
                 yield self._admit(*key.data)
             yield None
 
     def close(self) -> None:
-        for key in list(self._doors.get_map().values()):
+        for key in list(self._listeners.get_map().values()):
             key.data[0].close()
-        self._doors.close()
+        self._listeners.close()
 
-    def _admit(self, door: socket.socket, interface: Interface) -> Call | None:
+    def _admit(self, listener: socket.socket, interface: Interface) -> Connection | None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
-            connection, (peer, *_) = door.accept()
+            connection, (peer, *_) = listener.accept()
             unless_admitted.enter_context(connection)
             connection.settimeout(_HANDSHAKE_S)
             _hear(connection, self.offer.greeting)
             connection.sendall(self.offer.answer.encode())
-            call = Call(_watched(connection), interface.name, (interface.address, peer))
+            call = Connection(_watched(connection), interface.name, (interface.address, peer))
             unless_admitted.pop_all()
             return call
         return None
 
 
-class Dialler:
+class Dialer:
     connections = 4.0
 
     def __init__(self, interfaces: list[Interface], offer: Offer) -> None:
         self._offer = offer
-        routes = [(own, *door) for door in offer.doors for own in interfaces]
+        routes = [(own, *listener) for listener in offer.listeners for own in interfaces]
         # On a fabric of rails, only like interfaces reach each other.
         self._routes = sorted(
             routes, key=lambda r: r[0].network != r[1].network and r[0].name != r[1].name
         )
 
-    def attempts(self) -> Iterator[Call | None]:
+    def attempts(self) -> Iterator[Connection | None]:
         for route in itertools.cycle(self._routes):
             while call := self._dial(*route):
                 yield call
@@ -108,14 +108,14 @@ class Dialler:
     def close(self) -> None:
         """It holds nothing between attempts."""
 
-    def _dial(self, own: Interface, peer: Interface, port: int) -> Call | None:
+    def _dial(self, own: Interface, peer: Interface, port: int) -> Connection | None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_answered:
             connection = unless_answered.enter_context(_socket_on(own))
             connection.settimeout(_HANDSHAKE_S)
             connect(connection, (peer.address, port))
             connection.sendall(self._offer.greeting.encode())
             _hear(connection, self._offer.answer)
-            call = Call(_watched(connection), own.name, (own.address, peer.address))
+            call = Connection(_watched(connection), own.name, (own.address, peer.address))
             unless_answered.pop_all()
             return call
         return None

@@ -12,8 +12,8 @@ import torch
 from paceline_torch._background import Background
 from paceline_torch._delegation.channel import Channel
 from paceline_torch._delegation.mailbox import LinkError, Mailbox
-from paceline_torch._delegation.routes import Switchboard
-from paceline_torch._marks import Lane, Mark
+from paceline_torch._delegation.routes import Connector
+from paceline_torch._timing import SideStream, TimingEvent
 
 Tensors = Sequence[torch.Tensor]
 
@@ -25,13 +25,13 @@ class DelegatedTransport:
 
     def __init__(
         self,
-        switchboard: Switchboard,
+        connector: Connector,
         name: str,
         window: int,
         device: torch.device,
         timeout_s: float,
     ) -> None:
-        pinned, clock = device.type == "cuda", Lane(device)
+        pinned, clock = device.type == "cuda", SideStream(device)
 
         def allocate(size: int) -> memoryview:
             # torch caches pinned blocks, so this is cheap from the second step on.
@@ -41,36 +41,36 @@ class DelegatedTransport:
 
         self._allocate = allocate
         self._mailbox = Mailbox(name, window, allocate, clock.mark, timeout_s)
-        self.channel = Channel(self._mailbox, switchboard)
-        self._out_lane, self._sender = Lane(device), Background("paceline-delegate-out")
-        self._in_lane, self._receiver = Lane(device), Background("paceline-delegate-in")
+        self.channel = Channel(self._mailbox, connector)
+        self._out_stream, self._sender = SideStream(device), Background("paceline-delegate-out")
+        self._in_stream, self._receiver = SideStream(device), Background("paceline-delegate-in")
         self.close = weakref.finalize(self, _closer(self._sender, self.channel))
         """Once the transfers out are through. It does not wait for that."""
         self.close.atexit = False
 
-    def expect(self, buffers: Tensors, free_from: Mark) -> Future[Mark]:
+    def expect(self, buffers: Tensors, free_from: TimingEvent) -> Future[TimingEvent]:
         """Announce the next transfer in. The result says when it came."""
 
-        def deliver() -> Mark:
+        def deliver() -> TimingEvent:
             with self._mailbox.next_message() as (data, arrived):
-                with self._in_lane.after(free_from):
+                with self._in_stream.after(free_from):
                     for buffer, part in zip(buffers, _parts(data, buffers), strict=True):
                         buffer.detach().copy_(part, non_blocking=True)
-                self._in_lane.drain()
+                self._in_stream.drain()
             return arrived
 
         return self._receiver.submit(deliver)
 
-    def send(self, tensors: Tensors, ready_at: Mark) -> Future[None]:
+    def send(self, tensors: Tensors, ready_at: TimingEvent) -> Future[None]:
         """Done once the tensors have been copied. It does not wait for the peer."""
 
         def stage() -> None:
             self._mailbox.await_room()
-            with self._out_lane.after(ready_at):
+            with self._out_stream.after(ready_at):
                 data = self._allocate(_offsets(tensors)[-1])
                 for tensor, part in zip(tensors, _parts(data, tensors), strict=True):
                     part.copy_(tensor.detach(), non_blocking=True)
-            self._out_lane.drain()
+            self._out_stream.drain()
             self._mailbox.post(data)
 
         staged = self._sender.submit(stage)

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline.wire.records import MAX_TEXT_LENGTH, DirectiveState
 from paceline_torch._failsafe import guarded
-from paceline_torch._marks import Mark, capturing
 from paceline_torch._pipeline import runtime
 from paceline_torch._pipeline.layout import read_layout, within_caps
 from paceline_torch._pipeline.pipeline import Pipeline
 from paceline_torch._pipeline.telemetry import Reporter, StepTrace
+from paceline_torch._timing import TimingEvent, capturing
 
 log = logging.getLogger("paceline")
 
@@ -64,7 +64,7 @@ class _Adoption:
         self._loaded = runtime.loaded_order(schedule)
         self._device = runtime.device_of(schedule)
         self._reporter = Reporter(dist.get_rank(), dist.get_world_size())
-        self._steps_done, self._last_ended = 0, Mark(self._device)
+        self._steps_done, self._last_ended = 0, TimingEvent(self._device)
         self._name, self._declined, self._told = type(schedule).__name__, "", ""
         self.stepping = False
         self.pipeline: Pipeline | None = None
@@ -86,7 +86,7 @@ class _Adoption:
 
     @guarded
     def end_step(self, training: bool) -> None:
-        began, self._last_ended = self._last_ended, Mark(self._device)
+        began, self._last_ended = self._last_ended, TimingEvent(self._device)
         if not training:
             return
         pipeline = self.pipeline

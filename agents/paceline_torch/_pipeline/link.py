@@ -9,7 +9,7 @@ from paceline.wire.directive import Directive
 from paceline.wire.records import Delegation
 from paceline_torch._ballot import Ballot
 from paceline_torch._delegation.interfaces import INTERFACES_ENV, Interface, usable_interfaces
-from paceline_torch._delegation.routes import Dialler, Listener, Offer, Switchboard
+from paceline_torch._delegation.routes import Connector, Dialer, Listener, Offer
 from paceline_torch._delegation.transport import DelegatedTransport
 from paceline_torch._pipeline.layout import Layout
 
@@ -62,18 +62,20 @@ class Link:
 
     def _connect(self, ballot: Ballot) -> Carrier:
         layout, interfaces = self._layout, usable_interfaces()
-        switchboard: Switchboard
+        connector: Connector
         if layout.index == self.number:
-            switchboard = listener = Listener(interfaces)
+            connector = listener = Listener(interfaces)
             ballot.swap("offer", self.peer, json.dumps(asdict(listener.offer)))
         else:
             fields = json.loads(ballot.swap("offer", self.peer, "none"))
-            doors = [(Interface(*interface), port) for interface, port in fields.pop("doors")]
-            switchboard = Dialler(interfaces, Offer(doors, **fields))
+            listeners = [
+                (Interface(*interface), port) for interface, port in fields.pop("listeners")
+            ]
+            connector = Dialer(interfaces, Offer(listeners, **fields))
 
         name, timeout_s = f"the delegated link to rank {self.peer}", layout.timeout.total_seconds()
         window = layout.shape.microbatches * layout.shape.transfers_over(self.number)
-        delegate = DelegatedTransport(switchboard, name, window, layout.device, timeout_s)
+        delegate = DelegatedTransport(connector, name, window, layout.device, timeout_s)
         if all(self._both(ballot, delegate.channel.await_connection(_CONNECT_S))):
             return Carrier(delegate)
         delegate.close()

@@ -15,10 +15,10 @@ from paceline.wire.records import (
     StageRecord,
     StepRecord,
 )
-from paceline_torch._marks import Mark
-from paceline_torch._outlet import Outlet, next_run_of_steps
 from paceline_torch._pipeline.layout import Layout
 from paceline_torch._pipeline.tracing import Trace
+from paceline_torch._timing import TimingEvent
+from paceline_torch._writer import TelemetryWriter, next_run_of_steps
 
 _MAX_STEPS_AHEAD = 16
 # A time of 0 for every W would say that backward passes are whole.
@@ -35,8 +35,8 @@ class StageTrace(NamedTuple):
 
 class StepTrace(NamedTuple):
     number: int
-    began: Mark
-    ended: Mark
+    began: TimingEvent
+    ended: TimingEvent
     stage: StageTrace | None
     directive: DirectiveState
     cannot_replan: str
@@ -44,7 +44,7 @@ class StepTrace(NamedTuple):
 
 class Reporter:
     def __init__(self, rank: int, world_size: int) -> None:
-        self._outlet, self._run = Outlet(rank, STEPS_SUFFIX), next_run_of_steps()
+        self._writer, self._run = TelemetryWriter(rank, STEPS_SUFFIX), next_run_of_steps()
         self._rank, self._world_size = rank, world_size
         self._unread = deque[StepTrace](maxlen=_MAX_STEPS_AHEAD)
 
@@ -52,7 +52,7 @@ class Reporter:
         """A step is written once the device has caught up with it."""
         self._unread.append(step)
         while self._unread and _is_complete(self._unread[0]):
-            self._outlet.write(partial(self._line, self._unread.popleft()))
+            self._writer.write(partial(self._line, self._unread.popleft()))
 
     def _line(self, step: StepTrace) -> bytes:
         return StepRecord(
@@ -117,7 +117,7 @@ def _stage_record(stage: StageTrace) -> StageRecord:
 
 
 def _link_end(trace: Trace, peer: int) -> LinkEnd | None:
-    def times(marks: list[Mark]) -> tuple[float, ...]:
+    def times(marks: list[TimingEvent]) -> tuple[float, ...]:
         # A delegate may have a transfer before the step begins.
         return tuple(_ms(trace.ready, m) or -_ms(m, trace.ready) for m in marks[:MAX_LINK_SAMPLES])
 
@@ -131,5 +131,5 @@ def _link_end(trace: Trace, peer: int) -> LinkEnd | None:
     )
 
 
-def _ms(start: Mark, end: Mark) -> float:
+def _ms(start: TimingEvent, end: TimingEvent) -> float:
     return round(end.ms_since(start), 3)

@@ -10,28 +10,30 @@ import torch
 
 from paceline.pipeline import Operation
 from paceline_torch._failsafe import guarded
-from paceline_torch._marks import Mark
 from paceline_torch._pipeline import runtime
+from paceline_torch._timing import TimingEvent
 
 
 class Receive(NamedTuple):
-    posted: Mark
-    arrived: Future[Mark]
+    posted: TimingEvent
+    arrived: Future[TimingEvent]
 
 
 @dataclass
 class Traffic:
     """With one neighbour, in the order sent."""
 
-    sent: list[Mark] = field(default_factory=list)
+    sent: list[TimingEvent] = field(default_factory=list)
     received: list[Receive] = field(default_factory=list)
     sent_bytes: int = 0
 
 
 class Trace:
     def __init__(self, device: torch.device) -> None:
-        self._device, self.ready = device, Mark(device)
-        self.spans = defaultdict[tuple[int, Operation | None], list[tuple[Mark, Mark]]](list)
+        self._device, self.ready = device, TimingEvent(device)
+        self.spans = defaultdict[
+            tuple[int, Operation | None], list[tuple[TimingEvent, TimingEvent]]
+        ](list)
         """By stage and operation, with None for the loss. None includes waiting for an input."""
         self.traffic = defaultdict[int, Traffic](Traffic)
         """By the neighbour's global rank."""
@@ -56,19 +58,23 @@ class Trace:
         return timed
 
     @guarded
-    def mark(self) -> Mark:
-        return Mark(self._device)
+    def mark(self) -> TimingEvent:
+        return TimingEvent(self._device)
 
     @guarded
-    def note_send(self, peer: int, tensors: Sequence[torch.Tensor], at: Mark) -> None:
+    def note_send(self, peer: int, tensors: Sequence[torch.Tensor], at: TimingEvent) -> None:
         self.traffic[peer].sent.append(at)
         self.traffic[peer].sent_bytes += sum(tensor.nbytes for tensor in tensors)
 
     @guarded
     def _note(
-        self, stages: Sequence[Any], stage: int, operation: Operation | None, began: Mark | None
+        self,
+        stages: Sequence[Any],
+        stage: int,
+        operation: Operation | None,
+        began: TimingEvent | None,
     ) -> None:
         assert began, "Paceline is never turned on again"
-        self.last_ended = Mark(self._device)
+        self.last_ended = TimingEvent(self._device)
         self.spans[stage, operation].append((began, self.last_ended))
         self.peak_activations = max(self.peak_activations, runtime.activations_held(stages))

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from paceline_torch._background import Background
 from paceline_torch._delegation.transport import DelegatedTransport
 from paceline_torch._failsafe import guarded
-from paceline_torch._marks import Lane, Mark
 from paceline_torch._pipeline.tracing import Receive, Trace
+from paceline_torch._timing import SideStream, TimingEvent
 
 
 class _Work(NamedTuple):
@@ -25,7 +25,7 @@ class Transfers:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._watchers: dict[int, Background] = {}
-        self._lanes: dict[int, Lane] = {}
+        self._streams: dict[int, SideStream] = {}
 
     def start(
         self,
@@ -42,7 +42,7 @@ class Transfers:
             trace.note_send(sends[0].peer, [send.tensor for send in sends], now)
 
         if delegate := delegates.get(operations[0].peer):
-            tensors, now = [operation.tensor for operation in operations], Mark(self._device)
+            tensors, now = [operation.tensor for operation in operations], TimingEvent(self._device)
             if sends:
                 return [_Work(delegate.send(tensors, now).result)]
             arrived = delegate.expect(tensors, now)
@@ -61,7 +61,7 @@ class Transfers:
     @guarded
     def _watch(
         self, peer: int, operations: list[Any], works: list[Any]
-    ) -> tuple[Future[Mark], list[Any]] | None:
+    ) -> tuple[Future[TimingEvent], list[Any]] | None:
         """When a receive arrives, and what the runtime is to wait for.
 
         The rank is often computing by then, so another thread or stream must read the clock.
@@ -69,10 +69,10 @@ class Transfers:
         if self._device.type == "cuda":
             if "1" in map(os.environ.get, ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")):
                 return None  # then waiting would hold up the host
-            if peer not in self._lanes:
-                self._lanes[peer] = Lane(self._device)
-            arrived = Future[Mark]()
-            with self._lanes[peer].entered():
+            if peer not in self._streams:
+                self._streams[peer] = SideStream(self._device)
+            arrived = Future[TimingEvent]()
+            with self._streams[peer].entered():
                 arrived.set_result(self._await(works))
             return arrived, works
 
@@ -85,7 +85,7 @@ class Transfers:
         arrived = self._watchers[peer].submit(lambda: self._await(incoming))
         return arrived, [*outgoing, _Work(arrived.result)]
 
-    def _await(self, works: list[Any]) -> Mark:
+    def _await(self, works: list[Any]) -> TimingEvent:
         for work in works:
             work.wait()
-        return Mark(self._device)
+        return TimingEvent(self._device)

@@ -22,15 +22,15 @@ from paceline_torch._background import Background
 from paceline_torch._ballot import Ballot
 from paceline_torch._c10d import count_diverted_collective, from_every_rank, timeout_of
 from paceline_torch._failsafe import guarded
-from paceline_torch._heart import Heart
-from paceline_torch._marks import Lane, Mark
+from paceline_torch._heartbeat import HeartbeatSender
 from paceline_torch._observe import observe
 from paceline_torch._reduction.aggregation import Aggregation
 from paceline_torch._reduction.collnet import NoCollNet, proven_collnet_group
-from paceline_torch._reduction.course import Course, Means
+from paceline_torch._reduction.config import ActiveConfig, Resources
 from paceline_torch._reduction.fixed_point import FLOATS, INTEGERS
 from paceline_torch._reduction.groups import Groups
 from paceline_torch._reduction.telemetry import BucketTrace, Reporter, StepTrace
+from paceline_torch._timing import SideStream, TimingEvent
 
 log = logging.getLogger("paceline")
 
@@ -92,7 +92,7 @@ def adapt_reduction(
             except NoCollNet as reason:
                 log.warning("Training without CollNet: %s.", reason)
         if groups := _connected([facts.node for facts in everyone], device, timeout):
-            hook = _Hook(inner, device, Means(groups, bits, collnet_group))
+            hook = _Hook(inner, device, Resources(groups, bits, collnet_group))
             inner.register_comm_hook(hook, _Hook.on_bucket)
 
 
@@ -111,7 +111,7 @@ def _connected(nodes: list[str], device: torch.device, timeout: timedelta) -> Gr
 
 def _step_aside(reason: str) -> None:
     log.warning("Training with plain DDP, since %s.", reason)
-    if not Heart.current:
+    if not HeartbeatSender.current:
         observe()
 
 
@@ -119,19 +119,23 @@ class _Hook:
     _latest: "_Hook | None" = None
     """A job has one directive and one count of steps, so earlier hooks keep to the ring."""
 
-    def __init__(self, model: DistributedDataParallel, device: torch.device, means: Means) -> None:
+    def __init__(
+        self, model: DistributedDataParallel, device: torch.device, resources: Resources
+    ) -> None:
         self._model, self._ring = weakref.ref(model), model.process_group
-        self._device, self._means = device, means
-        self._agreement = Agreement("reduction", means.check, self._prepare)
-        self._worker, self._lane = Background("paceline-reduction"), Lane(device)
-        self._reporter = Reporter(device, means.groups.nodes, means.bits, bool(means.collnet))
-        self._course = Course()
+        self._device, self._resources = device, resources
+        self._agreement = Agreement("reduction", resources.check, self._prepare)
+        self._worker, self._stream = Background("paceline-reduction"), SideStream(device)
+        self._reporter = Reporter(
+            device, resources.groups.nodes, resources.bits, bool(resources.collnet)
+        )
+        self._config = ActiveConfig()
         self._step: StepTrace | None = None
         self._last_index, self._divisor = 0, self._ring.size()
         self._latency_ms: float | None = None
         if _Hook._latest:
             _Hook._latest._agreement.close()
-            _Hook._latest._switch(Course())
+            _Hook._latest._switch(ActiveConfig())
         _Hook._latest = self
 
     def on_bucket(self, bucket: GradBucket) -> Future[torch.Tensor]:
@@ -147,7 +151,9 @@ class _Hook:
 
         fits = gradients.dtype in FLOATS and not gradients.is_sparse
         count = gradients.numel()
-        trace = BucketTrace(count, count * gradients.element_size(), fits, Mark(self._device))
+        trace = BucketTrace(
+            count, count * gradients.element_size(), fits, TimingEvent(self._device)
+        )
         step.buckets.append(trace)
         probe = bucket.is_last() and step.number % _LATENCY_EVERY_STEPS == 0
         future = self._launch(gradients, step, trace).then(partial(self._finish, trace, probe))
@@ -162,7 +168,7 @@ class _Hook:
             last.latency_ms, self._latency_ms = self._latency_ms, None
         guarded(self._agreement.next_step)()
 
-        (reduction, aggregation), directive = self._course, self._agreement.state
+        (reduction, aggregation), directive = self._config, self._agreement.state
         if not reduction:
             return StepTrace(number, directive, "ring", trial=False)
         trial = reduction.tries_ring(number - directive.since_step)
@@ -183,14 +189,14 @@ class _Hook:
         return max(1, int(count))
 
     def _prepare(self, directive: Directive, _: Ballot) -> Change:
-        course = self._means.prepare(directive)
-        return Change(partial(self._switch, course), course.close)
+        config = self._resources.prepare(directive)
+        return Change(partial(self._switch, config), config.close)
 
-    def _switch(self, course: Course) -> None:
-        before, self._course = self._course, course
+    def _switch(self, config: ActiveConfig) -> None:
+        before, self._config = self._config, config
         before.close()
         log.info(
-            "The all-reduce is on the %s.", course.reduction.mode if course.reduction else "ring"
+            "The all-reduce is on the %s.", config.reduction.mode if config.reduction else "ring"
         )
 
     def _launch(
@@ -200,12 +206,12 @@ class _Hook:
         if step.mode == "ring" or step.trial or step.lost or not trace.fits_fixed_point:
             return _all_reduce(gradients, self._ring, self._divisor)
         count_diverted_collective()
-        if not (aggregation := self._course.aggregation):
-            assert self._means.collnet, "every rank has checked the directive"
-            return _all_reduce(gradients, self._means.collnet, self._divisor)
+        if not (aggregation := self._config.aggregation):
+            assert self._resources.collnet, "every rank has checked the directive"
+            return _all_reduce(gradients, self._resources.collnet, self._divisor)
         if self._divisor != self._ring.size():
             gradients.mul_(self._ring.size() / self._divisor)
-            trace.ready = Mark(self._device)
+            trace.ready = TimingEvent(self._device)
         future: Future[torch.Tensor] = Future(devices=[self._device] * gradients.is_cuda)
         self._worker.submit(partial(self._aggregate, aggregation, gradients, trace, future))
         return future
@@ -218,7 +224,7 @@ class _Hook:
         future: Future[torch.Tensor],
     ) -> None:
         try:
-            with self._lane.after(trace.ready):
+            with self._stream.after(trace.ready):
                 lost_before = aggregation.lost
                 trace.redone = not aggregation.average(gradients) and not lost_before
                 if aggregation.lost and not lost_before:
@@ -230,15 +236,15 @@ class _Hook:
 
     def _finish(self, trace: BucketTrace, probe: bool, done: Future[torch.Tensor]) -> torch.Tensor:
         result = _value(done)
-        trace.done = Mark(self._device)
-        if probe and self._means.groups.seat is not None:
+        trace.done = TimingEvent(self._device)
+        if probe and self._resources.groups.seat is not None:
             self._worker.submit(self._measure_latency)
         return result
 
     def _measure_latency(self) -> None:
         """Just after a step's last bucket, when the nodes are together and the links idle."""
         began = time.perf_counter()
-        self._means.groups.greatest_of_leaders(torch.zeros(1, device="cpu"))
+        self._resources.groups.greatest_of_leaders(torch.zeros(1, device="cpu"))
         self._latency_ms = round((time.perf_counter() - began) * 1000, 3)
 
 

@@ -1,4 +1,4 @@
-"""The records and pulses that the DDP hook writes for the node's agent."""
+"""The records and heartbeats that the DDP hook writes for the node's agent."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -17,9 +17,9 @@ from paceline.wire.records import (
     StepRecord,
 )
 from paceline_torch._c10d import collectives_begun
-from paceline_torch._heart import Heart
-from paceline_torch._marks import Mark
-from paceline_torch._outlet import Outlet, next_run_of_steps
+from paceline_torch._heartbeat import HeartbeatSender
+from paceline_torch._timing import TimingEvent
+from paceline_torch._writer import TelemetryWriter, next_run_of_steps
 
 _MAX_STEPS_AHEAD = 16
 
@@ -29,8 +29,8 @@ class BucketTrace:
     values: int
     size_bytes: int
     fits_fixed_point: bool
-    ready: Mark
-    done: Mark | None = None
+    ready: TimingEvent
+    done: TimingEvent | None = None
     redone: bool = False
 
 
@@ -49,9 +49,9 @@ class StepTrace:
 class Reporter:
     def __init__(self, device: torch.device, nodes: int, bits: int, has_collnet: bool) -> None:
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
-        self._outlet, self._run = Outlet(self._rank, STEPS_SUFFIX), next_run_of_steps()
+        self._writer, self._run = TelemetryWriter(self._rank, STEPS_SUFFIX), next_run_of_steps()
         self._record = partial(ReductionRecord, nodes=nodes, bits=bits, has_collnet=has_collnet)
-        self._heart, self._began = Heart(), Mark(device)
+        self._sender, self._began = HeartbeatSender(), TimingEvent(device)
         self._unread = deque[StepTrace](maxlen=_MAX_STEPS_AHEAD)
 
     def report(self, step: StepTrace) -> None:
@@ -68,10 +68,10 @@ class Reporter:
             step_ms = max(0.001, _ms(began, ended))
             # With other groups, ranks also wait where this cannot see, and would look busy.
             alone = len(collectives_begun()) == 1
-            self._heart.step_done(step_ms, _ms(step.buckets[-1].ready, ended) if alone else None)
-            self._outlet.write(partial(self._line, step, began, step_ms))
+            self._sender.step_done(step_ms, _ms(step.buckets[-1].ready, ended) if alone else None)
+            self._writer.write(partial(self._line, step, began, step_ms))
 
-    def _line(self, step: StepTrace, began: Mark, step_ms: float) -> bytes:
+    def _line(self, step: StepTrace, began: TimingEvent, step_ms: float) -> bytes:
         buckets, size = step.buckets, -(-len(step.buckets) // MAX_BUCKET_SAMPLES)
         # Counted from the end, so that the last sample is ready when the last bucket is.
         runs = [buckets[max(0, end - size) : end] for end in range(len(buckets), 0, -size)][::-1]
@@ -100,5 +100,5 @@ class Reporter:
         ).encode()
 
 
-def _ms(start: Mark, end: Mark) -> float:
+def _ms(start: TimingEvent, end: TimingEvent) -> float:
     return round(end.ms_since(start), 3)

@@ -35,7 +35,7 @@ class LocalTestbed:
         if time.monotonic() >= self._due:
             local.catch_up()
             self._due = time.monotonic() + PERIOD_S
-        return JobState(local.job.status, tuple(local.remediations), tuple(local.notices))
+        return JobState(local.job.status, tuple(local.remediations), tuple(local.events))
 
     def delay_link(self, stages: tuple[int, int], ms: float) -> None:
         table = DelayTable(self._delays)

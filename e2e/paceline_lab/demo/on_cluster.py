@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from paceline.api import Remediation, TrainingJob
-from paceline.api.base import Manifest, Notice
+from paceline.api.base import Event, Manifest
 from paceline_lab import paths
 from paceline_lab.cluster import faults, startup
 from paceline_lab.cluster.site import Site
@@ -62,8 +62,8 @@ class ClusterTestbed:
         return JobState(
             status=TrainingJob.model_validate(of_kind["TrainingJob"][0]).status,
             remediations=tuple(map(Remediation.model_validate, of_kind["Remediation"])),
-            notices=tuple(
-                Notice(event["reason"], event["message"], event["type"] == "Warning")
+            events=tuple(
+                Event(event["reason"], event["message"], event["type"] == "Warning")
                 for event in of_kind["Event"]
                 if event["involvedObject"]["kind"] == "TrainingJob"
             ),

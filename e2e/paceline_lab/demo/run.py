@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.api.base import Notice
+from paceline.api.base import Event
 from paceline.api.job import TrainingJobStatus
 from paceline.api.remediation import Remediation
 from paceline_lab.demo.script import PIPELINE, Script
@@ -45,7 +45,7 @@ class StepLog:
 class JobState:
     status: TrainingJobStatus = field(default_factory=TrainingJobStatus)
     remediations: tuple[Remediation, ...] = ()
-    notices: tuple[Notice, ...] = ()
+    events: tuple[Event, ...] = ()
     """All so far, in order."""
     restarts: int = 0
     """Pods or processes that were started a second time."""

@@ -24,7 +24,7 @@ class View:
         self._console = console
         self._live = Live(console=console, auto_refresh=False)
         self._began = time.monotonic()
-        self._notices_told = 0
+        self._events_told = 0
         self._shown: object = None
 
     def introduce(self, setting: str) -> None:
@@ -46,9 +46,9 @@ class View:
             yield
 
     def show(self, run: Run) -> None:
-        for notice in run.job.notices[self._notices_told :]:
-            self._tell("paceline", notice.message, "yellow" if notice.warning else "")
-        self._notices_told = len(run.job.notices)
+        for event in run.job.events[self._events_told :]:
+            self._tell("paceline", event.message, "yellow" if event.warning else "")
+        self._events_told = len(run.job.events)
         # Drawing costs CPU that the job is short of, so it waits for news.
         if self._shown != (news := (run.current_step, run.job, run.fault_is_on)):
             self._shown = news

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline.api.fabric import Fabric
-from paceline.api.paths import FULL_WEIGHT, Concern, PathFault, PathHealth
+from paceline.api.paths import FULL_WEIGHT, PathFault, PathHealth, PathIssue
 from paceline.api.reduction import AggregatorStatus
 
 _HEALTH_STYLE = {
@@ -35,8 +35,8 @@ def print_fabric(fabric: Fabric, console: Console) -> None:
     lines.add_column(overflow="fold")
     for condition in status.conditions:
         lines.add_row(condition.type, Text(condition.message, _CONDITION_STYLE[condition.status]))
-    for concern in status.concerns:
-        lines.add_row(concern.trouble, Text(_concern(concern)))
+    for issue in status.issues:
+        lines.add_row(issue.trouble, Text(_issue(issue)))
     for command in status.dry_run:
         lines.add_row("Would do", Text(command))
     for aggregator in status.aggregators:
@@ -76,8 +76,8 @@ def _aggregator(state: AggregatorStatus) -> Text:
     return Text(f"{state.name} at {where}, used by {', '.join(state.jobs) or 'no job'}.")
 
 
-def _concern(concern: Concern) -> str:
-    text = f"On {concern.finding.place} since {concern.since:%H:%M:%S} UTC: {concern.evidence}."
-    if isinstance(concern, PathFault) and concern.clear_since and concern.rises_at:
-        return f"{text} Healthy again; its share rises at {concern.rises_at:%H:%M:%S}."
-    return f"{text} Left alone, since {concern.held}." if concern.held else text
+def _issue(issue: PathIssue) -> str:
+    text = f"On {issue.finding.place} since {issue.since:%H:%M:%S} UTC: {issue.evidence}."
+    if isinstance(issue, PathFault) and issue.clear_since and issue.rises_at:
+        return f"{text} Healthy again; its share rises at {issue.rises_at:%H:%M:%S}."
+    return f"{text} Left alone, since {issue.held}." if issue.held else text

@@ -53,7 +53,7 @@ def render_html(report: Report) -> str:
 
 def _charts(attempt: Attempt, findings: list[OfflineFinding]) -> _Charts:
     timeline = attempt.timeline
-    waiting = excess_ms(timeline, [ranked(meeting.time_ms, 0.2) for meeting in timeline.meetings])
+    waiting = excess_ms(timeline, [ranked(series.time_ms, 0.2) for series in timeline.series])
     processes = timeline.processes
     hosts = [process.host for process in processes]
     if len(processes) > _MAX_ROWS:

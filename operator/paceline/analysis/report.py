@@ -12,7 +12,7 @@ from paceline.api.diagnosis import FindingKind, Loss
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective import LEAST_STEPS, Fault, find_faults, snapshot_faults
 from paceline.telemetry.nccl.attempts import split_attempts
-from paceline.telemetry.nccl.operations import Operations, Source, count
+from paceline.telemetry.nccl.operations import LogFormat, Operations, count
 from paceline.telemetry.nccl.timeline import Timeline, build_timeline
 
 _LAST_DATE_US = 2**57
@@ -104,7 +104,7 @@ def _diagnose(
     )
     for attempt in attempts:
         number = len(judged) + 1
-        if next(iter(attempt)).source is not Source.LOG:
+        if next(iter(attempt)).source is not LogFormat.LOG:
             findings += (_finding(f, number, None) for f in snapshot_faults(attempt))
             notices.append(
                 "Prometheus text holds one moment: it can show a late rank, but no slow link"

@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.analysis.errors import AnalysisError
 from paceline.analysis.views import bus_factor, communicator_class
-from paceline.telemetry.nccl.operations import Operations, Rows, Source, Stream, merge
+from paceline.telemetry.nccl.operations import LogFormat, Operations, Rows, Stream, merge
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -59,7 +59,7 @@ def read_store(file: Path) -> Operations:
     numbers, rows = numbers[order], Rows(np.array([np.asarray(c)[order] for c in columns.values()]))
     return merge(
         {
-            Stream._make([*fields, Source(source)]): rows[
+            Stream._make([*fields, LogFormat(source)]): rows[
                 slice(*np.searchsorted(numbers, [number, number + 1]))
             ]
         }

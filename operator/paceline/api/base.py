@@ -125,9 +125,12 @@ def with_condition(
 
 
 @dataclass(frozen=True)
-class Notice:
-    """One line of a job's story. In a cluster it becomes an Event."""
+class Event:
+    """Something to tell the user. The operator posts it as a Kubernetes Event."""
 
     reason: str
     message: str
     warning: bool = False
+
+
+Notice = Event  # its name in the first release

@@ -230,8 +230,12 @@ class TrainingJobStatus(Model):
     def attempt(self) -> int:
         return self.restarts + self.interruptions + self.evacuations + 1
 
+    def availability(self, remedy: RemedyName) -> RemedyAvailability | None:
+        return next((each for each in self.remedies if each.name == remedy), None)
+
     def standing(self, remedy: RemedyName) -> RemedyAvailability | None:
-        return next((standing for standing in self.remedies if standing.name == remedy), None)
+        """The first release's name for `availability`."""
+        return self.availability(remedy)
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -7,7 +7,7 @@ from paceline.api.fabric import FabricSpec
 from paceline.api.paths import PathPlan
 
 
-class Orders(Model):
+class AgentConfig(Model):
     revision: str
     node: str
     key: str = Field(repr=False)
@@ -23,10 +23,13 @@ class Orders(Model):
 class Reply(Model):
     member: bool = False
     """Whether a Fabric names the node. If so, the orders that it has are renewed."""
-    orders: Orders | None = None
+    orders: AgentConfig | None = None
     """Only if they differ from those."""
     strangers: tuple[str, ...] = ()
     """The reported pods that this operator does not follow. They may be another's."""
 
 
 PLAIN_REPLY = Reply()
+
+
+Orders = AgentConfig  # its name in the first release

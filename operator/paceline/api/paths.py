@@ -58,7 +58,7 @@ class PathPlan(Model):
         return min(weights, default=FULL_WEIGHT)
 
 
-class Concern(Model):
+class PathIssue(Model):
     path: str
     """The path."""
     nodes: Scope = ()
@@ -87,7 +87,7 @@ class Concern(Model):
         return plan.weight(self.path, self.nodes) < FULL_WEIGHT
 
 
-class PathFault(Concern):
+class PathFault(PathIssue):
     speed: float
     """An estimate of a flow's speed on it, as a share of that on the best path."""
     weight: int
@@ -100,7 +100,7 @@ class PathFault(Concern):
     """How often it has gone bad again after coming back, each time within an hour."""
 
 
-class Collision(Concern):
+class Collision(PathIssue):
     pins: tuple[Pin, ...]
     """What would part the flows."""
     jobs: tuple[str, ...]
@@ -175,8 +175,13 @@ class FabricStatus(Model):
     """`Ready`; with paths, also `PathsHealthy` and `Applied`."""
 
     @property
-    def concerns(self) -> tuple[Concern, ...]:
+    def issues(self) -> tuple[PathIssue, ...]:
         return (*self.faults, self.collision) if self.collision else self.faults
+
+    @property
+    def concerns(self) -> tuple[PathIssue, ...]:
+        """The first release's name for `issues`."""
+        return self.issues
 
     @property
     def restored(self) -> bool:
@@ -185,3 +190,6 @@ class FabricStatus(Model):
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
+
+
+Concern = PathIssue  # its name in the first release

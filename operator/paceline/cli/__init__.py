@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from paceline import __version__
+from paceline.cli.actions import approve, pause, reject, resume, revert
 from paceline.cli.analyze import analyze
 from paceline.cli.attach import attach
 from paceline.cli.cluster import AllNamespaces, Kubeconfig, KubeContext, Namespace
@@ -12,7 +13,6 @@ from paceline.cli.credentials import credentials
 from paceline.cli.fabric import fabric
 from paceline.cli.inspection import doctor, explain, record, status
 from paceline.cli.operator import operator
-from paceline.cli.orders import approve, pause, reject, resume, revert
 from paceline.cli.plan import plan
 from paceline.cli.render import render
 from paceline.cli.replay import replay

@@ -72,11 +72,11 @@ def operator(
     from paceline.controller.cluster import Scope
     from paceline.controller.drivers import DriverSettings
     from paceline.controller.main import run_operator
-    from paceline.intake.certificate import Certificate
-    from paceline.intake.promql import Prometheus, PrometheusSettings
+    from paceline.controller.promql import Prometheus, PrometheusSettings
     from paceline.kube import ApiError
     from paceline.policy.breaker import BreakerLimits
     from paceline.recording.archive import Archive
+    from paceline.server.certificate import Certificate
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in "kopf.objects", "httpx", "asyncssh":

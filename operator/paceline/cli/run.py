@@ -15,7 +15,7 @@ from paceline.local import process
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 
 if TYPE_CHECKING:
-    from paceline.api.base import Notice
+    from paceline.api.base import Event
 
 # As a shell gives them.
 _CANNOT_RUN, _NOT_FOUND = 126, 127
@@ -72,8 +72,8 @@ def run(
     process.end_likewise(code)
 
 
-def _tell(notice: "Notice") -> None:
+def _tell(event: "Event") -> None:
     from paceline.analysis.terminal import plain
 
-    line = Text.assemble(("paceline: ", "bold"), plain(notice.message, "yellow" * notice.warning))
+    line = Text.assemble(("paceline: ", "bold"), plain(event.message, "yellow" * event.warning))
     Console(stderr=True, highlight=False).print(line, soft_wrap=True)

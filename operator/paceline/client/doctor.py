@@ -14,7 +14,7 @@ from paceline.api.job import JobPhase
 from paceline.api.policy import DEFAULT_POLICY
 from paceline.client import rights
 from paceline.client.access import OWN_LABEL, Access, ClientError
-from paceline.client.orders import fleet_holds
+from paceline.client.actions import fleet_holds
 from paceline.kube import ApiError
 
 _AGENT_LABEL = "app.kubernetes.io/component=agent"
@@ -184,8 +184,8 @@ class Doctor:
                 why = ready.message.rstrip(".") if ready else "the operator has yet to look at it"
                 fix = f"Correct that with `kubectl edit fabric {name}`, or in the chart's drivers"
                 yield Result("fail", f"{name} is not ready: {why}", fix)
-            for concern in fabric.status.concerns:
-                trouble = f"{name} has trouble on {concern.finding.place}"
+            for issue in fabric.status.issues:
+                trouble = f"{name} has trouble on {issue.finding.place}"
                 yield Result("note", trouble, f"See the plan with `paceline fabric {name}`")
 
     async def _nodes_with(self, namespace: str, labels: str) -> set[str]:

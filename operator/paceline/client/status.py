@@ -11,7 +11,7 @@ from paceline.api.account import Signal
 from paceline.api.diagnosis import Health
 from paceline.api.job import RemedyAvailability, TrainingJob
 from paceline.api.remediation import RemediationPhase
-from paceline.client.orders import fleet_holds
+from paceline.client.actions import fleet_holds
 from paceline.client.view import JobView, Survey
 
 Rows = Iterable[tuple[str, RenderableType]]
@@ -104,7 +104,7 @@ def _details(view: JobView) -> Rows:
     if not status.phase.ended:
         yield "Signals", _signals(status.signals)
     if status.remedies:
-        yield "Remedies", fields((each.name, _standing(each, view)) for each in status.remedies)
+        yield "Remedies", fields((each.name, _availability(each, view)) for each in status.remedies)
     lost, won = map(_hours, view.gpu_hours)
     yield "GPU-hours", Text(f"{lost} lost, {won} won back (estimates, at one GPU a rank)")
 
@@ -114,15 +114,17 @@ def _signals(present: Sequence[Signal]) -> Text:
     return Text.assemble(", ".join(present) or "none", (f"  (no {absent})" * bool(absent), "dim"))
 
 
-def _standing(standing: RemedyAvailability, view: JobView) -> Text:
-    if not standing.available:
-        return plain(f"unavailable: {standing.reason}", "dim")
-    open_ones = (r for r in view.remediations if r.spec.remedy is standing.name)
+def _availability(availability: RemedyAvailability, view: JobView) -> Text:
+    if not availability.available:
+        return plain(f"unavailable: {availability.reason}", "dim")
+    open_ones = (r for r in view.remediations if r.spec.remedy is availability.name)
     if (open_one := next((r for r in open_ones if not r.phase.ended), None)) and open_one.status:
         style = "yellow" if open_one.phase is RemediationPhase.PROPOSED else "green"
         return plain(f"{open_one.metadata.name} {open_one.phase}. {open_one.status.message}", style)
-    mode = f" ({view.policy.remedies.mode(standing.name)})" if view.policy else ""
-    return plain(f"available{mode}" + f", not tried: {standing.reason}" * bool(standing.reason))
+    mode = f" ({view.policy.remedies.mode(availability.name)})" if view.policy else ""
+    return plain(
+        f"available{mode}" + f", not tried: {availability.reason}" * bool(availability.reason)
+    )
 
 
 def _hours(hours: float) -> str:

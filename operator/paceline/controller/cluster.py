@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import TypeVar, cast
 
 from paceline import kube
-from paceline.api.base import API_VERSION, JOB_UID_LABEL, Manifest, Notice, Resource
+from paceline.api.base import API_VERSION, JOB_UID_LABEL, Event, Manifest, Resource
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
@@ -139,11 +139,11 @@ class Cluster:
         if "deletionTimestamp" in body["metadata"] and not finalizers:
             self[kind].drop(body["metadata"]["uid"])
 
-    async def announce(self, about: Resource, notice: Notice) -> None:
-        """Log the notice, and post it as an Event if the API server will have it."""
+    async def announce(self, about: Resource, event: Event) -> None:
+        """Log the event, and post it as an Event if the API server will have it."""
         owner, kind, now = about.metadata, type(about).__name__, datetime.now(UTC)
-        log.info("%s/%s: %s", owner.namespace or kind, owner.name, notice.message)
-        event = {
+        log.info("%s/%s: %s", owner.namespace or kind, owner.name, event.message)
+        body = {
             # Named by time, which keeps the Events of one second in order.
             "metadata": {
                 "name": f"{owner.name}.{now:%Y%m%d%H%M%S%f}",
@@ -156,16 +156,16 @@ class Cluster:
                 "name": owner.name,
                 "uid": owner.uid,
             },
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "message": notice.message,
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": event.message,
             "source": {"component": "paceline"},
             "count": 1,
             "firstTimestamp": now.isoformat(),
             "lastTimestamp": now.isoformat(),
         }
         try:
-            await self.api.create(kube.EVENTS, event)
+            await self.api.create(kube.EVENTS, body)
         except ApiError as error:
             log.warning("%s/%s: an Event was lost: %s", owner.namespace or kind, owner.name, error)
 

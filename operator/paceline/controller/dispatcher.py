@@ -16,7 +16,7 @@ from paceline.controller import metrics
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.controller.fabrics import Fabrics
-from paceline.controller.reconciler import Reconciler
+from paceline.controller.job import JobReconciler
 from paceline.kube import ApiError, Kind
 from paceline.wire.reports import Report
 
@@ -28,7 +28,7 @@ _NODE_FORGOTTEN_AFTER_S = 3600
 
 class Worker:
     def __init__(
-        self, cluster: Cluster, reconciler: Reconciler, uid: str, roster: dict[str, "Worker"]
+        self, cluster: Cluster, reconciler: JobReconciler, uid: str, roster: dict[str, "Worker"]
     ) -> None:
         self.reconciler, self.due = reconciler, asyncio.Event()
         self._roster, self._enrolled = roster, set[str]()
@@ -67,7 +67,7 @@ class Worker:
 
 class Dispatcher:
     def __init__(
-        self, cluster: Cluster, fabrics: Fabrics, new_reconciler: Callable[[], Reconciler]
+        self, cluster: Cluster, fabrics: Fabrics, new_reconciler: Callable[[], JobReconciler]
     ) -> None:
         self._cluster, self._fabrics, self._new_reconciler = cluster, fabrics, new_reconciler
         self._workers: dict[str, Worker] = {}
@@ -76,7 +76,7 @@ class Dispatcher:
         self._reported_at: dict[str, float] = {}
 
     @property
-    def reconcilers(self) -> dict[str, Reconciler]:
+    def reconcilers(self) -> dict[str, JobReconciler]:
         """By the job's UID."""
         return {uid: worker.reconciler for uid, worker in self._workers.items()}
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.actuators.paths.base import DriverError, PathDriver
-from paceline.actuators.paths.linux import LinuxDriver
-from paceline.actuators.paths.webhook import WebhookDriver
 from paceline.api.fabric import Driver, Fabric
+from paceline.drivers.base import DriverError, PathDriver
+from paceline.drivers.linux import LinuxDriver
+from paceline.drivers.webhook import WebhookDriver
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class DriverSettings:
             return through_agents
         if name is Driver.FRR and self.frr_credentials:
             # Imported here because AsyncSSH takes a second to load.
-            from paceline.actuators.paths.frr import FrrDriver
+            from paceline.drivers.frr import FrrDriver
 
             return FrrDriver(fabric.spec, self.frr_credentials, self.frr_allowed)
         if name is Driver.WEBHOOK and self.webhook_credentials:

@@ -9,7 +9,7 @@ from paceline import kube
 from paceline.api.orders import PLAIN_REPLY, Reply
 from paceline.controller import metrics
 from paceline.controller.cluster import Cluster
-from paceline.controller.keeper import Keeper
+from paceline.controller.fabric import FabricReconciler
 from paceline.kube import ApiError
 from paceline.wire.paths import PathReport
 
@@ -21,9 +21,9 @@ _REST_OVER_WORK, _LONGEST_REST_S = 3, 3.0
 
 
 class Fabrics:
-    def __init__(self, cluster: Cluster, new_keeper: Callable[[], Keeper]) -> None:
+    def __init__(self, cluster: Cluster, new_keeper: Callable[[], FabricReconciler]) -> None:
         self._cluster, self._new_keeper = cluster, new_keeper
-        self._keepers: dict[str, Keeper] = {}
+        self._keepers: dict[str, FabricReconciler] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._owners: dict[str, str] = {}
 

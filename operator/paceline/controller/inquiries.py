@@ -16,7 +16,7 @@ from paceline.api.inquiry import (
 from paceline.api.job import RECORD_ANNOTATION
 from paceline.controller.cluster import Cluster
 from paceline.controller.dispatcher import Dispatcher
-from paceline.intake.promql import Prometheus
+from paceline.controller.promql import Prometheus
 
 _PROBE_PERIOD_S = 5.0
 

@@ -15,21 +15,21 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from paceline.controller.aggregators import Aggregators
 from paceline.controller.brakes import Brakes
-from paceline.controller.circumstances import Lookout
 from paceline.controller.cluster import Cluster, Scope
+from paceline.controller.cluster_state import ClusterStateReader
 from paceline.controller.dispatcher import Dispatcher
 from paceline.controller.drivers import DriverSettings
+from paceline.controller.fabric import FabricReconciler
 from paceline.controller.fabrics import Fabrics
 from paceline.controller.inquiries import inquiry_routes
-from paceline.controller.keeper import Keeper
-from paceline.controller.reconciler import Reconciler
-from paceline.intake.auth import NodeAuthenticator
-from paceline.intake.certificate import Certificate
-from paceline.intake.promql import Prometheus
-from paceline.intake.server import report_app
+from paceline.controller.job import JobReconciler
+from paceline.controller.promql import Prometheus
 from paceline.kube import ApiError, Kind, Kube
 from paceline.policy.breaker import BreakerLimits
 from paceline.recording.archive import Archive
+from paceline.server.auth import NodeAuthenticator
+from paceline.server.certificate import Certificate
+from paceline.server.reports import report_app
 from paceline.workload.instrumentation import Instrumentation
 
 log = logging.getLogger(__name__)
@@ -65,11 +65,11 @@ async def run_operator(
         api = await Kube.connect()
         stack.push_async_callback(api.close)
         cluster = Cluster(api, scope)
-        fabrics = Fabrics(cluster, lambda: Keeper(cluster, drivers, aggregators, secret))
+        fabrics = Fabrics(cluster, lambda: FabricReconciler(cluster, drivers, aggregators, secret))
         brakes = Brakes(cluster, namespace, breaker)
-        lookout = Lookout(cluster, brakes, prometheus)
+        lookout = ClusterStateReader(cluster, brakes, prometheus)
         dispatcher = Dispatcher(
-            cluster, fabrics, lambda: Reconciler(cluster, aggregators, lookout, archive, library)
+            cluster, fabrics, lambda: JobReconciler(cluster, aggregators, lookout, archive, library)
         )
         stack.push_async_callback(dispatcher.stop)
 

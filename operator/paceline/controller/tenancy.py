@@ -8,7 +8,7 @@ from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import RemedyName
 from paceline.controller.cluster import Cluster
-from paceline.policy.fabric.tenants import Tenant
+from paceline.fabric.tenants import Tenant
 from paceline.remedies.base import Placement
 from paceline.remedies.reweight_paths import immovable
 from paceline.workload.pods import phase, rank_order

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.units import span
-from paceline.telemetry.gang import GangWindow, Heard
+from paceline.telemetry.store import GangWindow, Heard
 
-# A live rank sends a pulse every two seconds, whatever its main thread is doing.
+# A live rank sends a heartbeat every two seconds, whatever its main thread is doing.
 _ALIVE, _FROZEN = timedelta(seconds=8), timedelta(seconds=20)
 _PLACES_STORED = 16
 
@@ -16,16 +16,20 @@ _PLACES_STORED = 16
 def find_hang(
     gang: GangWindow, known: Finding | None, policy: StragglerPolicySpec, now: datetime
 ) -> Finding | None:
-    alive = [heard for heard in gang.pulses if now - heard.at <= _ALIVE and not heard.pulse.exited]
-    stalled_s = min((heard.pulse.stalled_s for heard in alive), default=0)
+    alive = [
+        heard
+        for heard in gang.heartbeats
+        if now - heard.at <= _ALIVE and not heard.heartbeat.exited
+    ]
+    stalled_s = min((heard.heartbeat.stalled_s for heard in alive), default=0)
     if known and stalled_s > _ALIVE.total_seconds():
         return known
 
     frozen = [
         heard
-        for heard in gang.pulses
+        for heard in gang.heartbeats
         if now - heard.at > _FROZEN
-        and not heard.pulse.exited
+        and not heard.heartbeat.exited
         and heard.host.pod in gang.watched_pods
     ]
     if frozen and stalled_s >= _FROZEN.total_seconds() / 2:
@@ -35,8 +39,8 @@ def find_hang(
     if stalled_s <= _ALIVE.total_seconds() or stalled_s < span(policy.hang_timeout).total_seconds():
         return None
 
-    progress = [(heard.pulse.steps_done, heard.pulse.collectives) for heard in alive]
-    whole = len(alive) == alive[0].pulse.world_size and all(n is not None for _, n in progress)
+    progress = [(heard.heartbeat.steps_done, heard.heartbeat.collectives) for heard in alive]
+    whole = len(alive) == alive[0].heartbeat.world_size and all(n is not None for _, n in progress)
     if not whole or len(set(progress)) == 1:
         return _finding([], "no rank is known to be behind the others", stalled_s, now)
     least, most = min(progress), max(progress)
@@ -46,11 +50,11 @@ def find_hang(
 
 
 def _finding(culprits: Sequence[Heard], why: str, stalled_s: float, now: datetime) -> Finding:
-    named = sorted(culprits, key=lambda heard: heard.pulse.rank)[:_PLACES_STORED]
+    named = sorted(culprits, key=lambda heard: heard.heartbeat.rank)[:_PLACES_STORED]
     hosts = dict.fromkeys(heard.host for heard in named)
     return Finding(
         kind=FindingKind.HANG,
-        ranks=tuple(heard.pulse.rank for heard in named),
+        ranks=tuple(heard.heartbeat.rank for heard in named),
         pods=tuple(host.pod for host in hosts),
         nodes=tuple(host.node for host in hosts),
         since=now,

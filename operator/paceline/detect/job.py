@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 from paceline.api.diagnosis import FindingKind
 from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.collective.detector import diagnose_gang
 from paceline.detect.diagnosis import PAST_STORED, Diagnosis
-from paceline.detect.gang import diagnose_gang
 from paceline.detect.hang import find_hang
 from paceline.detect.pipeline.detector import diagnose_pipeline
-from paceline.telemetry.gang import GangWindow
-from paceline.telemetry.history import Window
+from paceline.telemetry.sources.steps import Window
+from paceline.telemetry.store import GangWindow
 
 _REMEMBERED = timedelta(hours=1)
 

@@ -10,19 +10,19 @@ from typing import TypeVar
 
 from paceline.api.base import Metadata
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
-from paceline.intake.tailing import FolderTail
+from paceline.engine.in_memory import InMemoryJob
 from paceline.library import copy_library
-from paceline.local.loop import Loop
-from paceline.telemetry.codec import decode_pulse, decode_record
-from paceline.telemetry.history import Host
+from paceline.tailing import FolderTail
+from paceline.telemetry.codec import decode_heartbeat, decode_record
+from paceline.telemetry.sources.steps import Host
 from paceline.wire import channels
-from paceline.wire.records import Pulse
+from paceline.wire.records import Heartbeat
 from paceline.wire.reports import PodReport
 
 T = TypeVar("T")
 
 
-class LocalJob(Loop):
+class LocalJob(InMemoryJob):
     """Each rank counts as a host of its own, named `rank-N`."""
 
     def __init__(self, folder: Path, name: str = "local") -> None:
@@ -32,7 +32,7 @@ class LocalJob(Loop):
             status=TrainingJobStatus(phase=JobPhase.RUNNING),
         )
         super().__init__(job)
-        self.circumstances = self.circumstances.replace(spare_nodes=0)
+        self.cluster_state = self.cluster_state.replace(spare_nodes=0)
         self.steps_done: dict[int, int] = {}
         """By rank, for those that have been heard."""
         self._folder, self._telemetry = folder, FolderTail(folder)
@@ -66,13 +66,13 @@ class LocalJob(Loop):
             with contextlib.suppress(ValueError):  # the operator drops such a step too
                 self.recorder.hear_record(record, host_of(record.rank), now)
 
-        pulses = defaultdict[int, list[Pulse]](list)
-        for pulse in _decoded(blocks, channels.PULSES_SUFFIX, decode_pulse):
-            self._note_rank(pulse.rank, pulse.world_size, pulse.steps_done)
-            pulses[pulse.rank].append(pulse)
+        heartbeats = defaultdict[int, list[Heartbeat]](list)
+        for heartbeat in _decoded(blocks, channels.PULSES_SUFFIX, decode_heartbeat):
+            self._note_rank(heartbeat.rank, heartbeat.world_size, heartbeat.steps_done)
+            heartbeats[heartbeat.rank].append(heartbeat)
         # A silent rank is reported too, as its node's agent would. That is how a frozen one shows.
         for rank in sorted(self.steps_done):
-            report = PodReport(pod_uid="", pulses=tuple(pulses[rank]))
+            report = PodReport(pod_uid="", pulses=tuple(heartbeats[rank]))
             self.recorder.hear_report(report, (), host_of(rank), now)
 
     def publish(self, directive: str) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from paceline.api.base import Notice
+from paceline.api.base import Event
 from paceline.local.job import LocalJob
 
 PERIOD_S = 0.5
 
 
 class Monitor:
-    def __init__(self, job: LocalJob, record: Path | None, tell: Callable[[Notice], None]) -> None:
+    def __init__(self, job: LocalJob, record: Path | None, tell: Callable[[Event], None]) -> None:
         """Raises OSError if the recording cannot be made."""
         self._job, self._tell, self._open = job, tell, ExitStack()
         self._recording = record and self._open.enter_context(gzip.GzipFile(record, "wb"))
@@ -35,21 +35,21 @@ class Monitor:
                 self._catch_up()
         except Exception as error:
             message = f"No longer following the job, which trains on ({error!r})."
-            return self._tell(Notice("Off", message, warning=True))
+            return self._tell(Event("Off", message, warning=True))
         if not self._heard:
             message = "No step of a torch optimizer or pipeline schedule was seen."
-            return self._tell(Notice("NoTelemetry", message, warning=True))
+            return self._tell(Event("NoTelemetry", message, warning=True))
         steps = max(self._job.steps_done.values())
-        return self._tell(Notice("Ended", f"The job has ended. Optimizer steps seen: {steps}."))
+        return self._tell(Event("Ended", f"The job has ended. Optimizer steps seen: {steps}."))
 
     def _catch_up(self) -> None:
         job = self._job
         job.catch_up()
         if job.steps_done and not self._heard:
             self._heard, ranks = True, job.job.pods
-            self._tell(Notice("Started", f"Watching {ranks} rank{'s' * (ranks != 1)}."))
-        while job.notices:
-            self._tell(job.notices.pop(0))
+            self._tell(Event("Started", f"Watching {ranks} rank{'s' * (ranks != 1)}."))
+        while job.events:
+            self._tell(job.events.pop(0))
         for chunk in job.recorder.drain():
             if self._recording:
                 self._recording.write(chunk.lines)

@@ -24,7 +24,7 @@ class Improved(NamedTuple):
     moves: int
 
 
-class _Move(NamedTuple):
+class _Transition(NamedTuple):
     """Two adjacent runs of a rank's tasks change places."""
 
     early: list[int]
@@ -38,7 +38,7 @@ def improve(start: Run, goal_ms: float, most_moves: int) -> Improved:
     # A pair that a move has put in this order stays so until then, or the search would circle.
     fixed_until: dict[tuple[int, int], int] = {}
 
-    def rank(move: _Move) -> tuple[bool, float, int]:
+    def rank(move: _Transition) -> tuple[bool, float, int]:
         estimate = plan.estimate(move)
         tabu = estimate > best_ms - TOLERANCE_MS and any(
             fixed_until.get(pair, 0) > made for pair in product(*move)
@@ -120,7 +120,7 @@ class _MutablePlan:
                 task, block = sink, []
         yield block
 
-    def moves(self, block: list[int]) -> Iterator[_Move]:
+    def moves(self, block: list[int]) -> Iterator[_Transition]:
         """Each kind's first task as far forward as is safe, and its last as far back."""
         if block[0] in self._graph.queue:
             return  # a link carries transfers in the order in which they were sent
@@ -131,15 +131,15 @@ class _MutablePlan:
             while to and self._may_advance(task, block[to - 1]):
                 to -= 1
             if to < index:
-                yield _Move(block[to:index], [task])
+                yield _Transition(block[to:index], [task])
         for index in dict(by_kind).values():
             task, to = block[index], index + 1
             while to < len(block) and self._may_retreat(task, block[to]):
                 to += 1
             if to > index + 1:
-                yield _Move([task], block[index + 1 : to])
+                yield _Transition([task], block[index + 1 : to])
 
-    def estimate(self, move: _Move) -> float:
+    def estimate(self, move: _Transition) -> float:
         """The longest path through the moved tasks, if nothing else were to shift."""
         graph, head, tail = self._graph, self._head, self._tail
         previous = self._before[move.early[0]]
@@ -150,7 +150,7 @@ class _MutablePlan:
             now += self._duration[task]
         return max(longest, now + tail[self._after[move.late[-1]]])
 
-    def apply(self, move: _Move) -> None:
+    def apply(self, move: _Transition) -> None:
         (early, late), before, after = move, self._before, self._after
         previous, following = before[early[0]], after[late[-1]]
         for first, second in (previous, late[0]), (late[-1], early[0]), (early[-1], following):

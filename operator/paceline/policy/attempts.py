@@ -7,9 +7,11 @@ from paceline.api.job import JobPhase, TrainingJobStatus
 from paceline.api.remediation import Remediation
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.policy.lifecycle import moved
-from paceline.remedies.base import Move
+from paceline.remedies.base import Transition
 
-_OUTLIVED = Move(Phase.WITHDRAWN, "AttemptEnded", "The attempt that it was made for has ended.")
+_OUTLIVED = Transition(
+    Phase.WITHDRAWN, "AttemptEnded", "The attempt that it was made for has ended."
+)
 
 
 def end_if_outlived(

@@ -7,9 +7,9 @@ from paceline.api.base import JOB_NAME_LABEL, JOB_UID_LABEL, Metadata
 from paceline.api.job import RemedyAvailability, TrainingJob
 from paceline.api.policy import Mode, RemedyName
 from paceline.api.remediation import Proposal, Remediation, RemediationSpec
-from paceline.policy.brakes import change_on_trial
+from paceline.policy.gates import change_on_trial
 from paceline.remedies import REMEDIES
-from paceline.remedies.base import Declined, Situation
+from paceline.remedies.base import Context, Declined
 
 _HORIZON_S = 3600
 _FOR_REMOVING_THE_CAUSE = 1.5
@@ -33,11 +33,11 @@ def worth(name: RemedyName, proposal: Proposal) -> float:
     return gain * (_FOR_REMOVING_THE_CAUSE if REMEDIES[name].removes_cause else 1) - cost
 
 
-def choose(situations: Mapping[RemedyName, Situation], history: Sequence[Remediation]) -> Choice:
-    """Among the remedies that have a situation."""
+def choose(contexts: Mapping[RemedyName, Context], history: Sequence[Remediation]) -> Choice:
+    """Among the remedies that have a context."""
     standings, offers = {}, {}
-    for name, situation in situations.items():
-        standings[name], offer = _consider(name, situation, history)
+    for name, context in contexts.items():
+        standings[name], offer = _consider(name, context, history)
         if offer:
             offers[name] = offer
 
@@ -60,13 +60,13 @@ def choose(situations: Mapping[RemedyName, Situation], history: Sequence[Remedia
 
 
 def _consider(
-    name: RemedyName, situation: Situation, history: Sequence[Remediation]
+    name: RemedyName, context: Context, history: Sequence[Remediation]
 ) -> tuple[RemedyAvailability, Proposal | None]:
     remedy = REMEDIES[name]
-    off = "the policy's mode for it is Off" if situation.mode is Mode.OFF else None
-    if reason := remedy.unavailable(situation) or off:
+    off = "the policy's mode for it is Off" if context.mode is Mode.OFF else None
+    if reason := remedy.unavailable(context) or off:
         return RemedyAvailability(name=name, available=False, reason=reason), None
-    answer = remedy.offer(situation, [r for r in history if r.spec.remedy is name])
+    answer = remedy.offer(context, [r for r in history if r.spec.remedy is name])
     if isinstance(answer, Declined):
         return RemedyAvailability(name=name, available=True, reason=answer.reason), None
     return RemedyAvailability(name=name, available=True), answer

@@ -21,19 +21,19 @@ from paceline.api.remediation import (
     RemediationStatus,
 )
 from paceline.api.remediation import RemediationPhase as Phase
-from paceline.policy.brakes import authorize, pause
 from paceline.policy.choice import worth
-from paceline.policy.circumstances import Circumstances
+from paceline.policy.cluster_state import ClusterState
+from paceline.policy.gates import authorize, pause
 from paceline.remedies import REMEDIES
-from paceline.remedies.base import Move, Situation
+from paceline.remedies.base import Context, Transition
 
 
 def advance(
     remediations: Sequence[Remediation],
-    situations: Mapping[RemedyName, Situation],
+    contexts: Mapping[RemedyName, Context],
     job: TrainingJob,
     policy: StragglerPolicySpec | None,
-    circumstances: Circumstances,
+    circumstances: ClusterState,
     now: datetime,
 ) -> tuple[Remediation, ...]:
     """Each after at most one transition."""
@@ -41,11 +41,11 @@ def advance(
     for index, remediation in enumerate(remediations):
         if remediation.phase.ended:
             continue
-        situation = situations[remediation.spec.remedy]
-        if move := _by_order(remediation, situation, job, circumstances):
+        context = contexts[remediation.spec.remedy]
+        if move := _by_order(remediation, context, job, circumstances):
             after[index] = moved(remediation, move, now)
-        elif not (remedy := REMEDIES[remediation.spec.remedy]).blind(situation):
-            if move := remedy.review(remediation, situation):
+        elif not (remedy := REMEDIES[remediation.spec.remedy]).blind(context):
+            if move := remedy.review(remediation, context):
                 after[index] = moved(remediation, move, now)
             elif remediation.phase is Phase.PROPOSED:
                 waiting.append(index)
@@ -59,14 +59,14 @@ def advance(
     trying = [r for r in after if r.phase.on_trial]
     if first := next((r for r in trying if REMEDIES[r.spec.remedy].preempts), None):
         message = f"{first.metadata.name} goes first, so the gain cannot be told."
-        superseded = Move(Phase.INCONCLUSIVE, "Superseded", message)
+        superseded = Transition(Phase.INCONCLUSIVE, "Superseded", message)
         for index, remediation in enumerate(after):
             if remediation.phase.on_trial and not REMEDIES[remediation.spec.remedy].preempts:
                 after[index] = moved(remediations[index], superseded, now)
     return tuple(after)
 
 
-def moved(remediation: Remediation, move: Move, now: datetime) -> Remediation:
+def moved(remediation: Remediation, move: Transition, now: datetime) -> Remediation:
     old = remediation.status
     known_step = old.applied_at_step if old else None
     status = RemediationStatus(
@@ -82,22 +82,22 @@ def moved(remediation: Remediation, move: Move, now: datetime) -> Remediation:
 
 
 def _by_order(
-    remediation: Remediation, situation: Situation, job: TrainingJob, circumstances: Circumstances
-) -> Move | None:
+    remediation: Remediation, context: Context, job: TrainingJob, circumstances: ClusterState
+) -> Transition | None:
     """What people have asked for, which needs no evidence."""
-    phase, mode = remediation.phase, situation.mode
+    phase, mode = remediation.phase, context.mode
     if remediation.status is None:
-        return Move(Phase.PROPOSED, JUST_PLANNED, _in_words(remediation.spec.proposal))
+        return Transition(Phase.PROPOSED, JUST_PLANNED, _in_words(remediation.spec.proposal))
     if remediation.spec.rejected or remediation.metadata.name in job.reverts:
         if phase.in_force:
-            return Move(Phase.REVERTED, BY_HAND, "Reverted by hand.")
-        return Move(Phase.WITHDRAWN, REJECTED, "Rejected by hand.")
+            return Transition(Phase.REVERTED, BY_HAND, "Reverted by hand.")
+        return Transition(Phase.WITHDRAWN, REJECTED, "Rejected by hand.")
     if mode is Mode.OFF or (mode is Mode.OBSERVE and phase.in_force):
         message = f"Withdrawn, since the policy's mode is now {mode}."
-        return Move(Phase.WITHDRAWN, "PolicyChanged", message)
+        return Transition(Phase.WITHDRAWN, "PolicyChanged", message)
     restarts_soon = phase is Phase.APPLYING and remediation.spec.proposal.evacuation
     if restarts_soon and (why := pause(job, circumstances)):
-        return Move(Phase.WITHDRAWN, "Paused", f"Withdrawn before the restart, since {why}.")
+        return Transition(Phase.WITHDRAWN, "Paused", f"Withdrawn before the restart, since {why}.")
     return None
 
 

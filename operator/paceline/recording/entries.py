@@ -12,12 +12,12 @@ from typing import TypeVar
 import msgspec
 
 from paceline.api.job import TrainingJobStatus
-from paceline.policy.assessment import Assessment
+from paceline.engine.job import Assessment
 from paceline.recording import format_v1
 from paceline.recording.format_v1 import VERSION, Entry, Memory, Outcome, Reported, Start, Stepped
-from paceline.telemetry.gang import GangHistory, GangSnapshot
-from paceline.telemetry.history import HeardStep, History, Host
-from paceline.wire.reports import PodReport, Symptom
+from paceline.telemetry.sources.steps import HeardStep, History, Host
+from paceline.telemetry.store import GangHistory, GangSnapshot
+from paceline.wire.reports import NicAnomaly, PodReport
 
 T = TypeVar("T")
 
@@ -51,9 +51,9 @@ def from_stepped(stepped: Stepped) -> HeardStep:
 
 
 def to_reported(
-    at: datetime, host: Host, report: PodReport, symptoms: tuple[Symptom, ...] = ()
+    at: datetime, host: Host, report: PodReport, anomalies: tuple[NicAnomaly, ...] = ()
 ) -> Reported:
-    return Reported(at, format_v1.Host(host.pod, host.node), report, symptoms)
+    return Reported(at, format_v1.Host(host.pod, host.node), report, anomalies)
 
 
 def outcome_of(before: TrainingJobStatus, turn: Assessment) -> Outcome | None:

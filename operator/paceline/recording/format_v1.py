@@ -12,8 +12,8 @@ from datetime import datetime
 import msgspec
 
 from paceline.api.base import Manifest
-from paceline.wire.records import Delegation, DirectiveState, Pulse, ReductionRecord
-from paceline.wire.reports import PodReport, StreamReport, Symptom
+from paceline.wire.records import Delegation, DirectiveState, Heartbeat, ReductionRecord
+from paceline.wire.reports import NicAnomaly, PodReport, StreamReport
 
 VERSION = 1
 
@@ -70,13 +70,13 @@ class HeardStep(msgspec.Struct):
 
 
 class HeardPulse(msgspec.Struct):
-    pulse: Pulse
+    pulse: Heartbeat
     host: Host
     at: datetime
 
 
-class SymptomLog(msgspec.Struct):
-    sightings: tuple[tuple[Symptom, datetime, datetime], ...] = ()
+class AnomalyLog(msgspec.Struct):
+    sightings: tuple[tuple[NicAnomaly, datetime, datetime], ...] = ()
     reported_at: datetime | None = None
 
 
@@ -88,7 +88,7 @@ class GangSnapshot(msgspec.Struct, kw_only=True):
     steps: tuple[tuple[int, _Times], ...]
     new_steps: int = 0
     heard: dict[str, datetime]
-    symptoms: tuple[tuple[Host, SymptomLog], ...]
+    symptoms: tuple[tuple[Host, AnomalyLog], ...]
 
 
 class _Entry(msgspec.Struct, tag_field="entry", tag=True, frozen=True, omit_defaults=True):
@@ -115,7 +115,7 @@ class Reported(_Entry, frozen=True):
     at: datetime
     host: Host
     report: PodReport
-    symptoms: tuple[Symptom, ...] = ()
+    symptoms: tuple[NicAnomaly, ...] = ()
 
 
 class State(_Entry, frozen=True):

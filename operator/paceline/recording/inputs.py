@@ -8,12 +8,12 @@ from paceline.api.fabric import Fabric
 from paceline.api.job import PAUSED_ANNOTATION, REVERT_ANNOTATION, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
-from paceline.policy.circumstances import Circumstances
+from paceline.policy.cluster_state import ClusterState
 from paceline.recording.format_v1 import Setting, State
 from paceline.remedies.base import Placement
 
 Stored = tuple[TrainingJob, tuple[Remediation, ...]]
-Surroundings = tuple[StragglerPolicySpec | None, Placement | None, Circumstances]
+Surroundings = tuple[StragglerPolicySpec | None, Placement | None, ClusterState]
 
 
 def bare(job: TrainingJob, remediations: Sequence[Remediation]) -> Stored:
@@ -54,7 +54,7 @@ def from_setting(setting: Setting) -> Surroundings:
     if fields := setting.placement:
         fabric = Fabric.model_validate(fields["fabric"])
         placement = replace(Placement(**fields), fabric=fabric, nodes=tuple(fields["nodes"]))
-    return policy, placement, Circumstances.model_validate(setting.circumstances)
+    return policy, placement, ClusterState.model_validate(setting.circumstances)
 
 
 def _public_part(placement: Placement) -> Manifest:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from paceline import __version__
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
-from paceline.policy.assessment import Assessment, assess
+from paceline.engine.job import Assessment, assess
 from paceline.recording import entries, format_v1
 from paceline.recording.inputs import Stored, Surroundings, bare, to_setting, to_state
-from paceline.telemetry.gang import GangHistory
-from paceline.telemetry.history import History, Host
+from paceline.telemetry.sources.steps import History, Host
+from paceline.telemetry.store import GangHistory
 from paceline.wire.records import StepRecord
-from paceline.wire.reports import PodReport, Symptom
+from paceline.wire.reports import NicAnomaly, PodReport
 
 _LEAST_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_OVER_MEMORY = 4
@@ -49,12 +49,12 @@ class Recorder:
         return bool(heard)
 
     def hear_report(
-        self, report: PodReport, symptoms: Sequence[Symptom], host: Host, now: datetime
+        self, report: PodReport, anomalies: Sequence[NicAnomaly], host: Host, now: datetime
     ) -> int:
         """Returns how many of its parts were unsound."""
         rest = PodReport(pod_uid="", pulses=report.pulses, operations=report.operations)
-        self._write(entries.to_reported(now, host, rest, tuple(symptoms)))
-        return self.gang.add(report, symptoms, host, now)
+        self._write(entries.to_reported(now, host, rest, tuple(anomalies)))
+        return self.gang.add(report, anomalies, host, now)
 
     def turn(
         self,

@@ -3,7 +3,7 @@
 from paceline.api.policy import RemedyName
 from paceline.remedies.base import Remedy
 from paceline.remedies.evacuate import Evacuate
-from paceline.remedies.in_network_reduction import InNetworkReduction
+from paceline.remedies.reduction.remedy import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
 from paceline.remedies.reweight_paths import ReweightPaths
 

@@ -8,12 +8,12 @@ from datetime import datetime
 from paceline.api.diagnosis import Finding
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
-from paceline.api.paths import Concern
+from paceline.api.paths import PathIssue
 from paceline.api.policy import Mode, StragglerPolicySpec
 from paceline.api.remediation import Proposal, Remediation, RemediationPhase, Result
 from paceline.api.units import share
 from paceline.telemetry.steps import Step
-from paceline.wire.records import Pulse
+from paceline.wire.records import Heartbeat
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,17 @@ class Placement:
     rdma: bool = False
 
     @property
-    def concerns(self) -> list[Concern]:
-        return [c for c in self.fabric.status.concerns if c.affects(self.nodes)]
+    def issues(self) -> list[PathIssue]:
+        return [c for c in self.fabric.status.issues if c.affects(self.nodes)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Situation:
+class Context:
     job: TrainingJob
     """With its findings up to date."""
     steps: tuple[Step, ...]
     """Empty while telemetry is missing."""
-    pulses: tuple[Pulse, ...]
+    heartbeats: tuple[Heartbeat, ...]
     """Each rank's latest."""
     step_ms: float | None
     unanswered: tuple[Finding, ...]
@@ -72,7 +72,7 @@ class Declined:
 
 
 @dataclass(frozen=True)
-class Move:
+class Transition:
     phase: RemediationPhase
     reason: str
     message: str
@@ -80,7 +80,9 @@ class Move:
     result: Result | None = None
 
 
-CAUSE_GONE = Move(RemediationPhase.WITHDRAWN, "CauseGone", "Withdrawn, since the cause is gone.")
+CAUSE_GONE = Transition(
+    RemediationPhase.WITHDRAWN, "CauseGone", "Withdrawn, since the cause is gone."
+)
 
 
 class Remedy(ABC):
@@ -94,19 +96,17 @@ class Remedy(ABC):
         return "Asked all ranks to switch at one step."
 
     @abstractmethod
-    def unavailable(self, situation: Situation) -> str | None:
+    def unavailable(self, context: Context) -> str | None:
         """Why this remedy cannot act on the job at all, if so."""
 
     @abstractmethod
-    def blind(self, situation: Situation) -> bool:
+    def blind(self, context: Context) -> bool:
         """Whether the evidence that it goes by is missing. Its remediations then stand still."""
 
     @abstractmethod
-    def offer(
-        self, situation: Situation, history: Sequence[Remediation]
-    ) -> Proposal | Declined | None:
+    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
         """An answer to the findings, given its own remediations of this job so far."""
 
     @abstractmethod
-    def review(self, remediation: Remediation, situation: Situation) -> Move | None:
+    def review(self, remediation: Remediation, context: Context) -> Transition | None:
         """The transition that the evidence calls for. Going ahead is the policy's to decide."""

@@ -16,7 +16,7 @@ from paceline.api.job import JobPhase, TrainingJobStatus
 from paceline.api.remediation import EvacuationPlan, Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import in_words, span
-from paceline.remedies.base import CAUSE_GONE, Declined, Move, Remedy, Situation
+from paceline.remedies.base import CAUSE_GONE, Context, Declined, Remedy, Transition
 from paceline.remedies.stepwise import still_found, verdict
 
 _LONGEST_SILENCE = timedelta(hours=1)
@@ -34,61 +34,63 @@ class Evacuate(Remedy):
         asks = _plan(proposal).checkpoint
         return "Asked all ranks for a checkpoint." if asks else "Going ahead with no checkpoint."
 
-    def unavailable(self, situation: Situation) -> str | None:
+    def unavailable(self, context: Context) -> str | None:
         return (
             "the job is attached, and its pods are their owner's"
-            if situation.job.spec.attach
+            if context.job.spec.attach
             else None
         )
 
-    def blind(self, situation: Situation) -> bool:
+    def blind(self, context: Context) -> bool:
         return False
 
-    def offer(
-        self, situation: Situation, history: Sequence[Remediation]
-    ) -> Proposal | Declined | None:
-        status, rules = situation.job.status, situation.policy.remedies.evacuate
+    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
+        status, rules = context.job.status, context.policy.remedies.evacuate
         busy = any(r.phase is Phase.PROPOSED or r.phase.on_trial for r in history)
-        if busy or not situation.unanswered or status.phase is not JobPhase.RUNNING:
+        if busy or not context.unanswered or status.phase is not JobPhase.RUNNING:
             return None
-        if not (found := culprits(situation.unanswered)):
+        if not (found := culprits(context.unanswered)):
             return Declined("no node is known for sure to be at fault")
         finding = max(found, key=lambda finding: _share_lost(finding, status))
         if past := next((r for r in history if _bars(r, finding, status)), None):
             return Declined(f"{past.metadata.name} ended as {past.phase} on this fault")
-        if (lost := _share_lost(finding, status)) < situation.least_gain:
-            return Declined(f"the fault costs less than {situation.policy.least_gain} of a step")
-        if lost * (situation.now - finding.began) < span(rules.restart_cost):
+        if (lost := _share_lost(finding, status)) < context.least_gain:
+            return Declined(f"the fault costs less than {context.policy.least_gain} of a step")
+        if lost * (context.now - finding.began) < span(rules.restart_cost):
             return Declined(f"the fault has yet to cost the {rules.restart_cost} of a restart")
-        if situation.spare_nodes is None:
+        if context.spare_nodes is None:
             return None
         nodes = tuple(dict.fromkeys(finding.nodes))
-        if situation.spare_nodes < len(nodes):
+        if context.spare_nodes < len(nodes):
             return Declined(f"no spare node with room could stand in for {' and '.join(nodes)}")
-        return _proposal(finding, nodes, situation)
+        return _proposal(finding, nodes, context)
 
-    def review(self, remediation: Remediation, situation: Situation) -> Move | None:
+    def review(self, remediation: Remediation, context: Context) -> Transition | None:
         phase, proposal = remediation.phase, remediation.spec.proposal
         if phase is Phase.ACTIVE:
             return None
         if phase is Phase.VERIFYING:
-            return _verify(remediation, situation)
-        if not still_found(proposal, situation):
+            return _verify(remediation, context)
+        if not still_found(proposal, context):
             return CAUSE_GONE
-        spares = situation.spare_nodes
+        spares = context.spare_nodes
         if spares is not None and spares < len(_plan(proposal).nodes):
-            return Move(Phase.WITHDRAWN, "NoSpareNode", "Withdrawn, since no node is spare now.")
-        if phase is Phase.PROPOSED and _plan(proposal).checkpoint and _hangs(situation):
-            return Move(Phase.WITHDRAWN, "CauseChanged", "Withdrawn, since the job now hangs.")
-        if phase is Phase.APPLYING and not situation.rehearsal:
-            return _await_checkpoint(remediation, situation)
+            return Transition(
+                Phase.WITHDRAWN, "NoSpareNode", "Withdrawn, since no node is spare now."
+            )
+        if phase is Phase.PROPOSED and _plan(proposal).checkpoint and _hangs(context):
+            return Transition(
+                Phase.WITHDRAWN, "CauseChanged", "Withdrawn, since the job now hangs."
+            )
+        if phase is Phase.APPLYING and not context.rehearsal:
+            return _await_checkpoint(remediation, context)
         return None
 
 
-def _proposal(finding: Finding, nodes: tuple[str, ...], situation: Situation) -> Proposal:
-    status, hangs = situation.job.status, _hangs(situation)
+def _proposal(finding: Finding, nodes: tuple[str, ...], context: Context) -> Proposal:
+    status, hangs = context.job.status, _hangs(context)
     asks = Signal.CHECKPOINTS in status.signals and not hangs
-    at_stake = situation.now - (_running_since(status) or situation.now)
+    at_stake = context.now - (_running_since(status) or context.now)
     summary = f"restart away from {' and '.join(nodes)}"
     if asks:
         summary = f"take a checkpoint, and {summary}"
@@ -98,7 +100,7 @@ def _proposal(finding: Finding, nodes: tuple[str, ...], situation: Situation) ->
             f", with no checkpoint. {why}, so all work since its own last is lost: up to the "
             f"{in_words(at_stake)} of this attempt"
         )
-    step_ms = None if hangs else situation.step_ms
+    step_ms = None if hangs else context.step_ms
     return Proposal(
         summary=summary,
         findings=(finding,),
@@ -107,53 +109,53 @@ def _proposal(finding: Finding, nodes: tuple[str, ...], situation: Situation) ->
         evacuation=EvacuationPlan(
             nodes=nodes,
             checkpoint=asks,
-            cost_seconds=round(
-                span(situation.policy.remedies.evacuate.restart_cost).total_seconds()
-            ),
+            cost_seconds=round(span(context.policy.remedies.evacuate.restart_cost).total_seconds()),
             work_lost_seconds=0 if asks else round(at_stake.total_seconds()),
         ),
     )
 
 
-def _await_checkpoint(remediation: Remediation, situation: Situation) -> Move | None:
-    plan, pulses = _plan(remediation.spec.proposal), situation.pulses
+def _await_checkpoint(remediation: Remediation, context: Context) -> Transition | None:
+    plan, heartbeats = _plan(remediation.spec.proposal), context.heartbeats
     restart = f"Restarting away from {' and '.join(plan.nodes)}."
     if not plan.checkpoint:
-        return Move(Phase.VERIFYING, "Restarting", restart)
+        return Transition(Phase.VERIFYING, "Restarting", restart)
 
     answers = {
-        pulse.rank: pulse.checkpoint
-        for pulse in pulses
-        if pulse.checkpoint and pulse.checkpoint.request == remediation.metadata.name
+        heartbeat.rank: heartbeat.checkpoint
+        for heartbeat in heartbeats
+        if heartbeat.checkpoint and heartbeat.checkpoint.request == remediation.metadata.name
     }
     if rank := [rank for rank, answer in sorted(answers.items()) if answer.error]:
         why = f"The checkpoint failed on rank {rank[0]} ({answers[rank[0]].error})"
-        return Move(Phase.FAILED, "CheckpointFailed", f"{why}. The job trains on.")
-    if answers and len(answers) == pulses[0].world_size:
-        step = answers[pulses[0].rank].after_step
+        return Transition(Phase.FAILED, "CheckpointFailed", f"{why}. The job trains on.")
+    if answers and len(answers) == heartbeats[0].world_size:
+        step = answers[heartbeats[0].rank].after_step
         message = f"All ranks saved a checkpoint after step {step}. {restart}"
-        return Move(Phase.VERIFYING, "Restarting", message, applied_at_step=step + 1)
-    patience = situation.policy.remedies.evacuate.checkpoint_timeout
-    if remediation.time_in_phase(situation.now) > span(patience):
+        return Transition(Phase.VERIFYING, "Restarting", message, applied_at_step=step + 1)
+    patience = context.policy.remedies.evacuate.checkpoint_timeout
+    if remediation.time_in_phase(context.now) > span(patience):
         message = f"No checkpoint came within {patience}. The job is not restarted."
-        return Move(Phase.FAILED, "CheckpointTimedOut", message)
+        return Transition(Phase.FAILED, "CheckpointTimedOut", message)
     return None
 
 
-def _verify(remediation: Remediation, situation: Situation) -> Move | None:
-    status, waited = situation.job.status, remediation.time_in_phase(situation.now)
-    patience = situation.policy.remedies.evacuate.start_timeout
+def _verify(remediation: Remediation, context: Context) -> Transition | None:
+    status, waited = context.job.status, remediation.time_in_phase(context.now)
+    patience = context.policy.remedies.evacuate.start_timeout
     if status.phase is not JobPhase.RUNNING:
         message = f"The new attempt did not start within {patience}."
-        return Move(Phase.FAILED, "NeverStarted", message) if waited > span(patience) else None
-    if situation.step_ms is None:
+        return (
+            Transition(Phase.FAILED, "NeverStarted", message) if waited > span(patience) else None
+        )
+    if context.step_ms is None:
         message = "The new attempt has sent no step times, so the gain cannot be told."
         silent = waited > span(patience) + _LONGEST_SILENCE
-        return Move(Phase.INCONCLUSIVE, "NoTelemetry", message) if silent else None
+        return Transition(Phase.INCONCLUSIVE, "NoTelemetry", message) if silent else None
     if before_ms := remediation.spec.proposal.degraded_step_ms:
-        result = Result(step_ms=round(situation.step_ms), without_remedy_ms=before_ms)
-        return verdict(result, situation.least_gain)
-    return Move(Phase.ACTIVE, "Verified", "It helps: the job makes steps again.")
+        result = Result(step_ms=round(context.step_ms), without_remedy_ms=before_ms)
+        return verdict(result, context.least_gain)
+    return Transition(Phase.ACTIVE, "Verified", "It helps: the job makes steps again.")
 
 
 def _bars(past: Remediation, finding: Finding, status: TrainingJobStatus) -> bool:
@@ -171,8 +173,8 @@ def _share_lost(finding: Finding, status: TrainingJobStatus) -> float:
     return cost_ms / (status.baseline.step_ms + cost_ms) if status.baseline else 0.0
 
 
-def _hangs(situation: Situation) -> bool:
-    return any(finding.kind is FindingKind.HANG for finding in situation.findings)
+def _hangs(context: Context) -> bool:
+    return any(finding.kind is FindingKind.HANG for finding in context.findings)
 
 
 def _running_since(status: TrainingJobStatus) -> datetime | None:

@@ -7,9 +7,9 @@ from statistics import median
 from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.remediation import PipelinePlan, Proposal, Result
 from paceline.pipeline import Order, Problem, lower_bound, makespan, peak_activations, plan
-from paceline.remedies.base import Declined, Situation
+from paceline.remedies.base import Context, Declined
 from paceline.remedies.stepwise import StepwiseRemedy
-from paceline.telemetry.history import typical_replicas, typical_step_ms, typical_timings
+from paceline.telemetry.sources.steps import typical_replicas, typical_step_ms, typical_timings
 from paceline.telemetry.steps import PipelineStep, Step, combined
 
 # A plan for too long a delay loses less than a plan for too short a one.
@@ -23,8 +23,8 @@ _NO_PIPELINE = "the job reports no schedule of torch.distributed.pipelining"
 
 
 class ReplanPipeline(StepwiseRemedy):
-    def unavailable(self, situation: Situation) -> str | None:
-        step = situation.steps[-1] if situation.steps else None
+    def unavailable(self, context: Context) -> str | None:
+        step = context.steps[-1] if context.steps else None
         if step and step.cannot_replan:
             return step.cannot_replan
         return None if step and step.pipeline else _NO_PIPELINE

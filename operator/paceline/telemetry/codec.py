@@ -5,12 +5,12 @@ from typing import TypeVar
 from msgspec import DecodeError, json
 
 from paceline.telemetry.nccl.operations import Operations
-from paceline.wire.records import Pulse, StepRecord
+from paceline.wire.records import Heartbeat, StepRecord
 from paceline.wire.reports import Report, StreamReport
 
 T = TypeVar("T")
 
-_RECORD, _PULSE, _REPORT = json.Decoder(StepRecord), json.Decoder(Pulse), json.Decoder(Report)
+_RECORD, _PULSE, _REPORT = json.Decoder(StepRecord), json.Decoder(Heartbeat), json.Decoder(Report)
 
 
 def decode_record(line: bytes) -> StepRecord:
@@ -18,8 +18,8 @@ def decode_record(line: bytes) -> StepRecord:
     return _decoded(_RECORD, line)
 
 
-def decode_pulse(line: bytes) -> Pulse:
-    """Raises ValueError for anything but a sound pulse."""
+def decode_heartbeat(line: bytes) -> Heartbeat:
+    """Raises ValueError for anything but a sound heartbeat."""
     return _decoded(_PULSE, line)
 
 

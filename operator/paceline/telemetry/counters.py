@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from paceline.wire.reports import Symptom
+from paceline.wire.reports import NicAnomaly
 
 Counters = Mapping[str, int | None]
 """None is unreadable, which is not zero."""
@@ -104,9 +104,9 @@ def bytes_per_second(before: Port, after: Port, seconds: float) -> tuple[float, 
     return (sent or 0) / seconds, (received or 0) / seconds
 
 
-def symptoms(
+def anomalies(
     before: Sequence[Port], after: Sequence[Port], seconds: float, best_gbps: Mapping[str, float]
-) -> list[Symptom]:
+) -> list[NicAnomaly]:
     """Of the ports that carry the node's traffic. `best_gbps` is each port's own past rate."""
     earlier = {port.name: port for port in before}
     traffic = {
@@ -120,7 +120,7 @@ def symptoms(
     least = _USED_SHARE * max((traffic[port.name] for port in busy), default=0)
     used = [port for port in busy if traffic[port.name] >= least]
 
-    found: list[Symptom] = []
+    found: list[NicAnomaly] = []
     for port in used:
         siblings = (p.rate_gbps or 0 for p in used if p.device[:4] == port.device[:4])
         found += _down_trained(port, max(best_gbps.get(port.name, 0), *siblings))
@@ -129,17 +129,17 @@ def symptoms(
     return sorted(found, key=lambda s: (order.index(Trouble(s.trouble)), -s.per_second))
 
 
-def _down_trained(port: Port, best_gbps: float) -> Iterator[Symptom]:
+def _down_trained(port: Port, best_gbps: float) -> Iterator[NicAnomaly]:
     """A narrow link is a fault only if it is slower than it was, or than its like."""
     if port.rate_gbps and port.rate_gbps < best_gbps:
         evidence = f"a down-trained link ({port.rate_gbps:g} Gb/s against {best_gbps:g})"
         trouble = Trouble.DOWN_TRAINED
-        yield Symptom(
+        yield NicAnomaly(
             port=port.name, trouble=trouble, counter="rate", per_second=1, evidence=evidence
         )
 
 
-def _moving_counters(before: Port, after: Port, seconds: float) -> Iterator[Symptom]:
+def _moving_counters(before: Port, after: Port, seconds: float) -> Iterator[NicAnomaly]:
     for name, value in after.counters.items():
         rise = increase(name, before.counters.get(name), value)
         if not rise or not (trouble := trouble_of(name)):
@@ -153,7 +153,7 @@ def _moving_counters(before: Port, after: Port, seconds: float) -> Iterator[Symp
             least, how = _LEAST_PAUSED_SHARE * 1e6, f"at {rate / 1e6:.0%} of the time"
         if rate >= least:
             evidence = f"signs of {'a ' * (' ' in trouble)}{trouble} ({name} {how})"
-            yield Symptom(
+            yield NicAnomaly(
                 port=after.name, trouble=trouble, counter=name, per_second=rate, evidence=evidence
             )
 

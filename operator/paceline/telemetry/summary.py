@@ -8,8 +8,8 @@ import numpy as np
 from paceline.telemetry.codec import encode_report, pack
 from paceline.telemetry.nccl.operations import Operations, Rows, count
 from paceline.wire.paths import PathReport
-from paceline.wire.records import Pulse, StepRecord
-from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report, Symptom
+from paceline.wire.records import Heartbeat, StepRecord
+from paceline.wire.reports import MAX_REPORT_BYTES, NicAnomaly, PodReport, Report
 
 STEPS_PER_REPORT = 16
 _LEAST_BYTES_AN_OPERATION = 32
@@ -19,18 +19,18 @@ _HALVINGS = 40
 @dataclass
 class PodTelemetry:
     records: list[StepRecord] = field(default_factory=list)
-    pulses: list[Pulse] = field(default_factory=list)
+    heartbeats: list[Heartbeat] = field(default_factory=list)
     operations: Operations = field(default_factory=dict)
 
 
 def summarize(
     pods: Mapping[str, PodTelemetry],
-    symptoms: Sequence[Symptom] = (),
+    anomalies: Sequence[NicAnomaly] = (),
     budget: int = MAX_REPORT_BYTES,
     paths: PathReport | None = None,
 ) -> Report:
     """A report in which each pod keeps to an equal share, so that none can crowd out another."""
-    of_the_node = Report(pods=(), symptoms=tuple(symptoms), paths=paths)
+    of_the_node = Report(pods=(), symptoms=tuple(anomalies), paths=paths)
     share = (budget - len(encode_report(of_the_node))) // max(1, len(pods))
     fitted = tuple(_fit(uid, telemetry, share) for uid, telemetry in pods.items())
     return replace(of_the_node, pods=fitted)
@@ -55,7 +55,7 @@ def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
             pod_uid=pod_uid,
             records=tuple(record for record in records if record.step % stride == 0),
             pulses=tuple(
-                p for p in telemetry.pulses if p.step_ms is None or p.steps_done % stride == 0
+                p for p in telemetry.heartbeats if p.step_ms is None or p.steps_done % stride == 0
             ),
             operations=pack(operations),
         )

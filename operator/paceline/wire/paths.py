@@ -39,7 +39,7 @@ class BusyBucket:
 
 
 @dataclass(frozen=True)
-class Flaw:
+class Misconfiguration:
     """What keeps a Fabric from working, as a condition's reason and message."""
 
     reason: str
@@ -52,7 +52,10 @@ class PathReport:
     """Of the orders that it has."""
     generation: int | None = None
     """Of the plan that the node's routes were read back to follow."""
-    flaw: Flaw | None = None
+    flaw: Misconfiguration | None = None
     probes: tuple[ProbeResult, ...] = ()
     loads: tuple[UplinkLoad, ...] = ()
     buckets: tuple[BusyBucket, ...] = ()
+
+
+Flaw = Misconfiguration  # its name in the first release

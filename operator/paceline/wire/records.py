@@ -210,7 +210,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pulse:
+class Heartbeat:
     """One for each step, and one every few seconds while there is none."""
 
     version: Literal[1] = 1
@@ -244,11 +244,14 @@ class Pulse:
             and 0 <= (self.sync_ms or 0) <= _MAX_MS
             and 0 <= self.stalled_s <= _MAX_MS
         ):
-            raise ValueError("a pulse has a rank, a count, a duration or a text out of range")
+            raise ValueError("a heartbeat has a rank, a count, a duration or a text out of range")
 
     def encode(self) -> bytes:
         return _line(self)
 
 
-def _line(record: StepRecord | Pulse) -> bytes:
+def _line(record: StepRecord | Heartbeat) -> bytes:
     return json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
+
+
+Pulse = Heartbeat  # its name in the first release

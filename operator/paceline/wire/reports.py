@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from paceline.wire.paths import PathReport
-from paceline.wire.records import Pulse, StepRecord
+from paceline.wire.records import Heartbeat, StepRecord
 
 REPORT_PERIOD_S = 2.0
 MAX_REPORT_BYTES = 1024 * 1024
@@ -21,7 +21,7 @@ class StreamReport:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Symptom:
+class NicAnomaly:
     """A sign of trouble on a port that carries traffic."""
 
     port: str
@@ -36,7 +36,7 @@ class PodReport:
     pod_uid: str
     """Taken from the volume's path, which the pod cannot choose."""
     records: tuple[StepRecord, ...] = ()
-    pulses: tuple[Pulse, ...] = ()
+    pulses: tuple[Heartbeat, ...] = ()
     operations: tuple[StreamReport, ...] = ()
 
 
@@ -45,6 +45,9 @@ class Report:
     version: Literal[1] = 1
     pods: tuple[PodReport, ...]
     """Every training pod, also a silent one."""
-    symptoms: tuple[Symptom, ...] = ()
+    symptoms: tuple[NicAnomaly, ...] = ()
     paths: PathReport | None = None
     """From a node that a Fabric names."""
+
+
+Symptom = NicAnomaly  # its name in the first release

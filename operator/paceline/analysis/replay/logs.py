@@ -11,15 +11,15 @@ from paceline.analysis.errors import AnalysisError
 from paceline.api.base import Metadata, with_condition
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
-from paceline.policy.circumstances import Circumstances
+from paceline.policy.cluster_state import ClusterState
 from paceline.recording import entries, format_v1
 from paceline.recording.inputs import to_setting, to_state
 from paceline.telemetry.codec import pack
-from paceline.telemetry.gang import GangHistory
-from paceline.telemetry.history import History, Host
 from paceline.telemetry.nccl.attempts import split_attempts
-from paceline.telemetry.nccl.operations import Operations, Process, Rows, Source, Stream, count
-from paceline.telemetry.nccl.recent import KEPT_OPERATIONS
+from paceline.telemetry.nccl.operations import LogFormat, Operations, Process, Rows, Stream, count
+from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
+from paceline.telemetry.sources.steps import History, Host
+from paceline.telemetry.store import GangHistory
 from paceline.wire.reports import PodReport
 
 _LIVE_PERIOD = timedelta(seconds=2)
@@ -30,7 +30,7 @@ _LAST_DATE_US = 2**57
 def as_recording(
     operations: Operations, name: str, notices: list[str]
 ) -> Iterator[format_v1.Entry]:
-    logged = {stream: rows for stream, rows in operations.items() if stream.source is Source.LOG}
+    logged = {stream: rows for stream, rows in operations.items() if stream.source is LogFormat.LOG}
     if not logged:
         raise AnalysisError(
             "Prometheus text holds one moment, so there is nothing to replay. "
@@ -43,7 +43,7 @@ def as_recording(
         hosts = len({stream.host for stream in attempt})
         yield entries.to_memory(History(), GangHistory())
         yield to_state((_job(name, hosts, restarts, began), ()))
-        yield to_setting((StragglerPolicySpec(), None, Circumstances(rehearsal=True)))
+        yield to_setting((StragglerPolicySpec(), None, ClusterState(rehearsal=True)))
         yield from _looks(attempt, began, notices)
 
 

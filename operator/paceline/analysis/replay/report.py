@@ -16,7 +16,7 @@ from paceline.api.job import TrainingJob
 from paceline.api.policy import DEFAULT_POLICY, StragglerPolicySpec
 from paceline.api.remediation import Proposal
 from paceline.recording.entries import RecordingError
-from paceline.recording.player import Candidate, Episode, Story, play
+from paceline.recording.replay import Candidate, Episode, Replay, play
 
 ESTIMATES = "Gains are estimates: a recording cannot show what another action would have done."
 _AS_RECORDED = "as recorded"
@@ -28,26 +28,26 @@ class Trial:
 
     label: str
     candidate: Candidate | None = None
-    stories: list[Story] = field(default_factory=list)
+    replays: list[Replay] = field(default_factory=list)
 
     @property
     def matches_live(self) -> bool | None:
         """None unless it ran on the live inputs throughout."""
-        if any(story.differs_at for story in self.stories):
+        if any(replay.differs_at for replay in self.replays):
             return False
-        return None if any(story.rehearsed for story in self.stories) else True
+        return None if any(replay.dry_run for replay in self.replays) else True
 
     def to_json(self) -> dict[str, Any]:
         return {
             "policy": self.label,
             "matches_live": self.matches_live,
             "findings": [
-                _finding(episode, story) for story in self.stories for episode in episodes(story)
+                _finding(episode, replay) for replay in self.replays for episode in episodes(replay)
             ],
             "decisions": [
-                decision.model_dump(mode="json") | {"job": story.job, "predicted_gain": gain(plan)}
-                for story in self.stories
-                for decision, plan in story.decisions
+                decision.model_dump(mode="json") | {"job": replay.job, "predicted_gain": gain(plan)}
+                for replay in self.replays
+                for decision, plan in replay.decisions
             ],
         }
 
@@ -73,18 +73,18 @@ def trial_of(file: Path | None, notices: list[str]) -> Trial:
 def replay(sources: Sequence[Source], trials: Sequence[Trial], notices: list[str]) -> None:
     for source in sources:
         try:
-            stories = play(source.entries, [trial.candidate for trial in trials])
+            replays = play(source.entries, [trial.candidate for trial in trials])
         except RecordingError as error:
             raise AnalysisError(f"{source.name}: {error}") from None
         except ValidationError as error:
             raise AnalysisError(f"{source.name}: it holds a damaged {error.title}") from None
-        if stories[0].first_turn is None:
+        if replays[0].first_turn is None:
             raise AnalysisError(f"{source.name}: it ends before the operator's first look")
-        for trial, story in zip(trials, stories, strict=True):
-            trial.stories.append(story)
-            notices += _caveats(story)
+        for trial, replay in zip(trials, replays, strict=True):
+            trial.replays.append(replay)
+            notices += _caveats(replay)
     for trial in trials:
-        if not trial.candidate and all(story.rehearsed for story in trial.stories):
+        if not trial.candidate and all(replay.dry_run for replay in trial.replays):
             trial.label = DEFAULT_POLICY
 
 
@@ -94,8 +94,8 @@ def to_json(trials: Sequence[Trial], notices: list[str]) -> dict[str, Any]:
     return first.to_json() | against | {"notices": notices, "note": ESTIMATES}
 
 
-def episodes(story: Story) -> list[Episode]:
-    return sorted(story.episodes.values(), key=lambda episode: episode.finding.since)
+def episodes(replay: Replay) -> list[Episode]:
+    return sorted(replay.episodes.values(), key=lambda episode: episode.finding.since)
 
 
 def gain(proposal: Proposal | None) -> float | None:
@@ -105,17 +105,17 @@ def gain(proposal: Proposal | None) -> float | None:
     return None
 
 
-def _caveats(story: Story) -> Iterator[str]:
-    if story.differs_at:
+def _caveats(replay: Replay) -> Iterator[str]:
+    if replay.differs_at:
         yield (
-            f"{story.job}: the outcome differs from the live one at {story.differs_at:%H:%M:%S}. "
+            f"{replay.job}: the outcome differs from the live one at {replay.differs_at:%H:%M:%S}. "
             "Was it recorded by another version of Paceline?"
         )
-    for guard in sorted(story.unrecorded_guards):
+    for guard in sorted(replay.unrecorded_guards):
         yield f"the guard {guard} was not recorded, so it cannot be evaluated and holds all actions"
 
 
-def _finding(episode: Episode, story: Story) -> dict[str, Any]:
+def _finding(episode: Episode, replay: Replay) -> dict[str, Any]:
     finding = episode.finding
     as_in_analyze = OfflineFinding(
         kind=finding.kind,
@@ -133,7 +133,7 @@ def _finding(episode: Episode, story: Story) -> dict[str, Any]:
     )
     after_ms = finding.found_after_ms
     return asdict(as_in_analyze) | {
-        "job": story.job,
+        "job": replay.job,
         **finding.model_dump(mode="json", include={"pods", "ranks", "stages", "path", "port"}),
         "found_at": _time(finding.since),
         "time_to_detect_s": None if after_ms is None else after_ms / 1000,

@@ -14,19 +14,19 @@ from paceline.analysis.terminal import plain, print_table
 from paceline.api.account import HELD, SKIPPED
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import in_words
-from paceline.recording.player import Story
+from paceline.recording.replay import Replay
 
 _STYLES = {SKIPPED: "dim", HELD: "yellow", Phase.APPLYING: "bold", Phase.ACTIVE: "green"}
 
 
 def print_replay(trials: Sequence[Trial], console: Console) -> None:
-    for stories in zip(*(trial.stories for trial in trials), strict=True):
-        first, last = stories[0].first_turn, stories[0].last_turn
+    for replays in zip(*(trial.replays for trial in trials), strict=True):
+        first, last = replays[0].first_turn, replays[0].last_turn
         if not (first and last):
             continue
-        title = f"{stories[0].job}: {in_words(last - first)} from {first:%Y-%m-%d %H:%M:%S} UTC"
+        title = f"{replays[0].job}: {in_words(last - first)} from {first:%Y-%m-%d %H:%M:%S} UTC"
         console.print(plain(title, "bold"))
-        _print_timelines(stories, [trial.label for trial in trials], console)
+        _print_timelines(replays, [trial.label for trial in trials], console)
         console.print()
     rows = ((name, *map(figure, trials)) for name, figure in _FIGURES.items())
     print_table(console, ("", *(trial.label for trial in trials)), rows)
@@ -36,15 +36,15 @@ def print_replay(trials: Sequence[Trial], console: Console) -> None:
     console.print(ESTIMATES, style="dim")
 
 
-def _print_timelines(stories: Sequence[Story], labels: Sequence[str], console: Console) -> None:
+def _print_timelines(replays: Sequence[Replay], labels: Sequence[str], console: Console) -> None:
     rows: dict[datetime, list[list[Text]]] = {}
-    for column, story in enumerate(stories):
-        for time, line in _timeline(story):
-            rows.setdefault(time.replace(microsecond=0), [[] for _ in stories])[column].append(line)
+    for column, replay in enumerate(replays):
+        for time, line in _timeline(replay):
+            rows.setdefault(time.replace(microsecond=0), [[] for _ in replays])[column].append(line)
     if not rows:
         console.print("  No finding, and no decision.", style="green")
         return
-    table = Table("UTC", box=box.SIMPLE_HEAD, show_edge=False, expand=len(stories) > 1)
+    table = Table("UTC", box=box.SIMPLE_HEAD, show_edge=False, expand=len(replays) > 1)
     for label in labels:
         table.add_column(plain(label), ratio=1, overflow="fold")
     for time, cells in sorted(rows.items()):
@@ -52,11 +52,11 @@ def _print_timelines(stories: Sequence[Story], labels: Sequence[str], console: C
     console.print(table)
 
 
-def _timeline(story: Story) -> Iterator[tuple[datetime, Text]]:
-    for finding in (episode.finding for episode in episodes(story)):
+def _timeline(replay: Replay) -> Iterator[tuple[datetime, Text]]:
+    for finding in (episode.finding for episode in episodes(replay)):
         after = f" after {finding.found_after_ms / 1000:.1f} s" if finding.found_after_ms else ""
         yield finding.since, plain(f"Found{after}: {finding.kind} on {finding.place}", "red")
-    for decision, proposal in story.decisions:
+    for decision, proposal in replay.decisions:
         what = f"{decision.remedy or 'All remedies'} {decision.action.lower()}"
         if decision.action == Phase.PROPOSED and (share := gain(proposal)):
             what += f": predicted gain {share:.0%}"
@@ -68,7 +68,7 @@ def _timeline(story: Story) -> Iterator[tuple[datetime, Text]]:
 
 
 def _time_to_detect(trial: Trial) -> str:
-    found = (episode.finding for story in trial.stories for episode in story.episodes.values())
+    found = (episode.finding for replay in trial.replays for episode in replay.episodes.values())
     times_ms = [finding.found_after_ms for finding in found if finding.found_after_ms]
     return f"{median(times_ms) / 1000:.1f} s" if times_ms else "-"
 
@@ -77,15 +77,15 @@ def _count(action: str) -> Callable[[Trial], int]:
     return lambda trial: len(
         {
             (number, made.remediation)
-            for number, story in enumerate(trial.stories)
-            for made, _ in story.decisions
+            for number, replay in enumerate(trial.replays)
+            for made, _ in replay.decisions
             if made.action == action
         }
     )
 
 
 _FIGURES: dict[str, Callable[[Trial], object]] = {
-    "Findings": lambda trial: sum(len(story.episodes) for story in trial.stories),
+    "Findings": lambda trial: sum(len(replay.episodes) for replay in trial.replays),
     "Median time to detect": _time_to_detect,
     "Remedies proposed": _count(Phase.PROPOSED),
     "Held": _count(HELD),

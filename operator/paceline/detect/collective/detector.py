@@ -1,125 +1,142 @@
-"""Joins the tests for late ranks and slow transfers, and keeps what really cost the job time."""
+"""Runs the collective detector on a live job, and carries its findings on from look to look."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
 from statistics import median
 
-import numpy as np
-
-from paceline.api.diagnosis import FindingKind
+from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.collective.faults import Fault, Span
-from paceline.detect.collective.late import late_faults, measure_lateness
-from paceline.detect.collective.network import network_faults
-from paceline.detect.collective.reference import Reference, excess_ms, learn_reference
-from paceline.detect.collective.series import episodes, noise, ranked, typical, without_holes
-from paceline.detect.collective.transfers import slow_transfer_ms
-from paceline.telemetry.nccl.operations import Floats
-from paceline.telemetry.nccl.timeline import Timeline
+from paceline.detect.collective import Fault, Verdict, find_faults
+from paceline.detect.collective.ports import with_port
+from paceline.detect.collective.precheck import steady_steps_ms
+from paceline.detect.diagnosis import PAST_STORED, Diagnosis
+from paceline.telemetry.nccl.attempts import split_attempts
+from paceline.telemetry.nccl.cadence import step_lengths_ms
+from paceline.telemetry.nccl.timeline import Timeline, build_timeline, common_part
+from paceline.telemetry.sources.steps import patience
+from paceline.telemetry.store import GangWindow
 
-LEAST_STEPS = 6
-_START_UP_STEPS, _WARM_UP_STEPS = 2, 20
-_LEAST_STEPS_IF_SLOW_FROM_START = 10
-# A fault lets ranks finish unevenly, so a share of its cost may pass for a second fault. The share
-# is larger where the waits that make up for it, in Send and Recv, are not logged.
-_SKEW_SHARE, _UNLOGGED_SKEW_SHARE = 0.045, 0.18
-
-
-@dataclass(frozen=True)
-class Verdict:
-    faults: list[Fault]
-    healthy_step_ms: float
-    healthy_operation_ms: dict[str, float]
-    """By kind. With these stored, a lasting fault is never learned as normal."""
+_LEARNING_STEPS = 12
+_LAG_STEPS = 4
+"""A slow job is not called unexplained before the detector has had this many more to go on."""
+_CLEARLY_FASTER = 0.95
+_RESTATED_AT = 0.25
+_KINDS_STORED, _PLACES_STORED = 32, 16
 
 
-def find_faults(
-    timeline: Timeline, policy: StragglerPolicySpec, stored: Mapping[str, float] | None = None
-) -> Verdict:
-    """Every fault in the timeline, ended or not, by start."""
-    reference = learn_reference(timeline, policy.slowdown_share, stored or {})
-    excess = excess_ms(timeline, reference.time_ms) + reference.standing_wait_ms[:, None]
-    lateness, transfers = measure_lateness(timeline, excess), slow_transfer_ms(timeline, reference)
-    tolerated_ms = policy.slowdown_share * reference.step_ms
+def diagnose_gang(
+    gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec, now: datetime
+) -> Diagnosis:
+    steady = steady_steps_ms(gang, before, policy)
+    learning = not gang.arrived and len(gang.step_ms) < _LEARNING_STEPS
+    timeline = None if steady or learning else _current_timeline(gang)
+    steps_ms = steady or _recent_steps_ms(gang, timeline)
+    steps_ms = steps_ms[-policy.persistence.steps - _LAG_STEPS :]
+    usual_ms = median(steps_ms[-policy.persistence.steps :]) if steps_ms else 0
+    if gang.last_heard is None or now - gang.last_heard > patience(usual_ms):
+        return before
 
-    def find(signal: Floats, threshold: Floats, sigma: float) -> Iterator[Span]:
-        if timeline.steps_per_column > 1:
-            signal = without_holes(signal)
-        persistence = policy.persistence.steps + 1  # the first is often slow only in part
-        return episodes(signal, threshold, sigma, persistence, learned_from=reference.steps)
+    def with_pace(diagnosis: Diagnosis) -> Diagnosis:
+        assert diagnosis.baseline
+        slow = [ms >= diagnosis.baseline.step_ms * (1 + policy.slowdown_share) for ms in steps_ms]
+        lately = slow[-policy.persistence.steps :]
+        # If it is still slow, the healthy steps have left the window, or were never in it.
+        findings = diagnosis.findings or (before.findings if all(lately) else ())
+        diagnosis = replace(diagnosis, slow_at_times=any(lately), slow_throughout=all(slow))
+        return replace(diagnosis, findings=findings, heard=True, step_ms=usual_ms)
 
-    all_wait, latest = ranked(excess, 0.5, axis=0), lateness.ms.max(axis=0)
-    skew_share = _SKEW_SHARE if timeline.logs_transfers else _UNLOGGED_SKEW_SHARE
-    threshold = tolerated_ms + skew_share * np.maximum(transfers, 0) + _SKEW_SHARE * latest
-    suspects = np.flatnonzero(
-        (lateness.ms >= threshold).sum(axis=1) > policy.persistence.steps // 2
+    if steady:
+        return with_pace(before)
+    if timeline is None or len(timeline.steps) < _LEARNING_STEPS or not steps_ms:
+        return replace(before, heard=True)
+
+    stored = before.baseline
+    verdict = find_faults(timeline, policy, stored.operation_ms if stored else None)
+    baseline = _better_baseline(stored, verdict)
+    seen = [_finding(with_port(f, gang), timeline, gang, baseline, now) for f in verdict.faults]
+    findings = (_carried_on(f, before.findings) for f in seen if f.last_step is None)
+    ended = [_carried_on(f, before.findings) for f in seen if f.last_step is not None]
+    distinct = tuple({finding.identity: finding for finding in findings}.values())
+    return with_pace(Diagnosis(baseline, distinct, _with_newly_ended(before.past, ended)))
+
+
+def _current_timeline(gang: GangWindow) -> Timeline | None:
+    """Communicators that were rebuilt inside the pods start a new one."""
+    attempts = split_attempts(gang.operations)
+    attempts.sort(key=lambda attempt: -max(rows.logged_us[-1] for rows in attempt.values()))
+    return next(map(common_part, filter(None, map(build_timeline, attempts))), None)
+
+
+def _recent_steps_ms(gang: GangWindow, timeline: Timeline | None) -> Sequence[float]:
+    if gang.step_ms or timeline is None or not timeline.tells_time:
+        return gang.step_ms
+    return step_lengths_ms(timeline.clock_steps, timeline.clock_us)
+
+
+def _better_baseline(known: Baseline | None, verdict: Verdict) -> Baseline:
+    """It never rises, so a lasting fault stays a fault."""
+    if known and (verdict.faults or verdict.healthy_step_ms > _CLEARLY_FASTER * known.step_ms):
+        return known
+    longest = sorted(verdict.healthy_operation_ms.items(), key=lambda kind: -kind[1])
+    return Baseline(
+        step_ms=max(0.001, round(verdict.healthy_step_ms, 3)),
+        operation_ms={kind: round(ms, 3) for kind, ms in longest[:_KINDS_STORED]},
     )
-    late = [
-        (int(process), span)
-        for process in suspects
-        for span in find(lateness.ms[process], threshold, lateness.noise_ms)
-    ]
-    faults = list(late_faults(timeline, excess, lateness, late))
 
-    # The quickest rank's time understates a slow link, so the job's own loss is what counts.
-    unowned = np.maximum(transfers, np.minimum(all_wait - latest, 4 * transfers))
-    threshold = tolerated_ms + _SKEW_SHARE * latest
-    for span in find(unowned, threshold, noise(transfers)):
-        faults += network_faults(timeline, reference, span, float(typical(unowned[span.columns])))
-    for span in find(lateness.unexplained_ms, threshold, noise(lateness.unexplained_ms)):
-        cost_ms = float(typical(lateness.unexplained_ms[span.columns]))
-        evidence = f"receives wait {cost_ms:.0f} ms longer a step, though no sender is late"
-        faults.append(
-            Fault(kind=FindingKind.NETWORK, span=span, cost_ms=cost_ms, evidence=evidence)
+
+def _finding(
+    fault: Fault, timeline: Timeline, gang: GangWindow, baseline: Baseline, now: datetime
+) -> Finding:
+    assert fault.span
+    first, last, latest = map(int, timeline.steps[[fault.span.start, fault.span.stop - 1, -1]])
+    lasted_ms = (latest - first + 1) * baseline.step_ms + (last - first + 1) * fault.cost_ms
+    hosts = list(dict.fromkeys(gang.hosts[name] for name in fault.hosts))[:_PLACES_STORED]
+    return Finding(
+        kind=fault.kind,
+        ranks=tuple(gang.ranks[p] for p in fault.processes[:_PLACES_STORED] if p in gang.ranks),
+        pods=tuple(host.pod for host in hosts),
+        nodes=tuple(host.node for host in hosts),
+        port=fault.port,
+        likely=fault.likely or None,
+        loss=fault.loss,
+        first_step=first,
+        last_step=last if fault.ended else None,
+        since=now,
+        found_after_ms=round(lasted_ms),
+        until=now if fault.ended else None,
+        cost_ms=round(fault.cost_ms),
+        evidence=fault.evidence,
+    )
+
+
+def _carried_on(seen: Finding, known: Sequence[Finding]) -> Finding:
+    """Findings are stored in the job's status, so their figures follow only a real move."""
+    for old in known:
+        # Counters may fall quiet for a moment. That does not make a known place unknown.
+        same_place = old.pods == seen.pods or (old.kind is FindingKind.NETWORK and not seen.pods)
+        if old.kind is seen.kind and same_place:
+            moved = not old.cost_is_near(seen.cost_ms or 0, _RESTATED_AT)
+            surer = bool(seen.pods) and bool(old.likely) and not seen.likely
+            kept = seen if surer or (moved and old.pods == seen.pods) else old
+            return kept.replace(
+                since=old.since,
+                found_after_ms=old.found_after_ms,
+                first_step=old.first_step,
+                last_step=seen.last_step,
+                until=seen.until,
+            )
+    return seen
+
+
+def _with_newly_ended(past: tuple[Finding, ...], ended: list[Finding]) -> tuple[Finding, ...]:
+    """An ended fault stays in the window for many looks, and must be recorded once."""
+
+    def recorded(finding: Finding) -> bool:
+        return any(
+            (old.last_step or 0) >= (finding.first_step or 0)
+            and (len(past) == PAST_STORED or old.kind is finding.kind)
+            for old in past
         )
 
-    real = list(_costly(timeline, reference, faults, policy))
-    kept = [fault for fault in real if not _explained_by_another(fault, real)]
-    kept.sort(key=lambda fault: fault.span.start if fault.span else 0)
-    return Verdict(kept, reference.step_ms, _by_kind(timeline, reference))
-
-
-def _costly(
-    timeline: Timeline, reference: Reference, faults: list[Fault], policy: StragglerPolicySpec
-) -> Iterator[Fault]:
-    """Leaves out warm-up, and slow operations that compute has hidden."""
-    for fault in faults:
-        assert fault.span
-        first, last = timeline.steps[[fault.span.start, fault.span.stop - 1]]
-        ended = len(timeline.steps) - fault.span.stop >= policy.persistence.steps
-        too_soon = _WARM_UP_STEPS if ended else _LEAST_STEPS_IF_SLOW_FROM_START
-        if first <= _START_UP_STEPS and last < too_soon:
-            continue
-        cost_ms = min(fault.cost_ms, _most_lost_ms(timeline, reference, fault.span))
-        if cost_ms >= policy.slowdown_share * reference.step_ms / 2 > 0:
-            yield replace(fault, cost_ms=cost_ms, ended=ended)
-
-
-def _most_lost_ms(timeline: Timeline, reference: Reference, span: Span) -> float:
-    """What a step lost by the clock, allowing for how coarse dump times are."""
-    if not timeline.tells_time:
-        return np.inf
-    steps = timeline.steps[span.stop - 1] - timeline.steps[span.start] + timeline.steps_per_column
-    elapsed_ms = (timeline.ended_us[span.stop - 1] - timeline.began_us[span.start]) / 1000
-    doubt_ms = 2 * timeline.dump_interval_ms * (1 / steps + 1 / reference.steps)
-    return float(elapsed_ms / steps + doubt_ms - reference.step_ms)
-
-
-def _explained_by_another(fault: Fault, faults: list[Fault]) -> bool:
-    """A mere sign of waiting adds nothing to a finding that says why."""
-    return not (fault.processes or fault.involved_hosts) and any(
-        (other.processes or other.involved_hosts)
-        and other.span
-        and fault.span
-        and other.span.overlaps(fault.span)
-        for other in faults
-    )
-
-
-def _by_kind(timeline: Timeline, reference: Reference) -> dict[str, float]:
-    by_kind = defaultdict(list)
-    for meeting, healthy_ms in zip(timeline.meetings, reference.transfer_ms, strict=True):
-        if not np.isnan(healthy_ms):
-            by_kind[meeting.kind].append(healthy_ms / meeting.per_step)
-    return {kind: median(times) for kind, times in by_kind.items()}
+    return (*past, *(finding for finding in ended if not recorded(finding)))[-PAST_STORED:]

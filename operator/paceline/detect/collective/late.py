@@ -10,7 +10,7 @@ from paceline.api.diagnosis import FindingKind
 from paceline.detect.collective.faults import Fault, Span, size_text
 from paceline.detect.collective.series import noise, ranked, typical, zeroed
 from paceline.telemetry.nccl.operations import Floats
-from paceline.telemetry.nccl.timeline import Meeting, Timeline
+from paceline.telemetry.nccl.timeline import OperationSeries, Timeline
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,24 @@ def measure_lateness(timeline: Timeline, excess: Floats) -> Lateness:
     """A rank is late by what its peers' time rose more than its own, if they were seen to wait."""
     groups = defaultdict(list)
     ahead_of_all_neighbours = np.full_like(excess, np.inf)
-    for meeting in timeline.meetings:
-        if len(meeting.members) > 1:
-            groups[meeting.group].append(meeting)
-        elif meeting.is_p2p:  # the neighbour has no log
-            ahead_of_all_neighbours[meeting.members] = 0
+    for series in timeline.series:
+        if len(series.members) > 1:
+            groups[series.group].append(series)
+        elif series.is_p2p:  # the neighbour has no log
+            ahead_of_all_neighbours[series.members] = 0
 
     ahead = np.full_like(excess, -np.inf)
     in_collectives, in_transfers, seen = (np.zeros_like(excess) for _ in range(3))
-    for meetings in groups.values():
-        members = np.unique(np.concatenate([meeting.members for meeting in meetings]))
+    for group in groups.values():
+        members = np.unique(np.concatenate([series.members for series in group]))
         seen[members] = 0
-        for meeting in meetings:
-            seen[meeting.members] += _kept_waiting(meeting)
+        for series in group:
+            seen[series.members] += _kept_waiting(series)
         peers = ranked(excess[members], 0.5, axis=0)
         lead = peers - excess[members]
         ahead[members] = np.maximum(ahead[members], lead)
         late = np.minimum(np.minimum(lead, peers), 2 * seen[members])
-        if meetings[0].is_p2p:
+        if group[0].is_p2p:
             in_transfers[members] = np.maximum(in_transfers[members], late)
             ahead_of_all_neighbours[members] = np.minimum(ahead_of_all_neighbours[members], lead)
         else:
@@ -74,8 +74,8 @@ def late_faults(
 
     for _, span, late in together:
         cost_ms, worst = max((float(typical(lateness.ms[p, span.columns])), p) for p in late)
-        meeting, position = _where_awaited(timeline, worst, span)
-        times = typical(meeting.time_ms[:, span.columns]) / meeting.per_step
+        series, position = _where_awaited(timeline, worst, span)
+        times = typical(series.time_ms[:, span.columns]) / series.per_step
         own_rise = max(0.0, float(typical(excess[worst, span.columns])))
         yield Fault(
             kind=FindingKind.COMPUTE,
@@ -84,31 +84,31 @@ def late_faults(
             span=span,
             cost_ms=cost_ms,
             evidence=(
-                f"{describe(meeting)} takes it {times[position]:.1f} ms and its peers "
+                f"{describe(series)} takes it {times[position]:.1f} ms and its peers "
                 f"{ranked(times, 0.5):.1f} ms, so they wait for it; its own time in operations "
                 f"is up {own_rise:.0f} ms a step, against their {own_rise + cost_ms:.0f} ms"
             ),
         )
 
 
-def describe(meeting: Meeting) -> str:
-    size = f" of {size_text(meeting.size_bytes)}" if meeting.size_bytes else ""
-    among = "" if meeting.is_p2p else f" among {meeting.ranks} ranks"
-    return f"{meeting.operation}{size}{among}"
+def describe(series: OperationSeries) -> str:
+    size = f" of {size_text(series.size_bytes)}" if series.size_bytes else ""
+    among = "" if series.is_p2p else f" among {series.ranks} ranks"
+    return f"{series.operation}{size}{among}"
 
 
-def _kept_waiting(meeting: Meeting) -> Floats:
+def _kept_waiting(series: OperationSeries) -> Floats:
     """By member and step, how much longer its peers spent here than it did."""
-    times = meeting.time_ms
-    if meeting.is_p2p:
-        times = np.maximum(times - zeroed(meeting.transfer_ms), 0)
+    times = series.time_ms
+    if series.is_p2p:
+        times = np.maximum(times - zeroed(series.transfer_ms), 0)
     return np.maximum(zeroed(ranked(times, 0.5, axis=0) - times), 0)
 
 
-def _where_awaited(timeline: Timeline, process: int, span: Span) -> tuple[Meeting, int]:
+def _where_awaited(timeline: Timeline, process: int, span: Span) -> tuple[OperationSeries, int]:
     own = [
-        (meeting, int(position))
-        for meeting in timeline.meetings
-        for position in np.flatnonzero(meeting.members == process)
+        (series, int(position))
+        for series in timeline.series
+        for position in np.flatnonzero(series.members == process)
     ]
     return max(own, key=lambda at: float(typical(_kept_waiting(at[0])[at[1], span.columns])))

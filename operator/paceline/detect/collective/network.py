@@ -68,15 +68,15 @@ def _places(timeline: Timeline, groups: list[Group]) -> list[_Placed]:
 
 
 def _place(timeline: Timeline, group: Group) -> Fault:
-    meeting = group.worst.meeting
+    series = group.worst.series
     ends, likely, evidence = [], False, ""
-    if meeting.is_p2p:
-        one_sided = {m.members[0] for m in timeline.meetings if m.is_p2p and len(m.members) == 1}
+    if series.is_p2p:
+        one_sided = {m.members[0] for m in timeline.series if m.is_p2p and len(m.members) == 1}
         # Otherwise it may only be stuck behind a transfer whose other end has no log.
-        if one_sided.isdisjoint(meeting.members):
-            ends, evidence = meeting.members.tolist(), "that is from the send to its receive's end"
-    elif meeting.nodes == 1:
-        ends, evidence = meeting.members.tolist(), "all of them are on this host"
+        if one_sided.isdisjoint(series.members):
+            ends, evidence = series.members.tolist(), "that is from the send to its receive's end"
+    elif series.nodes == 1:
+        ends, evidence = series.members.tolist(), "all of them are on this host"
     elif edge := _break_in_ring(timeline, group):
         ends, likely = [edge.sender, edge.receiver], True
         evidence = f"ranks' times break by {edge.jump_ms:.1f} ms at this link of the ring"
@@ -89,9 +89,9 @@ def _place(timeline: Timeline, group: Group) -> Fault:
 def _break_in_ring(timeline: Timeline, group: Group) -> Edge | None:
     """Without timestamps, ranks that leave each operation as unevenly as they entered it show a
     break only in the fault's first step."""
-    finishing = [(slowed.meeting, slowed.finishes_later_ms) for slowed in group.slowed]
-    lasting = [(slowed.meeting, slowed.members_extra_ms) for slowed in group.slowed]
-    at_onset = [(slowed.meeting, slowed.at_onset_ms) for slowed in group.slowed]
+    finishing = [(slowed.series, slowed.finishes_later_ms) for slowed in group.slowed]
+    lasting = [(slowed.series, slowed.members_extra_ms) for slowed in group.slowed]
+    at_onset = [(slowed.series, slowed.at_onset_ms) for slowed in group.slowed]
     views = (finishing, 1), (lasting, 1), (at_onset, 2)
     edges = filter(None, (slow_edge(timeline, times, caution) for times, caution in views))
     return next((edge for edge in edges if edge.jump_ms >= _LEAST_BREAK * group.extra_ms), None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.detect.collective import standing
+from paceline.detect.collective import peer_comparison
 from paceline.detect.collective.series import (
     noise,
     ranked,
@@ -31,40 +31,40 @@ class Reference:
     step_ms: float
     time_ms: list[Floats]
     transfer_ms: list[float]
-    """Both by meeting."""
-    standing_wait_ms: Floats
+    """Both by series."""
+    constant_wait_ms: Floats
     """By process, what it spends even in the best steps on ranks that are always late."""
 
 
 def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float]) -> Reference:
     """`stored` has the healthy time of one operation of each kind, where that is known."""
-    unusual = excess_ms(timeline, [ranked(meeting.time_ms, 0.2) for meeting in timeline.meetings])
+    unusual = excess_ms(timeline, [ranked(series.time_ms, 0.2) for series in timeline.series])
     level = unusual.mean(axis=0)
     best = _best_steps(level, share * _step_ms(timeline, level, level <= typical(level)))
-    times = [typical(meeting.time_ms[:, best]) for meeting in timeline.meetings]
+    times = [typical(series.time_ms[:, best]) for series in timeline.series]
     all_wait = ranked(unusual, 0.5, axis=0)
-    in_operations_ms = float(typical(standing.total_ms(timeline, times)))
+    in_operations_ms = float(typical(peer_comparison.total_ms(timeline, times)))
     step_ms = _step_ms(timeline, all_wait - typical(all_wait[best]), best)
     step_ms = max(step_ms, in_operations_ms / 2) if step_ms else 2 * in_operations_ms
-    observed = [float(typical(meeting.transfer_ms[best])) for meeting in timeline.meetings]
+    observed = [float(typical(series.transfer_ms[best])) for series in timeline.series]
     comparable = int(best.sum()) >= _COMPARABLE_STEPS
 
     lateness: Floats = np.zeros(len(timeline.processes))
-    transfers = standing.healthy_transfers(timeline, observed, stored, compare=comparable)
+    transfers = peer_comparison.healthy_transfers(timeline, observed, stored, compare=comparable)
     if comparable:
         sigma = noise(unusual - ranked(unusual, 0.5, axis=0))
         doubt_ms = 2 * reference_error(sigma, int(best.sum()))
-        lateness = standing.lateness(timeline, times)
+        lateness = peer_comparison.lateness(timeline, times)
         lateness[lateness < max(share * step_ms, doubt_ms)] = 0
-        least_ms = max(share * step_ms, standing.COST_OF_A_BREAK * doubt_ms)
-        by_ring = standing.less_ring_faults(timeline, times, observed, least_ms)
+        least_ms = max(share * step_ms, peer_comparison.COST_OF_A_BREAK * doubt_ms)
+        by_ring = peer_comparison.less_ring_faults(timeline, times, observed, least_ms)
         transfers = list(map(min, transfers, by_ring))
-    transfers = standing.where_it_matters(timeline, observed, transfers, share * step_ms / 2)
+    transfers = peer_comparison.where_it_matters(timeline, observed, transfers, share * step_ms / 2)
     slow_ms = np.zeros(len(timeline.processes))
-    for number, meeting in enumerate(timeline.meetings):
+    for number, series in enumerate(timeline.series):
         if transfers[number] < observed[number]:
-            slow_ms[meeting.members] += observed[number] - transfers[number]
-    ordinary = standing.flatten_slow_rings(times, observed, transfers)
+            slow_ms[series.members] += observed[number] - transfers[number]
+    ordinary = peer_comparison.flatten_slow_rings(times, observed, transfers)
 
     lost_ms = float(lateness.max() + slow_ms.max())
     return Reference(
@@ -72,18 +72,18 @@ def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float
         step_ms=max(step_ms - lost_ms, 0.05 * step_ms),
         time_ms=ordinary,
         transfer_ms=transfers,
-        standing_wait_ms=lost_ms
+        constant_wait_ms=lost_ms
         - lateness
-        + standing.total_ms(timeline, ordinary)
-        - standing.total_ms(timeline, times),
+        + peer_comparison.total_ms(timeline, ordinary)
+        - peer_comparison.total_ms(timeline, times),
     )
 
 
 def excess_ms(timeline: Timeline, usual: list[Floats]) -> Floats:
     """By process and step, the time in operations beyond the usual."""
     excess = np.zeros((len(timeline.processes), len(timeline.steps)), np.float32)
-    for meeting, usual_ms in zip(timeline.meetings, usual, strict=True):
-        excess[meeting.members] += zeroed(meeting.time_ms - usual_ms[:, None])
+    for series, usual_ms in zip(timeline.series, usual, strict=True):
+        excess[series.members] += zeroed(series.time_ms - usual_ms[:, None])
     return excess
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.telemetry.nccl.operations import Floats, Integers
-from paceline.telemetry.nccl.timeline import Meeting, Timeline
+from paceline.telemetry.nccl.timeline import OperationSeries, Timeline
 
 _RINGS = {"AllReduce", "AllGather", "ReduceScatter"}
 _FEW_HOSTS = 3
@@ -31,14 +31,14 @@ class Edge:
 
 
 def slow_edge(
-    timeline: Timeline, slowed: Sequence[tuple[Meeting, Floats]], caution: float = 1
+    timeline: Timeline, slowed: Sequence[tuple[OperationSeries, Floats]], caution: float = 1
 ) -> Edge | None:
-    """From one communicator's meetings, each with its members' extra time."""
-    ring = max((meeting for meeting, _ in slowed), key=lambda meeting: len(meeting.members))
+    """From one communicator's series, each with its members' extra time."""
+    ring = max((series for series, _ in slowed), key=lambda series: len(series.members))
     usable = [
         extra_ms
-        for meeting, extra_ms in slowed
-        if meeting.operation in _RINGS and np.isfinite(extra_ms).sum() == len(ring.members) > 1
+        for series, extra_ms in slowed
+        if series.operation in _RINGS and np.isfinite(extra_ms).sum() == len(ring.members) > 1
     ]
     hosts = np.array([timeline.processes[member].host for member in ring.members])
     receivers = np.flatnonzero(hosts != np.roll(hosts, 1))
@@ -61,7 +61,7 @@ def slow_edge(
 
 
 def _best_break(
-    times: Floats, ring: Meeting, receivers: Integers, margin: float
+    times: Floats, ring: OperationSeries, receivers: Integers, margin: float
 ) -> tuple[int, Floats] | None:
     """Fits a line from each possible receiver. Its slope may go either way, since a rank's time
     also depends on how it left the operation before."""

@@ -5,16 +5,16 @@ from statistics import median_high
 
 from paceline.api.diagnosis import FindingKind
 from paceline.detect.collective.faults import Fault, size_text
-from paceline.telemetry.nccl.operations import Operations, Process, Source
+from paceline.telemetry.nccl.operations import LogFormat, Operations, Process
 
 _PAYLOAD_BYTES = 8192
 # Of the longest time that any process spent in operations. One sample must be far more lopsided.
-_LOPSIDED = {Source.MEAN: 0.25, Source.LAST: 2 / 3}
+_LOPSIDED = {LogFormat.MEAN: 0.25, LogFormat.LAST: 2 / 3}
 
 
 def snapshot_faults(operations: Operations) -> list[Fault]:
     """Processes that spend far less time in operations than a peer that waits for them."""
-    meetings: defaultdict[tuple[str, str, int, int], dict[Process, float]] = defaultdict(dict)
+    series: defaultdict[tuple[str, str, int, int], dict[Process, float]] = defaultdict(dict)
     totals: defaultdict[Process, float] = defaultdict(float)
     for stream, rows in operations.items():
         for sequence, size, us in zip(
@@ -22,7 +22,7 @@ def snapshot_faults(operations: Operations) -> list[Fault]:
         ):
             if size >= _PAYLOAD_BYTES:
                 key = stream.communicator, stream.operation, int(size), int(sequence)
-                meetings[key][stream.process] = us / 1000
+                series[key][stream.process] = us / 1000
                 totals[stream.process] += us / 1000
     if not totals:
         return []
@@ -30,14 +30,14 @@ def snapshot_faults(operations: Operations) -> list[Fault]:
     source = next(iter(operations)).source
     least_ms = _LOPSIDED[source] * max(totals.values())
     faults = {}
-    for (_, operation, size, _), times in meetings.items():
+    for (_, operation, size, _), times in series.items():
         waiter, peers_total = (
             max(times, key=times.__getitem__),
             median_high(totals[p] for p in times),
         )
         for process, ms in times.items():
             if min(peers_total - totals[process], times[waiter] - ms) >= least_ms > 0:
-                basis = "one sample" if source is Source.LAST else "means over one interval"
+                basis = "one sample" if source is LogFormat.LAST else "means over one interval"
                 faults[process] = Fault(
                     kind=FindingKind.COMPUTE,
                     processes=(process,),

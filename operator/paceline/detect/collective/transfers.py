@@ -11,7 +11,7 @@ from paceline.detect.collective.late import describe
 from paceline.detect.collective.reference import Reference
 from paceline.detect.collective.series import typical, zeroed
 from paceline.telemetry.nccl.operations import Floats
-from paceline.telemetry.nccl.timeline import Meeting, Timeline
+from paceline.telemetry.nccl.timeline import OperationSeries, Timeline
 
 _WORTH_NAMING = 0.2
 """Of the worst group's extra time."""
@@ -21,7 +21,7 @@ _SIZES_APART = 4
 
 @dataclass(frozen=True)
 class Slowed:
-    meeting: Meeting
+    series: OperationSeries
     healthy_ms: float
     extra_ms: float
     members_extra_ms: Floats
@@ -49,7 +49,7 @@ class Group:
 
     @property
     def is_p2p(self) -> bool:
-        return self.slowed[0].meeting.is_p2p
+        return self.slowed[0].series.is_p2p
 
     @property
     def may_be_waiting(self) -> bool:
@@ -61,28 +61,28 @@ class Group:
 def slow_transfer_ms(timeline: Timeline, reference: Reference) -> Floats:
     """By step, the most that any process's transfers took beyond their healthy time."""
     extra = np.zeros((len(timeline.processes), len(timeline.steps)), np.float32)
-    for meeting, healthy_ms in zip(timeline.meetings, reference.transfer_ms, strict=True):
-        extra[meeting.members] += zeroed(meeting.transfer_ms - healthy_ms)
+    for series, healthy_ms in zip(timeline.series, reference.transfer_ms, strict=True):
+        extra[series.members] += zeroed(series.transfer_ms - healthy_ms)
     return np.asarray(extra.max(axis=0))
 
 
 def slow_groups(timeline: Timeline, reference: Reference, span: Span) -> list[Group]:
     by_group = defaultdict(list)
-    for number, meeting in enumerate(timeline.meetings):
+    for number, series in enumerate(timeline.series):
         healthy_ms = reference.transfer_ms[number]
-        extra_ms = float(typical(meeting.transfer_ms[span.columns])) - healthy_ms
+        extra_ms = float(typical(series.transfer_ms[span.columns])) - healthy_ms
         if not np.isnan(extra_ms):
-            members = meeting.time_ms[:, span.columns] - reference.time_ms[number][:, None]
-            whole = bool(typical(meeting.whole[span.columns]) > 0.5)
-            direction = meeting.members[0] if meeting.is_p2p else None
-            later_ms = _finishes_later_ms(meeting, span)
+            members = series.time_ms[:, span.columns] - reference.time_ms[number][:, None]
+            whole = bool(typical(series.whole[span.columns]) > 0.5)
+            direction = series.members[0] if series.is_p2p else None
+            later_ms = _finishes_later_ms(series, span)
             slowed = Slowed(
-                meeting, healthy_ms, extra_ms, typical(members), members[:, 0], later_ms, whole
+                series, healthy_ms, extra_ms, typical(members), members[:, 0], later_ms, whole
             )
-            by_group[meeting.group, direction].append(slowed)
+            by_group[series.group, direction].append(slowed)
 
     groups = [
-        Group(slowed, frozenset(timeline.processes[m].host for m in slowed[0].meeting.members))
+        Group(slowed, frozenset(timeline.processes[m].host for m in slowed[0].series.members))
         for slowed in by_group.values()
         if sum(s.extra_ms for s in slowed) > _CLEARLY_SLOWER * sum(s.healthy_ms for s in slowed)
     ]
@@ -100,28 +100,28 @@ def slow_groups(timeline: Timeline, reference: Reference, span: Span) -> list[Gr
     return list(filter(worth_naming, groups))
 
 
-def _finishes_later_ms(meeting: Meeting, span: Span) -> Floats:
-    outside = meeting.finish_ms.copy()
+def _finishes_later_ms(series: OperationSeries, span: Span) -> Floats:
+    outside = series.finish_ms.copy()
     outside[:, span.columns] = np.nan
-    return (typical(meeting.finish_ms[:, span.columns]) - typical(outside)) * meeting.per_step
+    return (typical(series.finish_ms[:, span.columns]) - typical(outside)) * series.per_step
 
 
 def loss_in(groups: list[Group]) -> Loss | None:
     """Added latency costs every operation alike, and lost bandwidth costs by the byte."""
     for group in sorted(groups, key=lambda group: -group.extra_ms):
-        alike = [s for s in group.slowed if s.meeting.operation == group.worst.meeting.operation]
-        small, *_, large = sorted(alike * 2, key=lambda slowed: slowed.meeting.size_bytes)
-        if large.meeting.size_bytes >= _SIZES_APART * max(1, small.meeting.size_bytes):
-            each_small, each_large = (s.extra_ms / s.meeting.per_step for s in (small, large))
+        alike = [s for s in group.slowed if s.series.operation == group.worst.series.operation]
+        small, *_, large = sorted(alike * 2, key=lambda slowed: slowed.series.size_bytes)
+        if large.series.size_bytes >= _SIZES_APART * max(1, small.series.size_bytes):
+            each_small, each_large = (s.extra_ms / s.series.per_step for s in (small, large))
             return Loss.LATENCY if each_small > each_large / 2 else Loss.BANDWIDTH
     return None
 
 
 def evidence_of(groups: list[Group]) -> str:
     worst = max(groups, key=lambda group: (group.is_p2p, group.extra_ms)).worst
-    healthy, extra = (ms / worst.meeting.per_step for ms in (worst.healthy_ms, worst.extra_ms))
-    who = "" if worst.meeting.is_p2p else " even on its quickest rank"
+    healthy, extra = (ms / worst.series.per_step for ms in (worst.healthy_ms, worst.extra_ms))
+    who = "" if worst.series.is_p2p else " even on its quickest rank"
     return (
-        f"{describe(worst.meeting)} takes {healthy + extra:.1f} ms{who}, "
+        f"{describe(worst.series)} takes {healthy + extra:.1f} ms{who}, "
         f"against {healthy:.1f} ms when healthy"
     )

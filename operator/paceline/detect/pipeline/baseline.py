@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 from paceline.api.diagnosis import Baseline
 from paceline.pipeline import Problem, makespan
-from paceline.telemetry.history import Window, typical_replicas, typical_step_ms, typical_timings
+from paceline.telemetry.sources.steps import (
+    Window,
+    typical_replicas,
+    typical_step_ms,
+    typical_timings,
+)
 from paceline.telemetry.steps import Step, combined
 
 WARM_UP_STEPS = 2

@@ -11,7 +11,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.diagnosis import Diagnosis
 from paceline.detect.pipeline.baseline import fits, learn
 from paceline.detect.pipeline.suspects import Suspect, suspects
-from paceline.telemetry.history import Host, Window, typical_step_ms
+from paceline.telemetry.sources.steps import Host, Window, typical_step_ms
 from paceline.telemetry.steps import Step
 
 # Shares of the slowdown threshold that one suspect must cost. The gap keeps findings steady.

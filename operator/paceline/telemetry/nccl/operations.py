@@ -13,7 +13,7 @@ Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 
-class Source(StrEnum):
+class LogFormat(StrEnum):
     LOG = "log"
     """A JSON line for each operation."""
     LAST = "last"
@@ -40,7 +40,7 @@ class Stream(NamedTuple):
     operation: str
     peer: int = -1
     """The other end of a Send or Recv."""
-    source: Source = Source.LOG
+    source: LogFormat = LogFormat.LOG
 
     @property
     def process(self) -> Process:

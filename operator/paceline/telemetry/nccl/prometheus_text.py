@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from paceline.telemetry.nccl.json_lines import MAX_RANKS
-from paceline.telemetry.nccl.operations import Rows, Source, Stream, merge
+from paceline.telemetry.nccl.operations import LogFormat, Rows, Stream, merge
 
 _SAMPLE = re.compile(r"(\w+)\{(.*)\}\s+(\S+)(?:\s+\d+)?")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.){0,256})"')
@@ -40,11 +40,15 @@ def _operation(labels: dict[str, str], microseconds: float) -> dict[Stream, Rows
     name = labels.get("comm_name", "")
 
     if "comm_id" in labels:
-        host, communicator, source = labels["hostname"], labels["comm_id"], Source.LAST
+        host, communicator, source = labels["hostname"], labels["comm_id"], LogFormat.LAST
         sequence = int(labels["coll_sn"])
     else:
         # Groups of one shape cannot be told apart, and sizes stand in for sequence numbers.
-        host, communicator, source = labels["node"], f"{ranks} ranks on {nodes} nodes", Source.MEAN
+        host, communicator, source = (
+            labels["node"],
+            f"{ranks} ranks on {nodes} nodes",
+            LogFormat.MEAN,
+        )
         sequence = size_bytes
     stream = Stream(host, gpu, communicator, name, rank, ranks, nodes, operation, -1, source)
     row = sequence, sequence, size_bytes, round(microseconds), 0, 0

@@ -13,10 +13,10 @@ from paceline.telemetry.nccl.operations import (
     Flags,
     Floats,
     Integers,
+    LogFormat,
     Operations,
     Process,
     Rows,
-    Source,
     Stream,
 )
 
@@ -25,7 +25,7 @@ _STRAY_LOSSES = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Meeting:
+class OperationSeries:
     """One operation, of about one size, among the same processes. Times are for a whole step."""
 
     group: tuple[str | int, ...]
@@ -52,7 +52,7 @@ class Meeting:
 
     @property
     def kind(self) -> str:
-        """Meetings of one kind should take equally long."""
+        """Series of one kind should take equally long."""
         size_class = int(_size_classes(np.array(self.size_bytes)))
         size = float(f"{2 ** (size_class / _SIZE_CLASSES_PER_DOUBLING):.3g}")
         return f"{self.operation} of {size:.0f} B, {self.ranks} ranks on {self.nodes} nodes"
@@ -61,7 +61,7 @@ class Meeting:
 @dataclass(frozen=True, kw_only=True)
 class Timeline:
     processes: tuple[Process, ...]
-    meetings: tuple[Meeting, ...]
+    series: tuple[OperationSeries, ...]
     steps: Integers
     """The number of each column. Steps of which nothing was logged are left out."""
     began_us: Floats
@@ -86,7 +86,7 @@ def build_timeline(operations: Operations) -> Timeline | None:
     """None if no operation repeats often enough to tell steps by."""
     by_process: defaultdict[Process, dict[Stream, Rows]] = defaultdict(dict)
     for stream, rows in operations.items():
-        if stream.source is Source.LOG:
+        if stream.source is LogFormat.LOG:
             by_process[stream.process][stream] = rows
     periods: dict[tuple[str, ...], int] = {}
     found = {process: find_cadence(own, periods) for process, own in by_process.items()}
@@ -109,18 +109,16 @@ def build_timeline(operations: Operations) -> Timeline | None:
 
     columns = np.unique(np.concatenate([np.unique(slots) for _, slots, _ in placed]))
     index = {process: number for number, process in enumerate(sorted(by_process))}
-    meetings = [
-        meeting
+    series = [
+        each
         for exchanges, slots, rate in placed
-        for meeting in _meetings(
-            exchanges, np.searchsorted(columns, slots), len(columns), rate, index
-        )
+        for each in _series(exchanges, np.searchsorted(columns, slots), len(columns), rate, index)
     ]
     steps, interval_us = columns * width, dump_interval_us(by_process[next(iter(cadences))])
     clock_steps, clock_us = beat.readings(interval_us)
     return Timeline(
         processes=tuple(index),
-        meetings=tuple(meetings),
+        series=tuple(series),
         steps=steps,
         began_us=beat.time_at(steps),
         ended_us=beat.time_at(steps + width),
@@ -135,29 +133,29 @@ def build_timeline(operations: Operations) -> Timeline | None:
 def common_part(timeline: Timeline) -> Timeline:
     """The steps that every process has logged. Live, their latest dumps come at different times."""
     logged = np.zeros((len(timeline.processes), len(timeline.steps)), bool)
-    for meeting in timeline.meetings:
-        logged[meeting.members] |= ~np.isnan(meeting.time_ms)
+    for series in timeline.series:
+        logged[series.members] |= ~np.isnan(series.time_ms)
     logged = logged[logged.any(axis=1)]
     # The last step may be only partly there.
     stop = len(timeline.steps) - 1 - logged[:, ::-1].argmax(axis=1).max()
     kept = slice(logged.argmax(axis=1).max(), stop)
-    series = "time_ms", "finish_ms", "transfer_ms", "whole"
-    meetings = (
-        replace(meeting, **{name: getattr(meeting, name)[..., kept] for name in series})
-        for meeting in timeline.meetings
+    fields = "time_ms", "finish_ms", "transfer_ms", "whole"
+    common = (
+        replace(each, **{name: getattr(each, name)[..., kept] for name in fields})
+        for each in timeline.series
     )
     return replace(
         timeline,
-        meetings=tuple(meetings),
+        series=tuple(common),
         steps=timeline.steps[kept],
         began_us=timeline.began_us[kept],
         ended_us=timeline.ended_us[kept],
     )
 
 
-def _meetings(
+def _series(
     exchanges: Exchanges, columns: Integers, width: int, rate: float, index: dict[Process, int]
-) -> Iterator[Meeting]:
+) -> Iterator[OperationSeries]:
     """A step's time is its mean operation's times the usual count, so a lost record costs none."""
     streams, classes = exchanges.streams, _size_classes(exchanges.size_bytes)
     first, logged = streams[0], np.bincount(columns, minlength=width)
@@ -173,11 +171,11 @@ def _meetings(
         present, starts, counts = np.unique(columns[chosen], return_index=True, return_counts=True)
         per_step = rate * float(np.median(counts / logged[present]))
 
-        series = exchanges.duration_ms, exchanges.finish_ms, exchanges.transfer_ms, exchanges.whole
+        rows = exchanges.duration_ms, exchanges.finish_ms, exchanges.transfer_ms, exchanges.whole
         time_ms, finish_ms, transfer_ms, whole = (
-            _by_column(values[..., chosen], present, starts, width) for values in series
+            _by_column(values[..., chosen], present, starts, width) for values in rows
         )
-        yield Meeting(
+        yield OperationSeries(
             group=group,
             operation="Send" if first.is_p2p else first.operation,
             size_bytes=int(exchanges.size_bytes[chosen[0]]),

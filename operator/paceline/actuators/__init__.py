@@ -1,1 +1,0 @@
-"""What goes out: directives to the training processes."""

@@ -1,0 +1,84 @@
+"""`paceline approve`, `reject`, `pause`, `resume` and `revert`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.cli.cluster import AnyJob, Format, Job, Output, on_cluster
+from paceline.cli.failure import fail
+
+if TYPE_CHECKING:
+    from paceline.client.access import Access
+    from paceline.client.actions import Done
+
+_Which = Annotated[str | None, typer.Argument(help="As r2, if there are several.")]
+_All = Annotated[bool, typer.Option("--all", help="All jobs in the cluster.")]
+
+
+@on_cluster
+async def approve(
+    access: "Access", job: Job, remediation: _Which = None, output: Output = None
+) -> None:
+    """Let a proposed remedy go ahead. Guards and brakes still hold."""
+    from paceline.client import actions
+
+    _show(await actions.approve(access, job, remediation), output)
+
+
+@on_cluster
+async def reject(
+    access: "Access", job: Job, remediation: _Which = None, output: Output = None
+) -> None:
+    """Turn a proposed remedy down, for as long as its cause lasts."""
+    from paceline.client import actions
+
+    _show(await actions.reject(access, job, remediation), output)
+
+
+@on_cluster
+async def revert(
+    access: "Access", job: Job, remediation: _Which = None, output: Output = None
+) -> None:
+    """Undo the remedies in force on a job, or one of them."""
+    from paceline.client import actions
+
+    _show(await actions.revert(access, job, remediation), output)
+
+
+@on_cluster
+async def pause(
+    access: "Access", job: AnyJob = None, everything: _All = False, output: Output = None
+) -> None:
+    """Start no new remedy, on one job or on all. Training goes on."""
+    from paceline.client import actions
+
+    if bool(job) == everything:
+        fail("name a job, or give --all")
+    _show(await (actions.pause(access, job) if job else actions.pause_all(access)), output)
+
+
+@on_cluster
+async def resume(
+    access: "Access",
+    job: AnyJob = None,
+    everything: _All = False,
+    breaker: Annotated[bool, typer.Option("--breaker", help="Close the fleet's breaker.")] = False,
+    output: Output = None,
+) -> None:
+    """End a pause, or close the breaker."""
+    from paceline.client import actions
+
+    if bool(job) == (everything or breaker):
+        fail("name a job, or give --all or --breaker")
+    if job:
+        _show(await actions.resume(access, job), output)
+    else:
+        done = await actions.release_brakes(access, unpause=everything, close_breaker=breaker)
+        _show(done, output)
+
+
+def _show(done: "Done", output: Format | None) -> None:
+    if output:
+        output.print(done.changed)
+    else:
+        typer.echo("\n".join(done.lines))

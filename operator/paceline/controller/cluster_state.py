@@ -1,0 +1,92 @@
+"""Gathers what bears on a job's turn from outside it: the brakes, Prometheus, and spare nodes."""
+
+import logging
+from collections.abc import Sequence
+from datetime import datetime
+
+from paceline.api.account import Answer, Reading
+from paceline.api.job import JobPhase, TrainingJob
+from paceline.api.policy import Mode, StragglerPolicySpec
+from paceline.api.remediation import Remediation
+from paceline.api.units import span
+from paceline.controller.brakes import Brakes
+from paceline.controller.cluster import Cluster
+from paceline.controller.promql import Prometheus, any_of
+from paceline.controller.spares import Spares
+from paceline.engine.health import unanswered
+from paceline.kube import ApiError
+from paceline.policy.cluster_state import ClusterState
+from paceline.remedies.evacuate import culprits
+
+log = logging.getLogger(__name__)
+
+# Guards are also read at quiet times, so that a replay has them for a policy that acts sooner.
+_GUARD_PERIOD_S, _QUIET_PERIOD_S = 3.0, 60.0
+
+
+class ClusterStateReader:
+    def __init__(self, cluster: Cluster, brakes: Brakes, prometheus: Prometheus) -> None:
+        self._cluster, self._brakes, self._prometheus = cluster, brakes, prometheus
+        self._spares = Spares(cluster.api, cluster.scope.namespaces)
+
+    async def circumstances(
+        self,
+        job: TrainingJob,
+        policy: StragglerPolicySpec | None,
+        remediations: Sequence[Remediation],
+        now: datetime,
+    ) -> ClusterState:
+        known = ClusterState()
+        if policy and job.status.phase is JobPhase.RUNNING:
+            spare_nodes = await self._spare_nodes(job, policy, remediations, now)
+            known = self._readings(job, policy, remediations).replace(spare_nodes=spare_nodes)
+        brakes = self._brakes.current
+        return known.replace(all_paused=brakes.paused, breaker=brakes.breaker)
+
+    def _readings(
+        self, job: TrainingJob, policy: StragglerPolicySpec, remediations: Sequence[Remediation]
+    ) -> ClusterState:
+        if not (policy.guards or policy.evidence):
+            return ClusterState()
+        findings, pods = job.status.findings, self._cluster.pods_of(job)
+        values = {
+            "namespace": job.metadata.namespace,
+            "job": job.metadata.name,
+            "nodes": any_of(sorted({pod["spec"].get("nodeName", "") for pod in pods} - {""})),
+            "culprits": any_of(sorted({node for finding in findings for node in finding.nodes})),
+        }
+        waiting = any(not r.phase.ended and not r.phase.in_force for r in remediations)
+        period_s = _GUARD_PERIOD_S if waiting else _QUIET_PERIOD_S
+        guards = {g.query: self._prometheus.latest(g, values, period_s) for g in policy.guards}
+        evidence = (
+            self._prometheus.latest(query, values, _QUIET_PERIOD_S)
+            for query in (policy.evidence if findings else ())
+        )
+        return ClusterState(
+            guards={query: _verdict(reading) for query, reading in guards.items() if reading},
+            evidence=tuple(filter(None, evidence)),
+        )
+
+    async def _spare_nodes(
+        self,
+        job: TrainingJob,
+        policy: StragglerPolicySpec,
+        remediations: Sequence[Remediation],
+        now: datetime,
+    ) -> int | None:
+        """It lists every pod in the cluster, so it waits until an evacuation is in question."""
+        rules, found = policy.remedies.evacuate, unanswered(job.status.findings, remediations)
+        due = any(now - finding.began >= span(rules.restart_cost) for finding in culprits(found))
+        possible = rules.mode is not Mode.OFF and not job.spec.attach
+        if not (due and possible and (pods := self._cluster.pods_of(job))):
+            return None
+        try:
+            return await self._spares.count(pods)
+        except ApiError as error:
+            log.warning("Could not look for spare nodes: %s", error)
+            return None
+
+
+def _verdict(guard: Reading) -> Reading:
+    """A guard's series may be another tenant's, and its value changes with every answer."""
+    return guard.replace(detail="") if guard.answer is Answer.SERIES else guard

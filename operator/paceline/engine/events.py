@@ -1,0 +1,88 @@
+"""Tells what changed between two states of a job, in plain words."""
+
+from collections.abc import Iterator
+
+from paceline.api.base import Event
+from paceline.api.diagnosis import Health
+from paceline.api.job import TrainingJobStatus
+from paceline.api.policy import RemedyName
+from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.engine.health import describe, finding_reason
+
+# The condition states that get an event of their own, and whether it is a warning.
+_TOLD = {
+    ("Running", "Started"): False,
+    ("Running", "Restarting"): True,
+    ("Running", "Evacuating"): False,
+    ("Running", "CreateRefused"): True,
+    ("Running", "StartTimedOut"): True,
+    ("Running", "Suspended"): False,
+    ("Running", "Resumed"): False,
+    ("Failed", "DeadlineExceeded"): True,
+    ("Wired", "VariablesOverridden"): True,
+    ("Attached", "Conflict"): True,
+    ("Attached", "SelectorRefused"): True,
+    ("Attached", "NoTelemetryVolume"): True,
+    ("Succeeded", "Succeeded"): False,
+    ("Failed", "RestartLimitReached"): True,
+    ("Failed", "InvalidTemplate"): True,
+    ("Healthy", "PlaceUnknown"): True,
+    ("PolicyFound", "PolicyMissing"): True,
+    ("PolicyFound", "PolicyForbidden"): True,
+    ("InspectorOn", "OtherProfiler"): True,
+    ("Instrumented", "NoShell"): True,
+    ("LibraryOn", "TurnedOff"): True,
+    ("DirectiveAccepted", "DirectiveRefused"): True,
+    ("LinksDelegated", "FailedOver"): True,
+    ("LinksDelegated", "Unreachable"): True,
+}
+
+
+def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event]:
+    said = {(c.type, c.reason, c.message) for c in old.conditions}
+    for c in new.conditions:
+        if (c.type, c.reason) in _TOLD and (c.type, c.reason, c.message) not in said:
+            yield Event(c.reason, c.message, _TOLD[c.type, c.reason])
+    if new.attempt != old.attempt or new.phase.ended:
+        return
+
+    if old.step_time and any(c.reason == "NoTelemetry" for c in new.conditions):
+        yield Event("TelemetryLost", "Telemetry has stopped, so health is Unknown.", warning=True)
+    if new.baseline and new.baseline != old.baseline:
+        yield Event("BaselineLearned", f"A healthy step takes {new.baseline.step_ms:.0f} ms.")
+
+    before, after = ({f.identity for f in status.findings} for status in (old, new))
+    for finding in new.findings:
+        if finding.identity not in before:
+            yield Event(finding_reason(finding), describe(finding), warning=True)
+    told = before | {finding.identity for finding in old.past_findings}
+    for finding in new.past_findings:
+        if finding.identity not in told:  # it came and went between two looks
+            yield Event(finding_reason(finding), f"{describe(finding)} It has ended.", warning=True)
+    # Without telemetry, a finding that goes has only expired.
+    placed = {finding.kind for finding in new.findings if finding.identity not in before}
+    for finding in old.findings:
+        ended = finding.identity not in after and (
+            finding.nodes or finding.path or finding.kind not in placed
+        )
+        if ended and (finding.path or new.health is not Health.UNKNOWN):
+            yield Event("Recovered", f"The fault on {finding.place} has ended.")
+    # The last resort is passed over in nearly every incident, which is no news.
+    live = [remedy for remedy in new.remedies if remedy.name is not RemedyName.EVACUATE]
+    declined = [
+        f"{remedy.name} is not tried: {remedy.reason}."
+        for remedy in [remedy for remedy in live if remedy.available] or live
+        if remedy.reason and (remedy not in old.remedies or not old.findings)
+    ]
+    if new.findings and declined:
+        yield Event("RemedyDeclined", " ".join(declined))
+
+
+def remediation_event(remediation: Remediation) -> Event:
+    status = remediation.status
+    assert status, "a remediation is told only once it has moved"
+    return Event(
+        f"Remedy{status.phase}",
+        f"{remediation.spec.remedy} ({remediation.metadata.name}): {status.message}",
+        warning=status.phase in (RemediationPhase.REVERTED, RemediationPhase.FAILED),
+    )

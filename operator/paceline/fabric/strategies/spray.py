@@ -1,0 +1,31 @@
+"""Spray, after STrack: for many flows, or packets sprayed over all paths.
+
+Every path then carries traffic in proportion to its weight: its capacity, less a penalty for marks
+and loss. The penalty decays once they stop.
+"""
+
+from paceline.api.paths import FULL_WEIGHT
+from paceline.fabric.signs import Sign
+from paceline.fabric.strategies.strategy import Choices
+
+_MARKS_A_LOSS_IS_WORTH = 10
+_MOST_PENALTY, _DECAY, _FORGIVEN = 0.95, 0.7, 10
+# A weight is moved only by more than the noise in a few hundred probes.
+_SAME_RATIO, _SAME_POINTS = 1.5, 5
+
+
+class Spray:
+    minds_marks = True
+
+    def weight(self, sign: Sign, choices: Choices, present: int) -> int:
+        if not sign.capacity:
+            return 0
+        penalty = min(_MOST_PENALTY, sign.marks + _MARKS_A_LOSS_IS_WORTH * sign.loss)
+        weight = max(1, round(FULL_WEIGHT * sign.capacity * (1 - penalty)))
+        low, high = sorted((weight, present))
+        close = high <= max(_SAME_RATIO * low, low + _SAME_POINTS)
+        return present if close and 0 < present < FULL_WEIGHT else weight
+
+    def returning(self, weight: int) -> int:
+        penalty = round(_DECAY * (FULL_WEIGHT - weight))
+        return FULL_WEIGHT - penalty if penalty > _FORGIVEN else FULL_WEIGHT

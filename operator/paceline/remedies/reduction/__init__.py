@@ -1,0 +1,1 @@
+"""InNetworkReduction: the remedy, its choice of aggregators, and its cost model."""

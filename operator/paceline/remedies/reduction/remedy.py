@@ -1,0 +1,202 @@
+"""InNetworkReduction: sum gradients in the network, so that each link carries them once.
+
+A fabric may be slow from the first step, so it needs no finding. It is verified, and later
+withdrawn, by the few steps that the ranks still run on the ring.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import groupby, takewhile
+from statistics import mean, median
+from typing import NamedTuple
+
+from paceline.api.diagnosis import FindingKind
+from paceline.api.reduction import ReductionPlan
+from paceline.api.remediation import Proposal, Remediation, Result
+from paceline.api.remediation import RemediationPhase as Phase
+from paceline.remedies.base import Context, Declined, Placement, Remedy, Transition
+from paceline.remedies.reduction.cost import Ring
+from paceline.remedies.reduction.plan import best_option, usable_aggregators
+from paceline.remedies.stepwise import VERIFICATION_STEPS, await_switch, verdict
+from paceline.telemetry.steps import Step
+from paceline.wire.records import ReductionRecord
+
+_LEAST_RANKS = 3
+_LEAST_STEPS_COMPARED = 3
+_SAME_RATE = 1.3
+_FIRST_PAUSE, _MOST_DOUBLINGS, _REMEMBERED = timedelta(seconds=30), 7, timedelta(hours=6)
+
+
+class _Trial(NamedTuple):
+    result: Result
+    link_mbps: float
+
+
+class InNetworkReduction(Remedy):
+    def unavailable(self, context: Context) -> str | None:
+        step = context.steps[-1] if context.steps else None
+        if not step or not step.reduction:
+            return "the job does not use adapt_reduction() on a model that all its ranks share"
+        if step.ranks < _LEAST_RANKS:
+            return "it takes three ranks or more, since a ring of two already sends gradients once"
+        if step.reduction.nodes == 1:
+            return "all of the job's ranks are on one node"
+        if not step.reduction.fits_fixed_point:
+            return "only dense gradients of float32, float16 or bfloat16 can be summed"
+        if not (placement := context.placement):
+            return "no Fabric names two of the job's nodes"
+        if not (placement.fabric.spec.aggregators or placement.fabric.spec.collnet):
+            return f"Fabric {placement.fabric.metadata.name} has no aggregators, and no CollNet"
+        return None
+
+    def blind(self, context: Context) -> bool:
+        return not context.steps
+
+    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
+        assert context.placement, "it is unavailable to any other job"
+        recent = context.steps[-max(context.persistence, VERIFICATION_STEPS) :]
+        if any(not r.phase.ended for r in history) or any(
+            s.reduction_mode != "ring" for s in recent
+        ):
+            return None
+        rings = _rings(recent, context)
+        ring = _typical(rings)
+        if isinstance(option := best_option(ring, context.placement, context.least_gain), Declined):
+            return option
+        if held := _held_against(option.plan, history, context):
+            return held
+        if not all(_alike(each.link_mbps, ring.link_mbps) for each in rings):
+            return None  # the links are still changing
+        return Proposal(
+            summary=_action(option.plan, ring),
+            findings=tuple(
+                f for f in context.findings if f.kind is FindingKind.NETWORK and not f.path
+            ),
+            degraded_step_ms=round(ring.step_ms),
+            predicted_step_ms=round(option.forecast.step_ms),
+            fabric=context.placement.fabric.metadata.name,
+            reduction=option.plan,
+        )
+
+    def review(self, remediation: Remediation, context: Context) -> Transition | None:
+        phase, plan, latest = remediation.phase, _plan(remediation), context.steps[-1]
+        if latest.reduction and latest.reduction.lost and phase is not Phase.PROPOSED:
+            why = latest.reduction.why_lost or "an aggregator was lost"
+            return Transition(
+                Phase.FAILED, "AggregatorLost", f"The job is back on the ring: {why}."
+            )
+        if not latest.reduction or not _still_offered(plan, context.placement):
+            return Transition(
+                Phase.WITHDRAWN, "NotOffered", "Withdrawn, since it is no longer to be had."
+            )
+        if phase is Phase.APPLYING:
+            return await_switch(remediation, context, latest.reduction_mode == plan.mode)
+        if phase is Phase.PROPOSED:
+            recent = context.steps[-context.persistence :]
+            moved = not any(_alike(r.link_mbps, plan.link_mbps) for r in _rings(recent, context))
+            message = "Withdrawn, since the links' rate is no longer the one that it was made for."
+            return Transition(Phase.WITHDRAWN, "CauseChanged", message) if moved else None
+        if phase is Phase.VERIFYING and latest.reduction_mode != plan.mode:
+            message = "The job stopped running it during verification."
+            return Transition(Phase.INCONCLUSIVE, "Interrupted", message)
+        trial = _latest_trial(plan, context)
+        return _judge(trial, plan, phase, context.least_gain) if trial else None
+
+
+def _judge(
+    trial: _Trial, plan: ReductionPlan, phase: Phase, least_gain: float
+) -> Transition | None:
+    same_links, move = _alike(trial.link_mbps, plan.link_mbps), verdict(trial.result, least_gain)
+    if phase is Phase.VERIFYING:
+        message = "The links' rate changed during verification, so the gain cannot be told."
+        return move if same_links else Transition(Phase.INCONCLUSIVE, "CauseChanged", message)
+    if move.phase is Phase.ACTIVE:
+        return None
+    message = (
+        f"Withdrawn, since a trial of the ring is as fast: {trial.result.without_remedy_ms} ms a "
+        f"step, against {trial.result.step_ms} ms."
+    )
+    return Transition(Phase.WITHDRAWN, "NoGain" if same_links else "CauseGone", message)
+
+
+def _latest_trial(plan: ReductionPlan, context: Context) -> _Trial | None:
+    """The last steps on the ring that are over, against the steps just before them."""
+    since = context.steps[-1].directive.since_step
+    in_force = takewhile(
+        lambda step: step.reduction_mode == plan.mode and step.number > since,
+        reversed(context.steps),
+    )
+    runs = [list(run) for _, run in groupby(in_force, key=lambda step: _record(step).trial)]
+    for index, run in enumerate(runs[1:-1], 1):
+        before = [step for step in runs[index + 1] if not _record(step).redone]
+        if _record(run[0]).trial and len(before) >= _LEAST_STEPS_COMPARED:
+            result = Result(
+                step_ms=round(median(step.duration_ms for step in before[:VERIFICATION_STEPS])),
+                without_remedy_ms=round(mean(step.duration_ms for step in run)),
+            )
+            return _Trial(result, max(ring.link_mbps for ring in _rings(run, context)))
+    return None
+
+
+def _held_against(
+    plan: ReductionPlan, history: Sequence[Remediation], context: Context
+) -> Declined | None:
+    failures = []
+    for past in history:
+        if not past.status or past.time_in_phase(context.now) > _REMEMBERED:
+            continue
+        tried = _plan(past)
+        same = tried.aggregators == plan.aggregators and _alike(tried.link_mbps, plan.link_mbps)
+        if past.status.reason == "NoGain" and same:
+            return Declined(f"{past.metadata.name} gained nothing on links of this rate")
+        if past.ruled_out and same:
+            return Declined(f"{past.metadata.name} was turned down on links of this rate")
+        failures += [past] * (past.phase is Phase.FAILED)
+    if failures:
+        last = min(failures, key=lambda past: past.time_in_phase(context.now))
+        pause = _FIRST_PAUSE * 2 ** min(len(failures) - 1, _MOST_DOUBLINGS)
+        if last.time_in_phase(context.now) < pause:
+            return Declined(
+                f"{last.metadata.name} failed, so the next try waits {pause.total_seconds():.0f} s"
+            )
+    return None
+
+
+def _still_offered(plan: ReductionPlan, placement: Placement | None) -> bool:
+    if not placement:
+        return False
+    if plan.mode == "collnet":
+        return placement.fabric.spec.collnet
+    usable = usable_aggregators(placement)
+    return all(share.replace(share=0) in usable for share in plan.aggregators)
+
+
+def _action(plan: ReductionPlan, ring: Ring) -> str:
+    names = ", ".join(share.name for share in plan.aggregators)
+    where = f"in {names}, as {ring.record.bits}-bit fixed point" if names else "with CollNet"
+    return f"sum gradients {where}, since the ring is held to {plan.link_mbps:g} Mbit/s"
+
+
+def _rings(steps: Sequence[Step], context: Context) -> list[Ring]:
+    """Anything else that runs can only lengthen a probe, so the shortest is the latency."""
+    probes = (step.reduction.latency_ms for step in context.steps if step.reduction)
+    latency_ms = min(filter(None, probes), default=0.0)
+    return [Ring.of(step, latency_ms) for step in steps]
+
+
+def _typical(rings: Sequence[Ring]) -> Ring:
+    return sorted(rings, key=lambda ring: ring.busy_ms)[len(rings) // 2]
+
+
+def _alike(a_mbps: float, b_mbps: float) -> bool:
+    return max(a_mbps, b_mbps) <= _SAME_RATE * min(a_mbps, b_mbps)
+
+
+def _record(step: Step) -> ReductionRecord:
+    assert step.reduction, "a history holds steps of one shape"
+    return step.reduction
+
+
+def _plan(remediation: Remediation) -> ReductionPlan:
+    assert remediation.spec.proposal.reduction, "every InNetworkReduction proposal has a plan"
+    return remediation.spec.proposal.reduction

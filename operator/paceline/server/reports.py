@@ -1,0 +1,68 @@
+"""The HTTPS endpoint that agents report to. It refuses what it can before reading the body."""
+
+import json
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from prometheus_client import Counter
+
+from paceline.api.orders import PLAIN_REPLY, Reply
+from paceline.kube import ApiError
+from paceline.server.auth import Throttled
+from paceline.server.limits import RateLimit
+from paceline.telemetry.codec import decode_report
+from paceline.wire.channels import REPORT_ROUTE
+from paceline.wire.reports import MAX_REPORT_BYTES, MAX_REPORTS_A_SECOND, Report
+
+REPORTS = Counter("paceline_reports", "Agents' reports, by what became of them.", ["result"])
+
+_BURST = 20
+_TOO_LARGE = 413, "too_large", f"a report may have {MAX_REPORT_BYTES} bytes"
+
+Authenticate = Callable[[str, str], Awaitable[str | None]]
+"""Turns a token, and the address that it came from, into a node's name."""
+
+
+def report_app(
+    authenticate: Authenticate, receive: Callable[[str, Report], Reply]
+) -> web.Application:
+    rate, accepted = RateLimit(MAX_REPORTS_A_SECOND, _BURST), REPORTS.labels("accepted")
+    plain_reply = _encoded(PLAIN_REPLY)
+
+    async def handle(request: web.Request) -> web.Response:
+        if (request.content_length or 0) > MAX_REPORT_BYTES:
+            return _refusal(*_TOO_LARGE)
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        try:
+            node = await authenticate(token, request.remote or "") if scheme == "Bearer" else None
+        except ApiError:
+            return _refusal(503, "unavailable", "the token cannot be checked now")
+        except Throttled:
+            return _refusal(429, "too_frequent", "too many bad tokens have come from this address")
+        if node is None:
+            return _refusal(401, "unauthenticated", "only an agent pod's own token may report")
+        if not rate.take(node):
+            return _refusal(429, "too_frequent", f"at most {MAX_REPORTS_A_SECOND} reports a second")
+        try:
+            report = decode_report(await request.read())
+        except web.HTTPRequestEntityTooLarge:
+            return _refusal(*_TOO_LARGE)
+        except ValueError as error:
+            return _refusal(400, "malformed", str(error)[:1000])
+        reply = receive(node, report)
+        accepted.inc()
+        body = plain_reply if reply is PLAIN_REPLY else _encoded(reply)
+        return web.Response(body=body, content_type="application/json")
+
+    app = web.Application(client_max_size=MAX_REPORT_BYTES)
+    app.router.add_post(REPORT_ROUTE, handle)
+    return app
+
+
+def _encoded(reply: Reply) -> bytes:
+    return json.dumps(reply.to_manifest()).encode()
+
+
+def _refusal(status: int, result: str, text: str) -> web.Response:
+    REPORTS.labels(result).inc()
+    return web.Response(status=status, text=text)
