@@ -1,34 +1,57 @@
 """How well the detector finds and places faults in simulated jobs."""
 
 import argparse
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from statistics import mean, median
 
 import numpy as np
 from rich.progress import track
 
-from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.collective import find_faults
-from paceline.telemetry.nccl.operations import Operations
-from paceline.telemetry.nccl.timeline import build_timeline
+from paceline.api.base import Metadata
+from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
+from paceline.engine.in_memory import InMemoryJob
+from paceline.telemetry.codec import pack
+from paceline.telemetry.nccl.operations import Operations, Rows, Stream
+from paceline.telemetry.sources.base import Host
+from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
+from paceline.wire.reports import PodReport
 from results import publish
 from scenarios import Culprit, Scenario, draw
 
 # Seeds below this were used for tuning.
 FIRST_SEED = 1_000_000
-_LOOKS_AFTER_ONSET = 1, 2, 3, 4, 5, 6, 8, 12, 16, 20
-_LOOKS_AT_A_HEALTHY_JOB = 8, 12, 16, 24, 40, 80, 250
+_PASSES_AFTER_ONSET = 1, 2, 3, 4, 5, 6, 8, 12, 16, 20
+_PASSES_AT_A_HEALTHY_JOB = 8, 12, 16, 24, 40, 80, 250
 
 Detector = Callable[[Operations], list[Culprit]]
+"""It is shown the logs again and again as they grow."""
 
 
-def paceline(operations: Operations) -> list[Culprit]:
-    timeline = build_timeline(operations)
-    faults = find_faults(timeline, StragglerPolicySpec()).faults if timeline else []
-    return [Culprit(fault.kind, fault.hosts) for fault in faults]
+class LiveJob(InMemoryJob):
+    """The operator's engine, which is sent what is new in the logs."""
+
+    def __init__(self, hosts: int) -> None:
+        spec, status = TrainingJobSpec(nodes=hosts), TrainingJobStatus(phase=JobPhase.RUNNING)
+        super().__init__(TrainingJob(metadata=Metadata(name="job"), spec=spec, status=status))
+        self._sent, self._now = Counter[Stream](), datetime(2026, 1, 1, tzinfo=UTC)
+
+    def __call__(self, operations: Operations) -> list[Culprit]:
+        self._now += timedelta(seconds=2)
+        news: defaultdict[str, dict[Stream, Rows]] = defaultdict(dict)
+        for stream, rows in operations.items():
+            news[stream.host][stream] = rows[self._sent[stream] :][-KEPT_OPERATIONS:]
+            self._sent[stream] = len(rows)
+        for host, own in news.items():
+            report = PodReport(pod_uid="", operations=pack(own))
+            self.engine.ingest(report, (), Host(host, host), self._now)
+        self.reconcile(self._now)
+        self.engine.recorder.drain()
+        findings = *self.job.status.findings, *self.job.status.past_findings
+        return [Culprit(finding.kind, finding.nodes) for finding in findings]
 
 
 def lowest_bandwidth(operations: Operations) -> list[Culprit]:
@@ -53,11 +76,10 @@ class Outcome:
 
 
 def judge(scenario: Scenario, detect: Detector) -> Outcome:
-    """The detector sees the logs as they grow, as it does live."""
     logs, truth = scenario.logs, scenario.culprits
     if not truth:
-        looks = *_LOOKS_AT_A_HEALTHY_JOB, scenario.steps
-        return Outcome(True, any(detect(logs.first_steps(count)) for count in looks))
+        passes = *_PASSES_AT_A_HEALTHY_JOB, scenario.steps
+        return Outcome(True, any(detect(logs.first_steps(count)) for count in passes))
 
     def finds(said: list[Culprit]) -> bool:
         return all(any(one.kind in (culprit.kind, "any") for one in said) for culprit in truth)
@@ -65,12 +87,13 @@ def judge(scenario: Scenario, detect: Detector) -> Outcome:
     def innocent(one: Culprit) -> bool:
         return not any(set(one.hosts) <= set(culprit.hosts) for culprit in truth)
 
-    said, early, delay = detect(logs.operations), [], None
-    for steps in _LOOKS_AFTER_ONSET:
+    early, delay = detect(logs.first_steps(scenario.onset)) if scenario.onset else [], None
+    for steps in _PASSES_AFTER_ONSET:
         early += (now := detect(logs.first_steps(scenario.onset + steps)))
         if finds(now):
             delay = steps
             break
+    said = detect(logs.operations)
     return Outcome(
         healthy=False,
         raised=bool(said),
@@ -94,7 +117,8 @@ def figures_of(outcomes: Sequence[Outcome]) -> dict[str, float]:
 
 def run_job(seed: int) -> tuple[Outcome, Outcome]:
     scenario = draw(seed)
-    return judge(scenario, paceline), judge(scenario, lowest_bandwidth)
+    hosts = len({stream.host for stream in scenario.logs.operations})
+    return judge(scenario, LiveJob(hosts)), judge(scenario, lowest_bandwidth)
 
 
 def main() -> None:

@@ -135,7 +135,7 @@ class Bench:
 def _follows(arm: Arm, job: LocalJob) -> bool:
     """Applied means observed, here too. An arm with no order takes on the job's own."""
     job.listen()
-    window = job.recorder.history.window(datetime.now(UTC))
+    window = job.engine.store.steps.view(datetime.now(UTC))
     pipeline = window and window.steps[-1].pipeline
     assert pipeline, "its ranks have reported"
     arm.order = arm.order or pipeline.own_order

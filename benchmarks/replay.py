@@ -21,7 +21,7 @@ from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJob
 from paceline.engine.in_memory import InMemoryJob
 from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.operations import Rows, Stream
-from paceline.telemetry.sources.steps import Host
+from paceline.telemetry.sources.base import Host
 from paceline.wire.records import Heartbeat
 from paceline.wire.reports import PodReport
 from results import publish
@@ -107,10 +107,10 @@ def watched(source: Callable[[], Reports]) -> bytes:
     for second in range(SECONDS):
         now = _BEGAN + timedelta(seconds=second)
         for node in range(NODES):
-            loop.recorder.hear_report(report(node, second), (), Host(f"p{node}", f"n{node}"), now)
+            loop.engine.ingest(report(node, second), (), Host(f"p{node}", f"n{node}"), now)
         if second % _TURN_EVERY_S == 0:
-            loop.turn(now)
-    return b"".join(chunk.lines for chunk in loop.recorder.drain())
+            loop.reconcile(now)
+    return b"".join(chunk.encode() for chunk in loop.engine.recorder.drain())
 
 
 def replay_seconds(file: Path) -> tuple[float, int, int]:

@@ -605,6 +605,10 @@ spec:
                   winning:
                     description: Seconds won back in each second.
                     type: number
+                  winningUntil:
+                    format: date-time
+                    type: string
+                    description: When that ends, for a gain that can no longer be measured.
                 required:
                 - asOf
                 type: object
@@ -649,6 +653,9 @@ spec:
                 - stepMs
                 type: object
                 description: This attempt's healthy timings.
+              relearned:
+                type: string
+                description: The value of the annotation `paceline.dev/relearn` that was last obeyed.
               lastFailure:
                 type: string
                 description: The pod, node and exit code that ended the last attempt, or what disrupted

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import Job, Lab, policy_manifest, skip_without_privilege
+from paceline_lab.cluster.images import write_thin_image
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster
 from paceline_lab.cluster.site import Site
 from paceline_lab.host import wait_until
@@ -68,6 +69,16 @@ def job(kubectl):
     job = Job(kubectl)
     job.wait_for_status(health="Healthy")
     return job
+
+
+@pytest.fixture
+def image(lab, tmp_path):
+    def load(name, **how):
+        tag = f"localhost/{name}:test"
+        lab("load", write_thin_image(tmp_path / f"{name}.tar", [tag], **how))
+        return tag
+
+    return load
 
 
 @pytest.fixture

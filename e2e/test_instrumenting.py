@@ -8,7 +8,6 @@ import yaml
 
 from harness import Job, bare_pod, example_manifest, paceline, pod_spec
 from manifests import foreign_job
-from paceline_lab.cluster.images import write_thin_image
 from paceline_lab.install import install_paceline
 from paceline_lab.paths import EXAMPLE
 
@@ -22,16 +21,6 @@ OWN_FILES = {
     ),
     "/opt/more/own_module.py": b"print('own PYTHONPATH')",
 }
-
-
-@pytest.fixture
-def image(lab, tmp_path):
-    def load(name, **how):
-        tag = f"localhost/{name}:test"
-        lab("load", write_thin_image(tmp_path / f"{name}.tar", [tag], **how))
-        return tag
-
-    return load
 
 
 def ddp_job(**container):

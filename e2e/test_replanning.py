@@ -52,18 +52,21 @@ def test_a_delegated_link_outlives_its_interface(kubectl, fault):
 
 
 @pytest.mark.parametrize("stage", [0, 3], ids=["activations", "gradients"])
-def test_a_link_that_has_lost_bandwidth_is_named_and_left_to_another_remedy(kubectl, fault, stage):
+def test_a_link_that_has_lost_bandwidth_is_named_and_gets_no_useless_plan(kubectl, fault, stage):
+    """No order carries more than the link does, but 1F1B does not even keep it busy."""
     job = start(kubectl, "--rows=1024")
     link = min(stage, 2)
 
     fault("throttle", job.nodes()[stage], 2)
-    job.wait_for("re-planning declines", lambda: "RemedyDeclined" in job.story)
-    job.wait_for_steps(3)
+    job.wait_for("it is judged", lambda: {"RemedyDeclined", "RemedyActive"} & set(job.story))
 
     status = job.status
     assert [(f.stages, f.loss) for f in status.findings] == [((link, link + 1), "Bandwidth")]
-    assert "has lost bandwidth" in status.remedies[0].reason
-    assert (status.health, job.remediations) == ("Degraded", [])
+    if job.remediations:
+        assert job.remediations[-1].status.result.gains(0.2)
+    else:
+        assert (status.health, "lost bandwidth" in status.remedies[0].reason) == ("Degraded", True)
+    assert "RemedyReverted" not in job.story
     job.assert_never_interrupted()
 
 

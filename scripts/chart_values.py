@@ -79,7 +79,12 @@ VALUES: Values = {
         "Instruments every job that does not set spec.instrument. The jobs' pods must then be able "
         "to pull the image above.",
     ),
-    "operator": pod("100m", "256Mi", " For 16,000 ranks, give it a core and 1Gi."),
+    "operator": pod(
+        "100m",
+        "256Mi",
+        " For 16,000 ranks, give it a core and 1Gi.",
+        replicas=number(1, "With 2, one is a standby, which takes over within 20 seconds."),
+    ),
     "agent": pod(
         "50m",
         "128Mi",

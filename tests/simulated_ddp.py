@@ -7,9 +7,10 @@ from paceline.api import Fabric
 from paceline.api.policy import RemedyName
 from paceline.engine.in_memory import InMemoryJob
 from paceline.remedies.base import Placement
-from paceline.telemetry.sources.steps import Host
+from paceline.telemetry.sources.base import Host
 from paceline.wire.directive import Directive
-from paceline.wire.records import DirectiveState, ReductionRecord, Refusal, StepRecord
+from paceline.wire.records import DirectiveState, Heartbeat, ReductionRecord, Refusal, StepRecord
+from paceline.wire.reports import PodReport
 
 SWITCH = {"name": "switch", "address": "10.0.0.1", "linkMbps": 100_000}
 MIB = 2**20
@@ -27,7 +28,7 @@ class SimulatedDdp(InMemoryJob):
         self.link_mbps, self.latency_ms, self.compute_ms, self.late_ms = 200, 1, 50, 0
         self.bucket_bytes, self.ready_at = (4 * MIB,), (1,)
         self.aggregator_mbps, self.refusal, self.lost = 100_000, "", False
-        self.now, self.step = NOW, 0
+        self.now, self.step, self.observed = NOW, 0, False
         self._state, self._reduction = DirectiveState(), None
 
     def offer(self, aggregators, on=(), used_by=(), collnet=False):
@@ -59,7 +60,7 @@ class SimulatedDdp(InMemoryJob):
         for _ in range(steps):
             self._hear_directive()
             self._train()
-            while self.turn(self.now):
+            while self.reconcile(self.now):
                 pass
         return self
 
@@ -103,5 +104,12 @@ class SimulatedDdp(InMemoryJob):
             record = StepRecord(
                 step_ms=done[-1], reduction=reduction, directive=self._state, **facts
             )
-            self.recorder.hear_record(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+            timed = {
+                "step_ms": done[-1],
+                "sync_ms": done[-1] - ready[-1],
+                "steps_done": self.step + 1,
+            }
+            heartbeat = Heartbeat(run="0.0", rank=rank, world_size=self.ranks, pid=7, **timed)
+            report = PodReport(pod_uid="", records=(record,), pulses=(heartbeat,) * self.observed)
+            self.engine.ingest(report, (), Host(f"pod-{rank}", f"node-{rank}"), self.now)
         self.step += 1

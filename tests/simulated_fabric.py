@@ -64,7 +64,7 @@ class SimulatedFabric:
         self.silent, self.problem, self.released = set(), None, False
         self.obeys, self.routes, self.plans = True, PathPlan(), []
         self.pins_help = True
-        self._troubles, self._watch, self._dice = {}, ProbeHistory(), random.Random(seed)
+        self._troubles, self._probes, self._dice = {}, ProbeHistory(), random.Random(seed)
 
     @property
     def status(self):
@@ -90,14 +90,14 @@ class SimulatedFabric:
         return self
 
     def restart_operator(self):
-        self._watch, self.fabric = ProbeHistory(), Fabric.model_validate(self.fabric.to_manifest())
+        self._probes, self.fabric = ProbeHistory(), Fabric.model_validate(self.fabric.to_manifest())
 
     def run(self, seconds):
         for _ in range(seconds):
             self.now += timedelta(seconds=1)
             for node, peers in probe_peers(self.fabric.spec, self.tenants).items():
                 if node not in self.silent:
-                    self._watch.hear(node, self.report(node, peers), self.now)
+                    self._probes.add(node, self.report(node, peers), self.now)
             self._decide()
         return self
 
@@ -159,7 +159,7 @@ class SimulatedFabric:
         old, spec = self.status, self.fabric.spec
         self.routes = old.plan if self.obeys else self.routes
         inputs = FabricInputs(
-            evidence=self._watch.look(spec, STRATEGIES[spec.strategy].minds_marks, self.now),
+            evidence=self._probes.survey(spec, STRATEGIES[spec.strategy].minds_marks, self.now),
             tenants=self.tenants,
             in_force=(self.routes.cuts, self.routes.pins) == (old.plan.cuts, old.plan.pins),
             trying_since=old.plan.since or NOW,

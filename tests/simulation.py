@@ -9,10 +9,12 @@ from paceline.api import Remediation, TrainingJob
 from paceline.api.job import JobPhase
 from paceline.api.policy import StragglerPolicySpec
 from paceline.engine.in_memory import InMemoryJob
+from paceline.engine.job import JobEngine
 from paceline.pipeline import Gaps, makespan, peak_activations, plan
-from paceline.telemetry.sources.steps import Host
-from paceline.wire.directive import Directive
-from paceline.wire.records import DirectiveState, Refusal, StageRecord
+from paceline.telemetry.sources.base import Host
+from paceline.wire.directive import INSTRUCTIONS, Directive
+from paceline.wire.records import DirectiveState, Heartbeat, Refusal, StageRecord
+from paceline.wire.reports import PodReport
 
 
 def policy(mode="Auto", **fields):
@@ -32,7 +34,7 @@ class SimulatedJob(InMemoryJob):
         self.unexplained_ms = 0.0
         self.directed_penalty_ms = 0.0
         self.ranks = "obey"  # or "refuse" or "ignore"
-        self.cannot_replan = ""
+        self.cannot_replan, self.capabilities = "", INSTRUCTIONS
         self.faults_follow = False  # to other nodes
 
         self.healths, self.orders, self.directive = [], [], DirectiveState()
@@ -70,15 +72,15 @@ class SimulatedJob(InMemoryJob):
 
     def restart_operator(self):
         """Only what is in Kubernetes objects survives."""
-        self.recorder.forget()
+        self._recorded, self.engine = self.recording(), JobEngine()
         self.job = TrainingJob.model_validate(self.job.to_manifest())
         self.remediations = [Remediation.model_validate(r.to_manifest()) for r in self.remediations]
-        self.turn()
+        self.reconcile()
 
     def run(self, steps):
         for _ in range(steps):
             self._train_one_step()
-            while self.turn():
+            while self.reconcile():
                 pass
         return self
 
@@ -91,10 +93,10 @@ class SimulatedJob(InMemoryJob):
 
     def fall_silent(self, seconds):
         self.now += timedelta(seconds=seconds)
-        self.turn()
+        self.reconcile()
 
-    def turn(self):
-        moved = super().turn(self.now)
+    def reconcile(self):
+        moved = super().reconcile(self.now)
         self.healths.append(self.status.health)
         if self.status.phase == "Restarting":
             self._start_attempt()
@@ -112,17 +114,21 @@ class SimulatedJob(InMemoryJob):
             for r in self.remediations
         ]
 
+    def report(self, rank, **telemetry):
+        host = Host(f"pod-{rank}", f"node-{rank}")
+        self.engine.ingest(PodReport(pod_uid="", **telemetry), (), host, self.now)
+
     def recording(self):
-        self._recorded += b"".join(chunk.lines for chunk in self.recorder.drain())
+        self._recorded += b"".join(chunk.encode() for chunk in self.engine.recorder.drain())
         return self._recorded
 
     def _start_attempt(self):
         if not self.faults_follow:
             self.recover()
-        self.recorder.forget()
+        self.engine.reset()
         self.order, self.delegated, self.directive = self.own_order, (), DirectiveState()
         self.job = self.job.replace(status=self.status.replace(phase=JobPhase.RUNNING))
-        self.published, self.step = "", 0
+        self.published, self.step, self.stalled_s = "", 0, 0
 
     def _train_one_step(self):
         self._take_directive()
@@ -142,8 +148,9 @@ class SimulatedJob(InMemoryJob):
                 stage=None if self.cannot_replan else stage,
                 cannot_replan=self.cannot_replan,
                 directive=self.directive,
+                capabilities=self.capabilities,
             )
-            self.recorder.hear_record(record, Host(f"pod-{rank}", f"node-{rank}"), self.now)
+            self.report(rank, records=(record,))
         self.orders.append(self.order)
         self.step += 1
 
@@ -198,3 +205,34 @@ class SimulatedJob(InMemoryJob):
             downstream=ends[stage + 1][0],
             delegation="On" if rank in self.delegated else "Off",
         )
+
+
+class HangingJob(SimulatedJob):
+    """Its ranks send heartbeats too. In a hang, rank 2 is the one that is behind."""
+
+    def __init__(self):
+        super().__init__()
+        self.answers, self.stalled_s = [None] * 4, 0
+        """What each rank says of the last request for a checkpoint."""
+
+    def hang(self, seconds):
+        attempt = self.status.attempt
+        for self.stalled_s in range(0, seconds, 5):
+            self.now += timedelta(seconds=5)
+            while self.reconcile():
+                pass
+            if self.status.attempt != attempt:
+                break
+        self.stalled_s = 0
+        return self
+
+    def reconcile(self):
+        for rank, answer in enumerate(self.answers):
+            facts = {"run": "0", "rank": rank, "world_size": 4, "pid": 7, "steps_done": self.step}
+            news = {
+                "stalled_s": self.stalled_s,
+                "collectives": 9 - (rank == 2),
+                "checkpoint": answer,
+            }
+            self.report(rank, pulses=(Heartbeat(**facts, **news),))
+        return super().reconcile()

@@ -36,6 +36,8 @@ operator:
   tolerations: []
   # Its PriorityClass.
   priorityClassName: ''
+  # With 2, one is a standby, which takes over within 20 seconds.
+  replicas: 1
 
 agent:
   # Of each pod.

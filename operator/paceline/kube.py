@@ -1,4 +1,4 @@
-"""The one door to the API server, for the operator and the command.
+"""The one client of the API server, for the operator and the command.
 
 Objects stay plain JSON. The client's typed models cost several times the CPU, and would drop any
 pod field that is newer than they are.
@@ -7,7 +7,7 @@ pod field that is newer than they are.
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -53,6 +53,7 @@ SERVICES = Kind("v1", "Service", "services")
 CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps")
 SECRETS = Kind("v1", "Secret", "secrets")
 EVENTS = Kind("v1", "Event", "events")
+LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
 ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
 OWN_ACCESS_REVIEWS = Kind(
@@ -69,9 +70,10 @@ class ApiError(Exception):
 
 class Kube:
     def __init__(self, client: ApiClient, namespace: str = "default") -> None:
-        self._client, self._turns = client, asyncio.Semaphore(_MOST_AT_ONCE)
+        self._client, self._slots = client, asyncio.Semaphore(_MOST_AT_ONCE)
         self.namespace = namespace
         """The context's own."""
+        self.may_write: Callable[[], bool] = lambda: True
 
     @classmethod
     async def connect(cls, context: str | None = None, kubeconfig: str | None = None) -> Self:
@@ -146,6 +148,15 @@ class Kube:
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
         return await self._request("POST", path, body, query={"fieldValidation": "Strict"})
 
+    async def update(self, kind: Kind, body: Manifest) -> Manifest:
+        """If the object is still as it was read."""
+        body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
+        return await self._request("PUT", kind.path_of(body), body)
+
+    def check_may_write(self) -> None:
+        if not self.may_write():
+            raise ApiError(None, "this operator does not hold the Lease")
+
     async def delete(self, kind: Kind, namespace: str, name: str, uid: str | None = None) -> None:
         """With a UID, a later namesake is left alone."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": uid} if uid else {}}
@@ -196,7 +207,9 @@ class Kube:
         query: Manifest | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> bytes:
-        async with self._turns:
+        async with self._slots:
+            if method != "GET":
+                self.check_may_write()
             with _answered():
                 return await (
                     await self._send(method, path, headers, body, query, timeout_s)

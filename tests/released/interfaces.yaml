@@ -50,7 +50,7 @@ exports:
     Fabric: [metadata, spec, status]
     RESOURCES: []
     Remediation: [metadata, spec, status]
-    StragglerPolicy: [data]
+    StragglerPolicy: [metadata, spec]
     TrainingJob: [metadata, spec, status]
   paceline.pipeline:
     Gaps: [activations, gradients]

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from builders import NOW
+from builders import NOW, training_job
+from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.pipeline.detector import diagnose_pipeline
+from paceline.detect.findings import diagnose
 from paceline.pipeline import Problem, interleaved_one_f_one_b, makespan
+from paceline.remedies.base import Context
 from paceline.remedies.replan_pipeline import ReplanPipeline
 from paceline.telemetry.sources.steps import Host, Window
 from paceline.telemetry.steps import PipelineStep, Replica, Step
+from paceline.telemetry.store import Telemetry
 from paceline.wire.records import DirectiveState
 
 RANKS, MICROBATCHES = 4, 16
@@ -55,15 +58,27 @@ def steps(*timings, more_waiting_ms=0, **how):
 def findings(faulty, node_of=lambda rank: f"node-{rank}"):
     replicas, policy = len(faulty[0].pipeline.replicas), StragglerPolicySpec()
     hosts = {rank: Host(f"pod-{rank}", node_of(rank)) for rank in range(RANKS * replicas)}
-    healthy = diagnose_pipeline(Window(steps(*[HEALTHY] * replicas), hosts), None, (), policy, NOW)
-    return diagnose_pipeline(Window(faulty, hosts), healthy.baseline, (), policy, NOW).findings
+    status = TrainingJobStatus()
+    for each in steps(*[HEALTHY] * replicas), faulty:
+        diagnosis = diagnose(Telemetry(pods=1, window=Window(each, hosts)), status, policy, NOW)
+        status = status.replace(baseline=diagnosis.baseline)
+    return diagnosis.findings
+
+
+def proposal_for(faulty):
+    job = training_job().replace(status=TrainingJobStatus(findings=findings(faulty)))
+    unknown = dict.fromkeys(("heartbeats", "pace", "unanswered", "placement", "spare_nodes"))
+    context = Context(
+        job=job, steps=faulty, policy=StragglerPolicySpec(least_gain="10%"), now=NOW, **unknown
+    )
+    return ReplanPipeline().propose(context, [])
 
 
 def test_the_link_from_the_last_rank_back_to_the_first_is_named_and_hidden():
     faulty = steps(HEALTHY.with_link(3, 120))
 
-    (finding,) = found = findings(faulty)
-    proposal = ReplanPipeline().propose(found, faulty[-3:], [], 0.1)
+    (finding,) = findings(faulty)
+    proposal = proposal_for(faulty)
 
     assert (finding.stages, finding.nodes) == ((3, 4), ("node-3", "node-0"))
     assert proposal.pipeline.delegated_links == (3,)
@@ -75,7 +90,7 @@ def test_the_prediction_drops_only_the_waiting_that_early_receives_end(late_rece
     slow = HEALTHY.with_link(1, 120)
     faulty = steps(slow, more_waiting_ms=2000, late_receives=late_receives)
 
-    proposal = ReplanPipeline().propose(findings(faulty), faulty[-3:], [], 0.1)
+    proposal = proposal_for(faulty)
 
     assert proposal.predicted_step_ms == makespan(slow, proposal.pipeline.order) + kept_ms
 

@@ -93,11 +93,13 @@ def test_the_breaker_opens_on_reverts_is_stored_and_closes_by_hand_or_with_time(
     def follow(brakes, minutes):
         stored = FleetBrakes.from_data({k: v for k, v in brakes.breaker_data().items() if v})
         now = NOW + timedelta(minutes=minutes)
-        return follow_breaker(stored, [], reverted.remediations * 2, LIMITS, now)
+        (one,) = reverted.remediations
+        other = one.replace(spec=one.spec.replace(job="other"))
+        return follow_breaker(stored, [], [one, other], LIMITS, now)
 
     opened = follow(FleetBrakes(), 5)
 
-    assert opened.breaker == "2 remedies were reverted within 30m"
+    assert opened.breaker == "2 jobs had a remedy reverted within 30m"
     assert (follow(opened, 34).breaker, follow(opened, 35).breaker) == (opened.breaker, None)
     assert follow(follow(opened.replace(breaker=None), 6), 7).breaker is None
 
@@ -114,3 +116,18 @@ def test_a_remedy_that_keeps_failing_spends_its_budget_and_pages():
     job.recover()
     job.run(6).delay(2, 60)
     assert (reasons(job.run(8)), spent()) == (["Refused", "BudgetSpent"], 1)
+
+
+def test_one_job_with_a_flapping_link_backs_off_and_opens_no_breaker():
+    job = SimulatedJob().run(14)
+    job.directed_penalty_ms = 400
+    for _ in range(5):
+        job.delay(1, 60)
+        job.run(20).recover()
+        job.run(10)
+
+    assert "BackOff" in [decision.reason for decision in job.status.decisions]
+    assert LIMITS.reverts <= reasons(job).count("NoGain") < 5
+    assert not follow_breaker(
+        FleetBrakes(), [job.status], job.remediations, LIMITS, job.now
+    ).breaker

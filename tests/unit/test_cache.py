@@ -29,3 +29,19 @@ def test_a_listing_drops_what_was_deleted_unseen_and_keeps_what_came_after_it():
 
 def test_a_label_copied_into_another_namespace_claims_nothing():
     assert cache_of(body("a", 1, namespace="other")).of_job(training_job().metadata) == []
+
+
+def test_a_listing_that_was_under_way_does_not_bring_a_deleted_object_back():
+    cache = cache_of(body("a", 5))
+    cache.follow(body("a", 11), deleted=True)
+
+    cache.replace({"metadata": {"resourceVersion": "10"}, "items": [body("a", 5)]})
+
+    assert cache.all() == []
+
+
+def test_an_object_that_gets_its_label_back_returns():
+    cache = cache_of(body("a", 5))
+    cache.follow(body("a", 11), deleted=True)
+
+    assert cache.put(body("a", 12)) == cache.get("a") == body("a", 12)

@@ -1,5 +1,11 @@
+from datetime import timedelta
+
+import numpy as np
 import pytest
 
+from paceline.api.job import RELEARN_ANNOTATION
+from paceline.telemetry.codec import pack
+from paceline.telemetry.nccl.operations import Rows, Stream
 from simulation import SimulatedJob, policy
 
 
@@ -153,3 +159,89 @@ def test_silence_is_unknown_and_keeps_what_was_found(job):
 
     assert job.status.health == "Unknown"
     assert places(job) == [("Network", (2, 3))]
+
+
+def test_a_second_fault_has_its_own_start_time(job):
+    job.delay(1, 60)
+    began = job.run(20).now
+    job.slow_down({3}, 1.5)
+
+    compute, _ = job.run(5).status.findings
+    assert compute.began == pytest.approx(began, abs=timedelta(milliseconds=1))
+
+
+def test_a_lasting_rise_in_all_stages_compute_becomes_the_baseline(job):
+    job.slow_down(range(4), 1.5)
+    assert job.run(45).status.health == "Degraded"
+
+    assert job.run(20).status.health == "Healthy"
+    assert job.status.baseline.step_ms == pytest.approx(job.step_ms, rel=0.02)
+    assert job.story[-2:] == ["Relearning", "BaselineLearned"]
+
+
+@pytest.mark.parametrize("fault", ["one stage", "unexplained", "all stages and a link"])
+def test_no_other_slowdown_becomes_the_baseline(job, fault):
+    job.slow_down({"one stage": [1], "unexplained": []}.get(fault, range(4)), 1.5)
+    job.unexplained_ms = 400 * (fault == "unexplained")
+    job.delay(0, 90 if "link" in fault else 0.3)
+
+    assert job.run(70).status.health == "Degraded"
+    assert "Relearning" not in job.story
+
+
+def test_relearning_by_hand_happens_once_and_returns_a_pipeline_to_its_own_plan():
+    job = SimulatedJob().run(12)
+    job.delay(2, 60)
+    job.run_until(lambda: job.status.health == "Mitigated").recover()
+    job.unexplained_ms = 400
+    job.annotate(RELEARN_ANNOTATION, "now")
+    job.run(3).restart_operator()
+
+    assert (job.run(14).status.health, job.order) == ("Healthy", job.own_order)
+    assert job.story.count("Relearning") == 1
+
+
+class InspectedJob(SimulatedJob):
+    """Two replicas, whose gradient all-reduce NCCL Inspector logs."""
+
+    def __init__(self):
+        super().__init__(replicas=2)
+        self.job = self.job.replace(spec=self.job.spec.replace(nodes=8))
+        self.policy, self.late_rank = policy("Off"), None
+
+    def _train_one_step(self):
+        super()._train_one_step()
+        us, late_ms = int(self.now.timestamp() * 1e6), self.step_ms - 781
+        for rank in range(8):
+            row = (
+                self.step,
+                self.step,
+                2**20,
+                1000 * (10 + late_ms * (rank != self.late_rank)),
+                us,
+                us,
+            )
+            stream = Stream("host", 7, "comm", "world", rank, 8, 8, "AllReduce")
+            self.report(rank, operations=pack({stream: Rows(np.array(row, np.int64)[:, None])}))
+
+
+@pytest.mark.parametrize("cannot_replan", ["", "a stock schedule"])
+def test_inspector_names_a_rank_that_is_late_outside_the_pipeline(cannot_replan):
+    job = InspectedJob()
+    job.cannot_replan = cannot_replan
+    job.run(30).late_rank, job.unexplained_ms = 1, 400
+
+    assert [(f.kind, f.nodes) for f in job.run(8).status.findings] == [("Compute", ("node-1",))]
+    job.unexplained_ms = 0
+    assert job.run(8).status.health == "Healthy"
+
+
+@pytest.mark.parametrize("late_rank", [5, 4, None], ids=["its own", "a waiter", "unplaced"])
+def test_a_fault_that_both_detectors_see_is_reported_once(late_rank):
+    job = InspectedJob().run(30)
+    job.late_rank = late_rank
+    job.slow_down({1}, 1.5)
+    assert [f.nodes for f in job.run(12).status.findings] == [("node-5",)]
+
+    job.recover()
+    assert job.run(12).story.count("SlowCompute") == len(job.status.past_findings) == 1

@@ -1,44 +1,26 @@
+from datetime import timedelta
+
 import pytest
 
 from paceline.api.job import PAUSED_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.controller.spares import fits
-from paceline.telemetry.sources.steps import Host
-from paceline.wire.records import Checkpoint, Heartbeat
-from paceline.wire.reports import PodReport
-from simulation import SimulatedJob
+from paceline.wire.records import Checkpoint
+from simulation import HangingJob
 
 
-class SavingJob(SimulatedJob):
-    """Each rank's heartbeat says what became of the last request for a checkpoint."""
-
+class SavingJob(HangingJob):
     def __init__(self, spare_nodes=2, saves=True):
         super().__init__()
         rules = {"mode": "Auto", "restartCost": "10s", "checkpointTimeout": "20s"}
         self.policy = StragglerPolicySpec(hang_timeout="30s", remedies={"evacuate": rules})
         self.cluster_state = self.cluster_state.replace(spare_nodes=spare_nodes)
-        self.answers, self.stalled_s = [Checkpoint() if saves else None] * 4, 0
+        self.answers = [Checkpoint() if saves else None] * 4
         self.run(14)
 
     @property
     def last(self):
         return self.remediations[-1]
-
-    def turn(self):
-        for rank, answer in enumerate(self.answers):
-            news = {
-                "stalled_s": self.stalled_s,
-                "collectives": 9 - (rank == 2),
-                "checkpoint": answer,
-            }
-            heartbeat = Heartbeat(
-                run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news
-            )
-            host = Host(f"pod-{rank}", f"node-{rank}")
-            self.recorder.hear_report(
-                PodReport(pod_uid="", pulses=(heartbeat,)), (), host, self.now
-            )
-        return super().turn()
 
     def until_asked(self):
         self.slow_down([1], 2)
@@ -81,10 +63,7 @@ def test_without_its_checkpoint_the_job_trains_on(trouble, reason):
 
 
 def test_a_hung_job_is_not_asked_and_the_proposal_states_the_loss():
-    job = SavingJob()
-    for job.stalled_s in range(0, 40, 5):
-        job.fall_silent(5)
-    job.turn(), job.turn(), job.turn()
+    job = SavingJob().hang(40)
 
     proposal = job.remediations[0].spec.proposal
     assert (proposal.evacuation.nodes, proposal.evacuation.checkpoint) == (("node-2",), False)
@@ -117,6 +96,28 @@ def test_a_slow_link_is_repaired_in_place_and_the_job_is_not_moved():
     assert [(r.spec.remedy, r.phase) for r in job.run(50).remediations] == [
         ("ReplanPipeline", "Active")
     ]
+
+
+@pytest.mark.parametrize("phase", ["Applying", "Verifying"])
+def test_a_hang_ends_a_trial_and_the_job_is_moved(phase):
+    job = SavingJob()
+    job.delay(1, 60)
+    job.run_until(lambda: job.phases == [phase]).hang(60)
+
+    assert (job.phases[0], job.remediations[0].reason) == ("Inconclusive", "JobHangs")
+    assert (job.status.evacuations, job.status.avoided_nodes) == (1, ("node-2",))
+
+
+def test_an_evacuation_is_credited_for_an_hour():
+    job = SavingJob().until_asked().save(range(4)).run(20)
+    share = job.status.time_account.winning
+    assert share > 0.5
+
+    for account in job.status.time_account, job.run(1).status.time_account:
+        won_s = account.at(job.now + timedelta(days=30)).won_seconds
+        assert won_s == pytest.approx(share * 3600, rel=0.01)
+        job.now += timedelta(hours=2)
+    assert job.run(2).status.time_account.winning == 0
 
 
 GPU_TAINT = {"key": "gpu", "effect": "NoSchedule"}

@@ -1,10 +1,11 @@
+import json
 from datetime import timedelta
 
 import pytest
 
 from paceline.api.job import JobPhase
 from paceline.pipeline import makespan, peak_activations
-from paceline.wire.directive import Directive
+from paceline.wire.directive import Directive, DirectiveError
 from simulation import SimulatedJob, policy
 
 
@@ -279,3 +280,70 @@ def test_an_operator_that_moves_to_a_node_with_another_clock_still_repairs(job, 
 
     assert job.run_until(lambda: job.status.health == "Mitigated").phases[-1] == "Active"
     assert job.order != job.own_order
+
+
+def test_a_verified_plan_that_turns_harmful_is_reverted_and_fails_its_second_trial(job):
+    repaired(job).directed_penalty_ms = 3000
+
+    assert job.run(12).phases[0] == "Reverted"
+    assert reasons(job.run(60)) == ["Regressed", "NoGain"]
+    assert (job.order, job.status.health) == (job.own_order, "Degraded")
+    assert job.status.time_account.winning == 0
+
+
+def test_a_plan_returns_after_a_slowdown_that_was_not_its_fault(job):
+    repaired(job).unexplained_ms = 3000
+    job.run(12).unexplained_ms = 0
+
+    assert job.run(30).phases[-1] == "Active"
+    assert job.status.health == "Mitigated"
+
+
+def test_a_fault_that_outgrows_its_plan_is_degraded_again_until_it_eases(job):
+    repaired(job).delay(2, 110)
+    assert (reasons(job.run(14)), job.status.health) == (["Slower"], "Degraded")
+
+    job.delay(2, 60)
+    assert (reasons(job.run(8)), job.status.health) == (["Verified"], "Mitigated")
+
+
+@pytest.mark.parametrize(
+    ("rules", "phase", "seconds", "reason"),
+    [
+        (policy("Observe"), "Proposed", 86_400, "Expired"),
+        (policy("Approve"), "Proposed", 3600, "Expired"),
+        (policy(guards=[{"name": "unanswered", "query": "up"}]), "Proposed", 120, "Expired"),
+        (policy(), "Applying", 120, "TimedOut"),
+        (policy(), "Verifying", 300, "TimedOut"),
+        (policy(), "Active", 86_400, "NoTelemetry"),
+    ],
+)
+def test_every_phase_has_a_deadline_that_holds_without_telemetry(
+    job, rules, phase, seconds, reason
+):
+    job.policy = rules
+    job.run_until(lambda: job.phases == [phase]).fall_silent(15)
+    job.fall_silent(seconds - 20)
+    assert job.phases == [phase]
+
+    job.fall_silent(25)
+    assert reasons(job) == [reason]
+
+
+def test_ranks_are_sent_no_instruction_that_they_do_not_report(job):
+    job.capabilities = ("delegated_links",)
+    remedy = job.run(10).status.remedies[0]
+
+    assert (job.remediations, job.published) == ([], "")
+    assert (remedy.available, remedy.reason) == (
+        False,
+        "the job's training library is too old for it",
+    )
+
+
+def test_a_directive_with_an_unknown_instruction_is_refused():
+    known = json.loads(Directive(job_uid="j", attempt=1, generation=2).encode())
+
+    assert Directive.decode(json.dumps(known | {"microbatch_shares": None})).generation == 2
+    with pytest.raises(DirectiveError, match="'microbatch_shares' is unknown"):
+        Directive.decode(json.dumps(known | {"microbatch_shares": [3, 1]}))

@@ -1,4 +1,4 @@
-"""Faults, orders and operator crashes in any order, under the real detector, planner and policy."""
+"""Faults, hangs, orders, useless remedies and operator crashes in any order, under the engine."""
 
 import io
 from collections import Counter
@@ -11,29 +11,40 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from paceline.api.account import Reading
 from paceline.api.job import PAUSED_ANNOTATION, REVERT_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
-from paceline.policy.pruning import prunable
+from paceline.engine.replay import play
+from paceline.pipeline import makespan
+from paceline.policy.lifecycle import TRIAL_LIMITS
 from paceline.recording import entries
-from paceline.recording.replay import play
-from simulation import SimulatedJob
+from paceline.remedies.base import LASTING_STEPS
+from simulation import HangingJob
 
 BUDGETS = {"ReplanPipeline": 2, "Evacuate": 1}
 PERIOD, COOLDOWN = timedelta(minutes=2), timedelta(seconds=5)
+SLOWEST_STEP = timedelta(seconds=5)
 BRAKES = "job paused", "all paused", "breaker", "guard firing", "guard unknown"
 MODES = st.sampled_from(["Auto", "Auto", "Auto", "Approve", "Observe", "Off"])
 STEPS = st.integers(1, 10)
 
 
-class WatchedClosely(SimulatedJob):
-    """It keeps its own books, and checks them at every turn."""
+class WatchedClosely(HangingJob):
+    """It keeps its own books, and checks them at every pass."""
 
     def __init__(self):
         super().__init__()
         self.brake, self.crash_at_next_write = None, False
         self.starts, self.since_change = {}, Counter()
+        self.steps_lost_to_plan = 0
 
-    def turn(self):
+    def _train_one_step(self):
+        super()._train_one_step()
+        losing = self.step_ms > makespan(self.timings, self.own_order) + 500
+        active = any(r.phase == "Active" and r.spec.proposal.pipeline for r in self.remediations)
+        self.steps_lost_to_plan = self.steps_lost_to_plan + 1 if losing and active else 0
+        assert self.steps_lost_to_plan <= LASTING_STEPS + 2, "it stays Active while it loses"
+
+    def reconcile(self):
         before, published = self.remediations, self.published
-        moved = super().turn()
+        moved = super().reconcile()
         if moved and self.crash_at_next_write and self.published == published:
             # The job's status was stored, and its Remediations were not.
             self.remediations, self.crash_at_next_write = before, False
@@ -42,10 +53,12 @@ class WatchedClosely(SimulatedJob):
         for remediation in self.remediations:
             if remediation.phase.in_force and remediation.metadata.name not in self.starts:
                 self._check_start(remediation)
+            if remediation.phase.on_trial and remediation in before:
+                least, steps = TRIAL_LIMITS[remediation.phase]
+                limit = max(least, steps * SLOWEST_STEP)
+                assert remediation.time_in_phase(self.now) <= limit, "it is past its deadline"
         assert sum(r.phase.on_trial for r in self.remediations) <= 1
         assert self.published == published or moved or not self.published
-        spent = prunable(self.remediations, self.status, self.policy, self.now)
-        self.remediations = [r for r in self.remediations if r not in spent]
         return moved
 
     def _check_start(self, remediation):
@@ -97,14 +110,25 @@ class PolicyMachine(RuleBasedStateMachine):
     def train(self, steps):
         self.job.run(steps)
 
-    @rule(seconds=st.sampled_from([15, 130]))
+    @rule(seconds=st.sampled_from([15, 130, 400]))
     def lose_telemetry(self, seconds):
         self.job.fall_silent(seconds)
+
+    @rule(seconds=st.sampled_from([20, 60]), steps=STEPS)
+    def hang(self, seconds, steps):
+        self.job.hang(seconds)
+        self.changed(steps)
+
+    @rule(useless=st.booleans(), steps=st.integers(1, 16))
+    def spoil_plans(self, useless, steps):
+        self.job.directed_penalty_ms = 2000 * useless
+        self.changed(steps)
 
     @rule(between_writes=st.booleans(), steps=STEPS)
     def crash(self, between_writes, steps):
         self.job.crash_at_next_write = between_writes
         self.job.restart_operator()
+        self.job.steps_lost_to_plan = 0  # it must measure afresh
         self.job.run(steps)
 
     @rule(brake=st.none() | st.sampled_from(BRAKES), steps=STEPS)
@@ -127,6 +151,7 @@ class PolicyMachine(RuleBasedStateMachine):
 
         self.job.policy = StragglerPolicySpec(
             keep_remediations="1s",
+            hang_timeout="30s",
             guards=[{"name": "alerts", "query": "ALERTS"}],
             remedies={
                 "replanPipeline": rules(replan, "ReplanPipeline"),
@@ -158,4 +183,4 @@ class PolicyMachine(RuleBasedStateMachine):
 
 
 TestPolicy = PolicyMachine.TestCase
-TestPolicy.settings = settings(max_examples=8, stateful_step_count=14)
+TestPolicy.settings = settings(max_examples=10, stateful_step_count=14)

@@ -128,3 +128,17 @@ def test_an_observed_job_keeps_to_the_ring():
     policy = {"remedies": {"inNetworkReduction": {"mode": "Observe"}}}
     ddp = job(changes={"policy": StragglerPolicySpec.model_validate(policy)}).run(50)
     assert (ddp.endings, ddp.published) == ([("Proposed", "Observing")], "")
+
+
+def test_links_that_slow_down_under_a_reduction_are_an_unanswered_fault():
+    ddp = job(changes={"observed": True}).run(50)
+    assert (ddp.endings, ddp.job.status.health) == ([ACTIVE], "Healthy")
+
+    ddp.link_mbps = 50
+    status = ddp.run(60).job.status
+
+    assert (status.health, [finding.kind for finding in status.findings]) == (
+        "Degraded",
+        ["Network"],
+    )
+    assert ddp.mode == "aggregator"

@@ -97,6 +97,8 @@ def test_a_command_keeps_its_flags(module):
 def test_an_export_keeps_its_parameters_in_their_order(module):
     for name, parameters in INTERFACES["exports"][module].items():
         export = getattr(import_module(module), name)
+        if hasattr(export, "model_rebuild"):
+            export.model_rebuild()  # until its first use, a model has no signature of its own
         if parameters:
             assert [
                 p for p in inspect.signature(export).parameters if p in parameters

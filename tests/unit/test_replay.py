@@ -193,12 +193,11 @@ def test_what_is_no_recording_is_refused_with_the_cause(tmp_path, content, compl
 
 
 def test_the_newest_segments_of_a_full_archive_replay_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "_LEAST_SEGMENT_BYTES", 0)
-    monkeypatch.setattr(recorder, "_SEGMENT_OVER_MEMORY", 0.5)
+    monkeypatch.setattr(recorder, "_LEAST_SEGMENT_BYTES", 20_000)
     job, limit = SimulatedJob(), 12_000
     job.run(40).delay(2, 60)
     job.run(40)
-    Archive(tmp_path, 10**6, limit).keep("uid", job.recorder.drain())
+    Archive(tmp_path, 10**6, limit).keep("uid", job.engine.recorder.drain())
 
     result = replay(tmp_path, "--json")
 
@@ -210,7 +209,7 @@ def test_the_newest_segments_of_a_full_archive_replay_alone(tmp_path, monkeypatc
 def test_an_archive_outlasts_the_operator_and_drops_the_oldest_job_first(tmp_path):
     size = len(gzip.compress(b"a", 1))
     for uid in "abc":
-        Archive(tmp_path, 2 * size, 2 * size).keep(uid, [Chunk(uid.encode(), opens_segment=True)])
+        Archive(tmp_path, 2 * size, 2 * size).keep(uid, [Chunk(opening=uid.encode)])
 
     archive = Archive(tmp_path, 2 * size, 2 * size)
     assert [gzip.decompress(b"".join(archive.read(uid))) for uid in "abc"] == [b"", b"b", b"c"]

@@ -41,7 +41,7 @@ class JobOnFabric(InMemoryJob):
             )
             self.lab.tenants = [tenant]
             self.placement = Placement(self.lab.run(1).fabric, tenant.name, tenant.nodes, self.rdma)
-            while self.turn(self.lab.now):
+            while self.reconcile(self.lab.now):
                 pass
         return self
 
@@ -126,3 +126,19 @@ def test_a_tenants_own_telemetry_moves_no_shared_path():
     assert tenant.run(20).status.findings[0].loss == "Bandwidth"
     assert tenant.status.availability("ReweightPaths").available
     assert tenant.remediations == []
+
+
+@pytest.mark.parametrize(
+    ("factor", "reason", "health"), [(1, "Verified", "Mitigated"), (3, "Slower", "Degraded")]
+)
+def test_a_cut_is_checked_against_step_times_but_only_agents_can_undo_it(factor, reason, health):
+    job, lab = SimulatedJob().run(14), SimulatedFabric().run(1).spoil("b", mbps=20)
+    healthy_ms = job.step_ms
+    for _ in range(25):
+        job.placement = Placement(lab.run(1).fabric, "team/job", lab.tenants[0].nodes)
+        job.unexplained_ms = (factor - 1) * healthy_ms * bool(lab.cuts)
+        job.run(1)
+
+    (cut,) = job.remediations
+    assert (cut.phase, cut.reason, job.status.health) == ("Active", reason, health)
+    assert ("2343 ms, against 781 ms before it" in cut.status.message) == (factor == 3)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.collective import find_faults
+from paceline.detect.collective.search import find_faults
 from paceline.telemetry.nccl.timeline import build_timeline
 from simulated_logs import Logging, SimulatedLogs
 from simulator import MIB, Collective, Compute, Habits, Handover, Layout, Simulation, Trouble

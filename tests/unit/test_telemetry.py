@@ -1,3 +1,5 @@
+import json
+from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
 
@@ -8,14 +10,17 @@ from hypothesis import strategies as st
 from builders import NOW, link_ends, stage_record, step_record
 from paceline.telemetry.codec import encode_report
 from paceline.telemetry.links import link_timing
-from paceline.telemetry.sources.steps import History, Host
+from paceline.telemetry.nccl.exchanges import line_up
+from paceline.telemetry.nccl.json_lines import LogDecoder
+from paceline.telemetry.sources.base import Host
+from paceline.telemetry.sources.steps import StepSource
 from paceline.telemetry.steps import join
 from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire.records import DirectiveState
 
 
 def history_of(records):
-    history = History()
+    history = StepSource()
     for record in records:
         history.add(record, Host("pod", "node"), NOW)
     return history
@@ -26,7 +31,7 @@ def whole_steps(numbers, **changes):
 
 
 def numbers(history):
-    return [step.number for step in history.window(NOW).steps]
+    return [step.number for step in history.view(NOW).steps]
 
 
 @pytest.mark.parametrize(
@@ -123,15 +128,15 @@ def test_steps_come_out_in_order_and_once_however_records_arrive(records):
 
 
 def test_one_silent_rank_leaves_no_window():
-    assert history_of(step_record(number) for number in range(5)).window(NOW) is None
+    assert history_of(step_record(number) for number in range(5)).view(NOW) is None
 
 
 @pytest.mark.parametrize(("step_ms", "patience_s"), [(100, 10), (60_000, 180)])
 def test_silence_ends_the_window_after_ten_seconds_or_three_steps(step_ms, patience_s):
     history = history_of(whole_steps(range(3), step_ms=step_ms))
 
-    assert history.window(NOW + timedelta(seconds=patience_s))
-    assert history.window(NOW + timedelta(seconds=patience_s + 1)) is None
+    assert history.view(NOW + timedelta(seconds=patience_s))
+    assert history.view(NOW + timedelta(seconds=patience_s + 1)) is None
 
 
 def test_a_restart_inside_the_pods_starts_a_new_history():
@@ -156,3 +161,54 @@ def test_nodes_that_thin_differently_keep_steps_in_common():
     )
 
     assert set() < set(tight) < set(roomy)
+
+
+def transfer_lines(rank, numbered):
+    """Each is a sequence number, an operation and its microseconds."""
+    header = {"id": "c", "rank": rank, "n_ranks": 2, "nnodes": 2, "comm_name": "pp"}
+    return b"".join(
+        json.dumps(
+            {
+                "header": header,
+                "metadata": {"hostname": f"host-{rank}", "pid": 1, "dump_timestamp_us": number},
+                "p2p_perf": {
+                    "p2p": operation,
+                    "p2p_sn": number,
+                    "p2p_msg_size_bytes": 1024,
+                    "p2p_exec_time_us": us,
+                    "p2p_peer": 1 - rank,
+                },
+            }
+        ).encode()
+        + b"\n"
+        for number, operation, us in numbered
+    )
+
+
+@pytest.mark.parametrize("before", [[], range(1, 84)], ids=["a restart", "lost lines"])
+def test_a_lone_stream_of_sends_is_numbered_exactly_after_a_gap(before):
+    decoder = LogDecoder()
+    decoder.decode(transfer_lines(0, ((n, "Send", 5) for n in before)))
+
+    (rows,) = decoder.decode(transfer_lines(0, ((n, "Send", 5) for n in range(101, 400)))).values()
+
+    assert rows.ordinal.tolist() == list(range(100, 399))
+
+
+@pytest.mark.parametrize("link_us", [1000, 60_000])
+def test_transfers_are_paired_again_after_a_gap_and_no_wait_passes_for_a_slow_link(link_us):
+    """Four microbatches are in flight, and each end waits for the other in turn."""
+    order = ["Send"] * 4 + ["Recv", "Send"] * 400
+    logs = {}
+    for rank, missed in (0, 203), (1, 0):
+        own = order if rank == 0 else ["Recv", "Send"] * 402
+        seen = Counter()
+        lines = []
+        for number, operation in enumerate(own, 1):
+            seen[operation] += 1
+            lines.append((number, operation, link_us + 90_000 * (seen[operation] % 2 == rank)))
+        logs |= LogDecoder().decode(transfer_lines(rank, lines[missed:]))
+
+    for exchanges in line_up(logs):
+        assert exchanges.whole.sum() > 290
+        assert set(exchanges.transfer_ms[exchanges.whole]) == {link_us / 1000}

@@ -1,5 +1,6 @@
 """The live loop for jobs that are only watched, from agents' reports to the job's status."""
 
+import io
 from datetime import timedelta
 from unittest.mock import patch
 
@@ -8,27 +9,29 @@ import pytest
 
 from builders import NOW, training_job
 from captures import TRUTH, logs_of
-from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.collective import find_faults
-from paceline.engine.events import job_events
-from paceline.engine.job import assess
-from paceline.telemetry import store as gang
+from paceline.detect.collective.search import find_faults
+from paceline.engine.in_memory import InMemoryJob
+from paceline.engine.job import JobEngine
+from paceline.recording import entries
 from paceline.telemetry.codec import decode_report, encode_report
 from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.nccl.operations import Rows, Stream
 from paceline.telemetry.sources import heartbeats as step_log
+from paceline.telemetry.sources.base import Host
 from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
-from paceline.telemetry.sources.steps import Host
 from paceline.telemetry.summary import PodTelemetry, summarize
 from paceline.wire.records import Heartbeat
 from paceline.wire.reports import NicAnomaly, PodReport, StreamReport
 
 
-class WatchedJob:
+class WatchedJob(InMemoryJob):
     def __init__(self, pods=4):
-        self.job = training_job(status={"phase": "Running"}, nodes=pods)
-        self.history, self.now, self.story = gang.GangHistory(), NOW, []
-        self.step, self.clock_us, self.anomalies = 0, 0, {}
+        super().__init__(training_job(status={"phase": "Running"}, nodes=pods))
+        self.now, self.step, self.clock_us, self.anomalies = NOW, 0, 0, {}
+
+    @property
+    def story(self):
+        return [event.reason for event in self.events]
 
     @property
     def status(self):
@@ -45,13 +48,11 @@ class WatchedJob:
         body = encode_report(summary)
         assert len(body) <= budget
         sent = decode_report(body)
-        self.history.add(sent.pods[0], sent.symptoms, Host(f"pod{node}", f"node{node}"), self.now)
+        self.engine.ingest(sent.pods[0], sent.symptoms, Host(f"pod{node}", f"node{node}"), self.now)
 
     def look(self, seconds=1):
-        window = self.history.window(self.job.spec.nodes, self.now)
-        status = assess(self.job, None, StragglerPolicySpec(), [], self.now, window).status
-        self.story += [event.reason for event in job_events(self.status, status)]
-        self.job, self.now = self.job.replace(status=status), self.now + timedelta(seconds=seconds)
+        self.reconcile(self.now)
+        self.now += timedelta(seconds=seconds)
         return self
 
     def heartbeat(self, rank, **news):
@@ -134,7 +135,7 @@ def test_a_finding_opens_closes_and_is_then_forgotten(job):
 def test_a_lasting_fault_outlives_the_window_and_the_operator(job, syncs, monkeypatch):
     monkeypatch.setattr(step_log, "KEPT_STEPS", 24)
     before = job.train(6, syncs).status
-    job.history = gang.GangHistory()
+    job.engine = JobEngine()
 
     after = job.train(40, syncs).status
 
@@ -207,13 +208,19 @@ def test_memory_is_bounded_and_a_misshapen_table_is_dropped():
         stream = "host", pid, "comm", "", 0, 2, 2, "AllReduce", -1
         return StreamReport(stream=stream, columns=columns)
 
-    history, long = gang.GangHistory(), (tuple(range(3 * KEPT_OPERATIONS)),) * 6
-    parts = [part(0, long), part(1, ((1,), (1, 2))), *(part(n, ((1,),) * 6) for n in range(1, 100))]
+    engine, long = JobEngine(), (tuple(range(3 * KEPT_OPERATIONS)),) * 6
+    parts = [
+        part(0, long),
+        part(1, ((1,), (1, 2))),
+        *(part(n, ((3 * KEPT_OPERATIONS - 1,),) * 6) for n in range(1, 100)),
+    ]
 
-    dropped = history.add(PodReport(pod_uid="", operations=tuple(parts)), (), Host("p", "n"), NOW)
+    ingested = engine.ingest(
+        PodReport(pod_uid="", operations=tuple(parts)), (), Host("p", "n"), NOW
+    )
 
-    kept = history.window(1, NOW).operations
-    assert (dropped, len(kept), max(map(len, kept.values()))) == (37, 64, KEPT_OPERATIONS)
+    kept = engine.store.view(1, NOW).operations
+    assert (ingested.unsound, len(kept), max(map(len, kept.values()))) == (37, 64, KEPT_OPERATIONS)
 
 
 @pytest.mark.parametrize("late", [0, 1, 3])
@@ -229,12 +236,59 @@ def test_steady_logs_are_compared_once_a_minute_and_a_late_rank_at_once(late):
     assert job.log(20, waits).log(5).places == []
 
 
-def test_a_restored_history_knows_which_operations_are_new():
+def test_a_restored_store_knows_which_operations_are_new():
     job = WatchedJob().log(3)
     stream = Stream("host", 7, "comm", "world", 0, 4, 4, "AllReduce")
     job.report(0, operations={stream: Rows(np.arange(4, 16).reshape(6, 2))})
 
-    restored = gang.GangHistory.restored(job.history.snapshot()).window(4, job.now)
+    (memory,) = entries.read(io.BytesIO(entries.memory_of(job.engine.store)()))
+    restored = entries.from_memory(memory).view(4, job.now)
 
-    assert restored.new_operations == {stream._replace(host="pod0/host"): 2}
+    assert restored.inspector.new == {stream._replace(host="pod0/host"): 2}
     assert list(map(len, restored.operations.values())) == [5, 3, 3, 3]
+
+
+def test_a_hang_is_blamed_on_the_rank_that_is_silent_now(job):
+    assert job.stall(30, silent=[1]).places == [("Hang", "node1")]
+
+    for stalled_s in range(30, 60, 2):
+        for rank in range(4):
+            job.report(rank) if rank == 2 else job.heartbeat(rank, stalled_s=stalled_s)
+        assert job.look(seconds=2).places in ([], [("Hang", "node2")])
+    assert job.places == [("Hang", "node2")]
+
+
+def test_a_frozen_rank_stays_named_when_the_operator_restarts(job):
+    (before,) = job.stall(30, silent=[1]).status.findings
+    job.engine = JobEngine()
+    for rank in 0, 2, 3:
+        job.heartbeat(rank, stalled_s=32)
+
+    assert job.look().status.findings == (before,)
+
+
+@pytest.mark.parametrize(("sync_ms", "health"), [(10, "Healthy"), (None, "Degraded")])
+def test_longer_steps_become_the_baseline_only_where_waits_are_timed(sync_ms, health):
+    job = WatchedJob()
+    for job.step in range(1, 100):
+        for rank in range(4):
+            job.heartbeat(rank, step_ms=210 if job.step < 20 else 320, sync_ms=sync_ms)
+        job.look()
+
+    assert job.status.health == health
+
+
+def test_workers_that_restart_inside_their_pods_keep_their_ranks_and_their_room():
+    job = WatchedJob(pods=2)
+    for restart in range(12):
+        row = Rows(np.array([[1], [1], [1024], [5], [restart + 1], [0]]))
+        for pod in range(2):
+            places = ((100 * restart + n, f"c{restart}", "world", 8 * pod + n) for n in range(8))
+            job.report(
+                pod, operations={Stream("h", *place, 16, 2, "AllReduce"): row for place in places}
+            )
+
+        ranks = job.engine.store.view(2, NOW).ranks
+        assert sorted(rank for (_, pid), rank in ranks.items() if pid // 100 == restart) == [
+            *range(16)
+        ]

@@ -48,8 +48,11 @@ class Member:
 
     def hear(self, reply: Reply) -> None:
         self._heard_at = time.monotonic()
-        if reply.orders or (self._config and not reply.member):
-            self._take(reply.orders)
+        config = reply.orders
+        if self._config and (update := reply.plan_update):
+            config = self._config.replace(revision=update.revision, plan=update.plan)
+        if config or (self._config and not reply.member):
+            self._take(config)
             self.turn()
         elif self._file and self._config:
             with contextlib.suppress(OSError):
@@ -76,6 +79,7 @@ class Member:
             return None
         return PathReport(
             revision=config.revision,
+            takes_plan_updates=True,
             generation=config.plan.generation if routes.follow_plan else None,
             flaw=problem,
             probes=probes,

@@ -91,7 +91,7 @@ class Steering:
 
 
 def check_groups(config: AgentConfig, table: Table) -> None:
-    """All that the Fabric names, so that a mistake shows before any job needs them."""
+    """All that its config names, so that a mistake shows before any job needs them."""
     uplinks = {path.uplink for path in config.spec.paths}
     for node in config.spec.nodes:
         if node.name != config.node:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.wire.channels import STEPS_SUFFIX
+from paceline.wire.directive import INSTRUCTIONS
 from paceline.wire.records import (
     MAX_BUCKET_SAMPLES,
     MAX_TEXT_LENGTH,
@@ -90,6 +91,7 @@ class Reporter:
             done_ms=tuple(max(_ms(began, b.done or b.ready) for b in run) for run in runs),
         )
         return StepRecord(
+            capabilities=INSTRUCTIONS,
             run=self._run,
             rank=self._rank,
             world_size=self._world_size,

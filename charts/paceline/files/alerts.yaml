@@ -27,6 +27,13 @@ groups:
         annotations:
           summary: Paceline's breaker is open, so no remedy starts on any job.
           description: "`paceline status -A` says why."
+      - alert: PacelineObjectUnreadable
+        expr: max by (kind) (paceline_unreadable_objects) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The operator skips a {{ $labels.kind }} that it cannot read."
+          description: Its log names the object and the field. A later release may have written it.
       - alert: PacelineTelemetryLost
         # A job that never sent any has no baseline, and raises nothing.
         expr: >-

@@ -1,4 +1,8 @@
 {{- $remote := pick .Values.drivers "frr" "webhook" -}}
+{{- $standby := gt (int .Values.operator.replicas) 1 -}}
+{{- if and $standby .Values.recordings.volume.enabled (not .Values.recordings.volume.existingClaim) }}
+{{- fail "operator.replicas above 1 cannot share the chart's own volume. Set recordings.volume.existingClaim to a ReadWriteMany claim, or leave recordings.volume off." }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,8 +10,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "paceline.labels" . | nindent 4 }}
 spec:
-  # A directive has one writer, so two operators must never overlap.
-  replicas: 1
+  replicas: {{ .Values.operator.replicas | default 1 }}
+  # The first release holds no Lease, so an upgrade or a rollback must not overlap with it.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "paceline.selector" . | nindent 6 }}
@@ -19,6 +23,15 @@ spec:
     spec:
       serviceAccountName: {{ include "paceline.operator" . }}
       {{- include "paceline.operatorPod" . | nindent 6 }}
+      {{- if $standby }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "paceline.selector" . | nindent 14 }}
+              app.kubernetes.io/component: operator
+      {{- end }}
       containers:
         - name: operator
           {{- include "paceline.image" . | nindent 10 }}
@@ -29,6 +42,10 @@ spec:
             - --tls-cert=/etc/paceline/tls.crt
             - --tls-key=/etc/paceline/tls.key
             - --agent-account={{ .Release.Namespace }}:{{ include "paceline.agent" . }}
+            - --lease={{ include "paceline.operator" . }}
+            {{- if $standby }}
+            - --label-leader
+            {{- end }}
             {{- range .Values.namespaces }}
             - --watch={{ . }}
             {{- end }}
@@ -120,6 +137,17 @@ metadata:
 spec:
   selector: {{- include "paceline.selector" . | nindent 4 }}
     app.kubernetes.io/component: operator
+    {{- if $standby }}
+    paceline.dev/leader: {{ include "paceline.operator" . }}
+    {{- end }}
   ports:
     - {name: reports, port: 443, targetPort: reports}
     - {name: metrics, port: 8080, targetPort: metrics}
+---
+# The operators fill it in. It is here so that it goes with the release.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: {{ include "paceline.operator" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "paceline.labels" . | nindent 4 }}

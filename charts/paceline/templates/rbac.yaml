@@ -59,10 +59,18 @@ rules:
     resources: [configmaps]
     resourceNames: [paceline-brakes]
     verbs: [get, patch]
-  # To find the aggregators.
+  # List: to find the aggregators. Patch: the leader labels its pod.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list]
+    verbs: [list{{ if gt (int .Values.operator.replicas) 1 }}, patch{{ end }}]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+  # In case its Lease is deleted. The right to create cannot be tied to a name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

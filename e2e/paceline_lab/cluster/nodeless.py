@@ -50,10 +50,10 @@ def nodeless_cluster(folder: Path, *helm_flags: str) -> Iterator[Site]:
 class LocalOperator:
     """It has the rights of the chart's account, and listens on the loopback."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, name: str = "operator") -> None:
         import trustme
 
-        self._site, self.folder = site, site.folder / "operator"
+        self._site, self._name, self.folder = site, name, site.folder / name
         self.folder.mkdir(exist_ok=True)
         self.report_port, self._metrics_port = _free_port(), _free_port()
         self.ca, self.certificate = self.folder / "ca.crt", self.folder / "tls.pem"
@@ -81,15 +81,20 @@ class LocalOperator:
             *(f"--report-port={self.report_port}", f"--metrics-port={self._metrics_port}"),
             f"--agent-account={NAMESPACE}:paceline-agent",
             f"--recordings={self.folder / 'recordings'}",
+            "--lease=paceline-operator",
             *flags,
         )
-        environment = {"PATH": os.environ["PATH"], "KUBECONFIG": str(kubeconfig)}
-        site.ledger.start("operator", command, environment)
+        environment = {
+            "PATH": os.environ["PATH"],
+            "KUBECONFIG": str(kubeconfig),
+            "POD_ID": self._name,
+        }
+        site.ledger.start(self._name, command, environment)
         if wait:
             site.wait_until("the operator is ready", self._is_ready)
 
     def kill(self) -> None:
-        self._site.ledger.kill("operator")
+        self._site.ledger.kill(self._name)
 
     def metric(self, name: str, **labels: str) -> float:
         return total(self._get("/metrics").text, name, **labels)

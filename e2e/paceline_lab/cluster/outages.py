@@ -1,10 +1,15 @@
-"""Faults of the cluster itself: its API server, and whole nodes."""
+"""Faults of the cluster itself: its API server, the operator, and whole nodes."""
 
+import contextlib
 import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
 
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import CONTROL_PLANE, NODES, Node
-from paceline_lab.host import run, succeeds
+from paceline_lab.host import LabError, run, succeeds
+from paceline_lab.install import NAMESPACE
 
 _API_SERVER = "kube-apiserver"
 
@@ -44,3 +49,26 @@ def rejoin_all(site: Site) -> None:
 
 def _nft(site: Site, node: Node, *script: str) -> None:
     run(*site.inside(node.name), site.tools.programs / "nft", "-f", "-", stdin="\n".join(script))
+
+
+def signal_operator(site: Site, pod: str, number: int) -> None:
+    """From outside its container, whose first process takes no such signal from within."""
+    node = site.kubectl.within(NAMESPACE).get("pod", pod)["spec"]["nodeName"]
+    for pid in _descendants(site.ledger.pid(node)):
+        with contextlib.suppress(OSError):  # it may have ended since
+            if f"POD_ID={pod}" in Path(f"/proc/{pid}/environ").read_text().split("\0"):
+                return os.kill(pid, number)
+    raise LabError(f"{pod} runs no operator")
+
+
+def leader(site: Site) -> str:
+    lease = site.kubectl.within(NAMESPACE).get("lease", "paceline-operator")
+    return str(lease["spec"].get("holderIdentity", ""))
+
+
+def _descendants(pid: int) -> Iterator[int]:
+    with contextlib.suppress(OSError):
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, children.read_text().split()):
+                yield child
+                yield from _descendants(child)

@@ -1,4 +1,4 @@
-"""Runs the detector over each attempt in the logs, and collects what there is to say."""
+"""Runs the engine over each attempt in the logs, and collects what there is to say."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,10 +10,13 @@ from typing import Any
 from paceline.analysis.views import Views, make_views
 from paceline.api.diagnosis import FindingKind, Loss
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.collective import LEAST_STEPS, Fault, find_faults, snapshot_faults
+from paceline.detect.collective.faults import Fault
+from paceline.detect.collective.search import LEAST_STEPS
+from paceline.detect.collective.snapshot import snapshot_faults
+from paceline.engine.logs import compare_ranks
 from paceline.telemetry.nccl.attempts import split_attempts
 from paceline.telemetry.nccl.operations import LogFormat, Operations, count
-from paceline.telemetry.nccl.timeline import Timeline, build_timeline
+from paceline.telemetry.nccl.timeline import Timeline
 
 _LAST_DATE_US = 2**57
 _ENDS_EARLY = 0.9
@@ -109,8 +112,8 @@ def _diagnose(
             notices.append(
                 "Prometheus text holds one moment: it can show a late rank, but no slow link"
             )
-        elif (timeline := build_timeline(attempt)) and len(timeline.steps) >= LEAST_STEPS:
-            verdict = find_faults(timeline, policy)
+        elif compared := compare_ranks(attempt, policy):
+            timeline, verdict = compared.timeline, compared.verdict
             judged.append(Attempt(number, timeline, verdict.healthy_step_ms))
             findings += (_finding(fault, number, timeline) for fault in verdict.faults)
             notices += _gaps(attempt, timeline)

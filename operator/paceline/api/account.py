@@ -65,11 +65,16 @@ class TimeAccount(Model):
     """Seconds lost in each second."""
     winning: float = 0
     """Seconds won back in each second."""
+    winning_until: datetime | None = None
+    """When that ends, for a gain that can no longer be measured."""
 
     def at(self, now: datetime) -> "TimeAccount":
-        seconds = max(0.0, (now - self.as_of).total_seconds())
+        def seconds(until: datetime) -> float:
+            return max(0.0, (until - self.as_of).total_seconds())
+
+        won_s = seconds(min(now, self.winning_until or now))
         return self.replace(
             as_of=now,
-            lost_seconds=round(self.lost_seconds + self.losing * seconds, 1),
-            won_seconds=round(self.won_seconds + self.winning * seconds, 1),
+            lost_seconds=round(self.lost_seconds + self.losing * seconds(now), 1),
+            won_seconds=round(self.won_seconds + self.winning * won_s, 1),
         )

@@ -87,6 +87,21 @@ class Finding(Model):
         return self.cost_ms is not None and abs(cost_ms - self.cost_ms) <= share * self.cost_ms
 
     @property
+    def reason(self) -> str:
+        """As Events and conditions give it."""
+        slow = {FindingKind.NETWORK: "SlowLink", FindingKind.COMPUTE: "SlowCompute"}
+        return "BadPath" if self.path else slow.get(self.kind, self.kind.value)
+
+    @property
+    def message(self) -> str:
+        if self.kind is FindingKind.HANG:
+            return f"The job hangs on {self.place}: {self.evidence}."
+        if self.path:
+            return f"Trouble on {self.place} ({self.trouble}): {self.evidence}."
+        cost = f"It costs about {self.cost_ms} ms a step."
+        return f"{self.kind} fault on {self.place}: {self.evidence}. {cost}"
+
+    @property
     def place(self) -> str:
         if self.path:
             at = ("", " at ", " between ")[len(self.nodes)]

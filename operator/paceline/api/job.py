@@ -27,6 +27,7 @@ from paceline.api.units import Duration
 
 PAUSED_ANNOTATION = f"{GROUP}/paused"
 REVERT_ANNOTATION = f"{GROUP}/revert"
+RELEARN_ANNOTATION = f"{GROUP}/relearn"
 RECORD_ANNOTATION = f"{GROUP}/record-grant"
 
 # A pod's hostname is NAME-ATTEMPT-INDEX, and must fit in 63 characters.
@@ -208,6 +209,8 @@ class TrainingJobStatus(Model):
     """The time lost and won back, over all attempts."""
     baseline: Baseline | None = None
     """This attempt's healthy timings."""
+    relearned: str | None = None
+    """The value of the annotation `paceline.dev/relearn` that was last obeyed."""
     last_failure: str | None = None
     """The pod, node and exit code that ended the last attempt, or what disrupted it."""
     start_time: datetime | None = None
@@ -264,8 +267,10 @@ class TrainingJobStatus(Model):
     def afresh(self) -> Self:
         """For the next attempt. What was learned is dropped, as that may run on other nodes."""
         counts = "restarts", "interruptions", "evacuations"
-        story = "decisions", "time_account", "last_failure", "start_time", "stopping_since"
-        kept = {name: getattr(self, name) for name in (*counts, *story, "avoided_nodes")}
+        history = "decisions", "time_account", "last_failure", "start_time", "stopping_since"
+        kept = {
+            name: getattr(self, name) for name in (*counts, *history, "avoided_nodes", "relearned")
+        }
         conditions = tuple(c for c in self.conditions if c.type not in _OF_ONE_ATTEMPT)
         ready = self.ready and f"0/{self.ready.partition('/')[2]}"
         return type(self)(phase=JobPhase.RESTARTING, ready=ready, conditions=conditions, **kept)

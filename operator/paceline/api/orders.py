@@ -13,6 +13,7 @@ class AgentConfig(Model):
     key: str = Field(repr=False)
     """Shared by one Fabric's agents, which answer no probe that is not signed with it."""
     spec: FabricSpec
+    """With only the nodes that this one needs to know of."""
     peers: tuple[str, ...] = ()
     """The nodes to probe."""
     partners: tuple[str, ...] = ()
@@ -20,11 +21,18 @@ class AgentConfig(Model):
     plan: PathPlan = PathPlan()
 
 
+class PlanUpdate(Model):
+    revision: str
+    plan: PathPlan
+
+
 class Reply(Model):
     member: bool = False
-    """Whether a Fabric names the node. If so, the orders that it has are renewed."""
+    """Whether a Fabric names the node. If so, the config that it has is renewed."""
     orders: AgentConfig | None = None
-    """Only if they differ from those."""
+    """A new config, if that has changed."""
+    plan_update: PlanUpdate | None = None
+    """In its place, if only the plan has changed."""
     strangers: tuple[str, ...] = ()
     """The reported pods that this operator does not follow. They may be another's."""
 

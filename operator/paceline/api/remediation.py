@@ -11,6 +11,7 @@ from paceline.api.policy import RemedyName
 from paceline.api.reduction import ReductionPlan
 
 JUST_PLANNED, REJECTED, BY_HAND, BUDGET_SPENT = "Planned", "Rejected", "ByHand", "BudgetSpent"
+SLOWER, REGRESSED = "Slower", "Regressed"
 
 
 class RemediationPhase(StrEnum):
@@ -69,7 +70,7 @@ class Proposal(Model):
     degraded_step_ms: int | None = None
     """The step time with no remedy: measured, or estimated if it takes over from another."""
     predicted_step_ms: int | None = None
-    """The step time expected with it. `ReweightPaths` goes by probes, and gives neither."""
+    """The step time expected with it. `ReweightPaths` goes by probes, and gives none."""
     pipeline: PipelinePlan | None = None
     """The plan, for `ReplanPipeline`."""
     reduction: ReductionPlan | None = None
@@ -115,6 +116,9 @@ class Result(Model):
     without_remedy_ms: int
     """What the old setting would give now: a trial of the ring, or else an estimate."""
 
+    def gains(self, share: float) -> bool:
+        return self.step_ms <= self.without_remedy_ms * (1 - share)
+
 
 class RemediationStatus(Model):
     phase: RemediationPhase
@@ -156,15 +160,32 @@ class Remediation(Resource):
         return self.status.phase if self.status else RemediationPhase.PROPOSED
 
     @property
+    def reason(self) -> str | None:
+        return self.status.reason if self.status else None
+
+    @property
     def number(self) -> int:
         suffix = self.metadata.name.rpartition("-r")[2]
         return int(suffix) if suffix.isdecimal() else 0
 
     @property
     def ruled_out(self) -> bool:
-        """Whether it must not be tried again on the same cause."""
-        rejected = self.status is not None and self.status.reason == REJECTED
-        return rejected or self.phase is RemediationPhase.REVERTED
+        """Whether it must not be tried again on the same cause.
+
+        One that helped at first gets a new trial, since something else may have slowed the job.
+        """
+        reverted = self.phase is RemediationPhase.REVERTED and self.reason != REGRESSED
+        return reverted or self.reason == REJECTED
+
+    def answers(self, finding: Finding) -> bool:
+        """Whether it is verified, keeps its gain, and was started for this fault."""
+        status, proposal = self.status, self.spec.proposal
+        if not status or status.phase is not RemediationPhase.ACTIVE or status.reason == SLOWER:
+            return False
+        planned_for = any(finding.identity == own.identity for own in proposal.findings)
+        return planned_for or (
+            proposal.answers(finding) and finding.began <= (status.started_at or finding.began)
+        )
 
     def time_in_phase(self, now: datetime) -> timedelta:
         return now - self.status.last_transition_time if self.status else timedelta(0)
@@ -172,4 +193,4 @@ class Remediation(Resource):
     @property
     def unjudged(self) -> bool:
         """Whether the policy has yet to say if it may go ahead."""
-        return self.status is None or self.status.reason == JUST_PLANNED
+        return self.reason in (None, JUST_PLANNED)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from paceline import __version__
-from paceline.cli.actions import approve, pause, reject, resume, revert
+from paceline.cli.actions import approve, pause, reject, relearn, resume, revert
 from paceline.cli.analyze import analyze
 from paceline.cli.attach import attach
 from paceline.cli.cluster import AllNamespaces, Kubeconfig, KubeContext, Namespace
@@ -21,7 +21,7 @@ from paceline.cli.run import run
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _panel, _commands in {
     "Look": (status, explain, fabric, doctor, record, attach),
-    "Steer": (approve, reject, pause, resume, revert),
+    "Steer": (approve, reject, pause, resume, revert, relearn),
     "With no cluster": (run, render, replay, analyze, plan),
     "Run by the chart": (operator, credentials),
 }.items():

@@ -1,4 +1,4 @@
-"""`paceline approve`, `reject`, `pause`, `resume` and `revert`."""
+"""`paceline approve`, `reject`, `pause`, `resume`, `revert` and `relearn`."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -75,6 +75,14 @@ async def resume(
     else:
         done = await actions.release_brakes(access, unpause=everything, close_breaker=breaker)
         _show(done, output)
+
+
+@on_cluster
+async def relearn(access: "Access", job: Job, output: Output = None) -> None:
+    """Learn a job's healthy step time again, after its work has changed."""
+    from paceline.client import actions
+
+    _show(await actions.relearn(access, job), output)
 
 
 def _show(done: "Done", output: Format | None) -> None:

@@ -1,6 +1,8 @@
 """`paceline operator`."""
 
 import logging
+import os
+import socket
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -55,14 +57,21 @@ def operator(
         int, typer.Option(min=0, max=100, help="if they are this much of all running jobs,")
     ] = 50,
     breaker_reverts: Annotated[
-        int, typer.Option(min=1, help="or when this many remedies give no gain,")
+        int, typer.Option(min=1, help="or when this many jobs' remedies give no gain,")
     ] = 5,
     breaker_minutes: Annotated[int, typer.Option(min=1, help="within this time.")] = 30,
     instrument: InstrumentByDefault = False,
     library_image: LibraryImage = None,
+    lease: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Act only while holding this Lease.")
+    ] = None,
+    label_leader: Annotated[
+        bool, typer.Option(help="Label the pod $POD_ID as the leader, for the Service to select.")
+    ] = False,
 ) -> None:
-    """Run the operator until stopped. The chart runs this, as one replica."""
+    """Run the operator until stopped. The chart runs this."""
     # Imported here because the Kubernetes client takes a second to load.
+    import asyncio
     import resource
 
     import uvloop
@@ -71,7 +80,8 @@ def operator(
     from paceline.controller.aggregators import Aggregators
     from paceline.controller.cluster import Scope
     from paceline.controller.drivers import DriverSettings
-    from paceline.controller.main import run_operator
+    from paceline.controller.lease import LeaseLostError
+    from paceline.controller.main import Settings, run_operator
     from paceline.controller.promql import Prometheus, PrometheusSettings
     from paceline.kube import ApiError
     from paceline.policy.breaker import BreakerLimits
@@ -90,26 +100,31 @@ def operator(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each node
     try:
-        # asyncio's own loop keeps 256 KiB for each TLS connection.
-        uvloop.run(
-            run_operator(
-                certificate=certificate,
-                scope=Scope(tuple(watch or ()), fabrics),
-                secret=tls_key.read_bytes(),
-                drivers=DriverSettings(
-                    frr_credentials, tuple(frr_allow or ()), webhook_credentials
-                ),
-                aggregators=Aggregators(aggregator_key, namespace),
-                prometheus=Prometheus(prometheus),
-                archive=Archive(recordings, recordings_mib * 2**20, recordings_job_mib * 2**20),
-                breaker=BreakerLimits(breaker_jobs, breaker_percent / 100, breaker_reverts, window),
-                library=instrumentation(library_image, instrument),
-                namespace=namespace,
-                agent_user=f"system:serviceaccount:{agent_account}",
-                address=address,
-                report_port=report_port,
-                metrics_port=metrics_port,
-            )
+        settings = Settings(
+            certificate=certificate,
+            scope=Scope(tuple(watch or ()), fabrics),
+            secret=tls_key.read_bytes(),
+            drivers=DriverSettings(frr_credentials, tuple(frr_allow or ()), webhook_credentials),
+            aggregators=Aggregators(aggregator_key, namespace),
+            prometheus=Prometheus(prometheus),
+            archive=Archive(recordings, recordings_mib * 2**20, recordings_job_mib * 2**20),
+            breaker=BreakerLimits(breaker_jobs, breaker_percent / 100, breaker_reverts, window),
+            library=instrumentation(library_image, instrument),
+            namespace=namespace,
+            agent_user=f"system:serviceaccount:{agent_account}",
+            address=address,
+            report_port=report_port,
+            metrics_port=metrics_port,
+            lease=lease,
+            identity=os.environ.get("POD_ID") or f"{socket.gethostname()}_{os.getpid()}",
+            label_leader=label_leader,
         )
-    except (ApiError, ConfigException, OSError) as error:
-        fail(f"the operator cannot start: {error}")
+        uvloop.run(
+            run_operator(settings)
+        )  # asyncio's own loop keeps 256 KiB for each TLS connection
+    except* asyncio.CancelledError:
+        pass
+    except* LeaseLostError as errors:
+        fail(f"the operator stops, since {errors.exceptions[0]}")
+    except* (ApiError, ConfigException, OSError) as errors:
+        fail(f"the operator cannot start: {errors.exceptions[0]}")

@@ -4,20 +4,25 @@ import contextlib
 import logging
 import os
 import re
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import yaml
 from kubernetes.aio.config import ConfigException
+from pydantic import ValidationError
 
 from paceline import kube
-from paceline.api.base import JOB_UID_LABEL, Manifest
+from paceline.api.base import JOB_UID_LABEL, Manifest, Resource
 from paceline.api.fleet import BRAKES_CONFIG_MAP, FleetBrakes
 from paceline.api.inquiry import OVERVIEW_ROUTE, Overview
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.kube import ApiError, Kind, Kube
+
+R = TypeVar("R", bound=Resource)
 
 OWN_LABEL = "app.kubernetes.io/name=paceline"
 _USUAL_NAMESPACE, _USUAL_NAME = "paceline-system", "paceline-operator"
@@ -58,14 +63,16 @@ class Access:
 
     async def jobs(self) -> list[TrainingJob]:
         bodies = await self.listed(kube.TRAINING_JOBS, self.namespace)
-        return list(map(TrainingJob.model_validate, bodies))
+        return _readable(TrainingJob, bodies)
 
     async def job(self, name: str) -> TrainingJob:
         """`trainingjob/NAME` names it too, as kubectl prints it."""
         name = name.rpartition("/")[2]
         here = self.namespace and name
         if here and (body := await self.api.get(kube.TRAINING_JOBS, self.namespace, name)):
-            return TrainingJob.model_validate(body)
+            if not (readable := _readable(TrainingJob, [body])):
+                raise ClientError(f"{name} can be read only with kubectl, or with a later Paceline")
+            return readable[0]
         jobs = await self.jobs()
         match [job for job in jobs if job.metadata.name == name]:
             case [job]:
@@ -84,7 +91,7 @@ class Access:
         """The oldest first."""
         label = f"{JOB_UID_LABEL}={job.metadata.uid}"
         bodies = await self.listed(kube.REMEDIATIONS, job.metadata.namespace, label)
-        return sorted(map(Remediation.model_validate, bodies), key=lambda r: r.number)
+        return sorted(_readable(Remediation, bodies), key=lambda r: r.number)
 
     async def operator(self) -> Operator:
         """A user who may not look for it gets the place that the install guide gives it."""
@@ -137,6 +144,18 @@ async def connected(
         yield Access(api, api.namespace if namespace is None else namespace, operator_in)
     finally:
         await api.close()
+
+
+def _readable(model: type[R], bodies: list[Manifest]) -> list[R]:
+    """One that a later release wrote must not hide the others."""
+    readable = []
+    for body in bodies:
+        try:
+            readable.append(model.model_validate(body))
+        except ValidationError as error:
+            name, field = body["metadata"]["name"], ".".join(map(str, error.errors()[0]["loc"]))
+            print(f"Skipping {model.__name__} {name}: cannot read its {field}.", file=sys.stderr)
+    return readable
 
 
 def _unusable(files: str, error: Exception) -> str:

@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from paceline import kube
 from paceline.api import fleet
 from paceline.api.base import Manifest
-from paceline.api.job import PAUSED_ANNOTATION, REVERT_ANNOTATION, TrainingJob
+from paceline.api.job import PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION, TrainingJob
 from paceline.api.remediation import JUST_PLANNED, Remediation, RemediationPhase
 from paceline.client.access import Access, ClientError
 from paceline.kube import ApiError
@@ -28,13 +29,13 @@ class Done:
 
 async def approve(access: Access, name: str, which: str | None) -> Done:
     proposed = await _the_proposal(access, name, which)
-    if proposed.status and proposed.status.reason == "Observing":
+    if proposed.reason == "Observing":
         raise ClientError(
             f"{proposed.metadata.name} is only observed, so approval would do nothing. "
             f"Set the policy's mode for {proposed.spec.remedy} to Approve or Auto"
         )
     changed = await _decide(access, proposed, "approved")
-    answer = await _answer(access, proposed, lambda r: _reason(r) not in _UNANSWERED)
+    answer = await _answer(access, proposed, lambda r: r.reason not in _UNANSWERED)
     return Done([f"Approved {_title(proposed)}", answer], changed)
 
 
@@ -72,6 +73,16 @@ async def resume(access: Access, name: str) -> Done:
         return Done([said, *fleet_holds(await access.brakes())], changed)
     except (ApiError, ClientError):
         return Done([said], changed)
+
+
+async def relearn(access: Access, name: str) -> Done:
+    job = await access.job(name)
+    changed = await _annotate(access, job, RELEARN_ANNOTATION, datetime.now(UTC).isoformat())
+    lines = [
+        f"{job.metadata.name} will take its next steps as healthy.",
+        "Its findings are closed, and a pipeline returns to its own plan.",
+    ]
+    return Done(lines, changed)
 
 
 async def pause_all(access: Access) -> Done:
@@ -161,10 +172,6 @@ async def _answer(access: Access, asked: Remediation, taken: Callable[[Remediati
             return now.status.message
         await asyncio.sleep(_POLL_S)
     return "The order is stored, and the operator has yet to act on it."
-
-
-def _reason(remediation: Remediation) -> str | None:
-    return remediation.status.reason if remediation.status else None
 
 
 def _title(remediation: Remediation) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from paceline import kube
 from paceline.api.base import Manifest
@@ -15,7 +15,7 @@ from paceline.workload import instrumentation, phases, render
 from paceline.workload import pods as pod_facts
 from paceline.workload.instrumentation import Instrumentation
 
-_FIRST_LOOK, _LONGEST_BETWEEN_LOOKS = timedelta(seconds=1), timedelta(seconds=30)
+_FIRST_CHECK, _LONGEST_BETWEEN_CHECKS = timedelta(seconds=1), timedelta(seconds=30)
 _POD_NAME = re.compile('^pods "[^"]*" ')
 
 
@@ -131,21 +131,21 @@ class _Refusals:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._uid = cluster, ""
-        self._since = self._due = datetime.now(UTC)
+        self._since = self._due = cluster.now()
         self._message: str | None = None
 
     async def latest(self, job: TrainingJob, batch_job: Manifest, now: datetime) -> str | None:
-        """Events are costly to list, so it looks ever less often."""
+        """Events are costly to list, so it lists them ever less often."""
         if (uid := batch_job["metadata"]["uid"]) != self._uid:
             known = any(c.reason == "CreateRefused" for c in job.status.conditions)
             self._uid, self._since, self._message = uid, now, None
-            self._due = now if known else now + _FIRST_LOOK
+            self._due = now if known else now + _FIRST_CHECK
         if now >= self._due:
-            pause = min(max(_FIRST_LOOK, (now - self._since) / 4), _LONGEST_BETWEEN_LOOKS)
-            self._message, self._due = await self._look(job, uid), now + pause
+            pause = min(max(_FIRST_CHECK, (now - self._since) / 4), _LONGEST_BETWEEN_CHECKS)
+            self._message, self._due = await self._list(job, uid), now + pause
         return self._message
 
-    async def _look(self, job: TrainingJob, uid: str) -> str | None:
+    async def _list(self, job: TrainingJob, uid: str) -> str | None:
         fields = f"involvedObject.uid={uid},reason=FailedCreate"
         each = self._cluster.api.each(kube.EVENTS, fields, job.metadata.namespace)
         events = [(event.get("lastTimestamp") or "", event["message"]) async for event in each]

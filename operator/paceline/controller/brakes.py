@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from datetime import UTC, datetime
 
 from paceline import kube
 from paceline.api.fleet import BRAKES_CONFIG_MAP, FleetBrakes
@@ -41,7 +40,7 @@ class Brakes:
         metrics.ALL_PAUSED.set(self.current.paused)
 
     async def _follow(self) -> None:
-        cluster, now = self._cluster, datetime.now(UTC).replace(microsecond=0)
+        cluster, now = self._cluster, self._cluster.now().replace(microsecond=0)
         body = await cluster.api.get(kube.CONFIG_MAPS, self._namespace, BRAKES_CONFIG_MAP)
         if body is None:
             self.current = self._unreadable("is missing")

@@ -1,12 +1,15 @@
 """What the operator knows of the cluster, and the writes that keep that knowledge current."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypeVar, cast
+from typing import cast
+
+from pydantic import ValidationError
 
 from paceline import kube
-from paceline.api.base import API_VERSION, JOB_UID_LABEL, Event, Manifest, Resource
+from paceline.api.base import API_VERSION, JOB_UID_LABEL, Event, Manifest, Metadata, Resource
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
@@ -19,7 +22,6 @@ from paceline.workload.attached import members
 from paceline.workload.render import attempt_name
 
 log = logging.getLogger(__name__)
-R = TypeVar("R", bound=Resource)
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,22 @@ _KINDS = {
 }
 
 
+_MODELS: dict[Kind, type[Resource]] = {
+    kube.POLICIES: StragglerPolicy,
+    kube.FABRICS: Fabric,
+    kube.REMEDIATIONS: Remediation,
+    kube.TRAINING_JOBS: TrainingJob,
+}
+
+
 class Cluster:
-    def __init__(self, api: Kube, scope: Scope) -> None:
-        self.api, self.scope, self.attachments = api, scope, Attachments(api)
+    def __init__(
+        self, api: Kube, scope: Scope, clock: Callable[[], datetime] = lambda: datetime.now(UTC)
+    ) -> None:
+        self.api, self.scope, self.now, self.attachments = api, scope, clock, Attachments(api)
         self._caches = {kind: Cache() for kind in _KINDS}
-        self._parsed: dict[Kind, dict[tuple[str, str], Resource]] = {}
+        self._parsed: dict[Kind, dict[str, tuple[str, Resource | None]]] = {k: {} for k in _MODELS}
+        """By UID, with the version that was parsed."""
 
     def __getitem__(self, kind: Kind) -> Cache:
         return self._caches[kind]
@@ -81,7 +94,7 @@ class Cluster:
         return [pod for pod in labelled if _maker(pod).rpartition("-")[0] == job.metadata.name]
 
     def policy(self, name: str) -> StragglerPolicySpec | None:
-        policies = self._models(kube.POLICIES, StragglerPolicy)
+        policies = cast("list[StragglerPolicy]", self._models(kube.POLICIES))
         return next((policy.spec for policy in policies if policy.metadata.name == name), None)
 
     def policy_of(self, job: TrainingJob) -> StragglerPolicySpec | None:
@@ -91,27 +104,47 @@ class Cluster:
 
     def remediations_of(self, job: TrainingJob) -> list[Remediation]:
         """The oldest first."""
-        own = map(Remediation.model_validate, self[kube.REMEDIATIONS].of_job(job.metadata))
-        return sorted(own, key=lambda remediation: remediation.number)
+        own = (
+            self.parsed(kube.REMEDIATIONS, b) for b in self[kube.REMEDIATIONS].of_job(job.metadata)
+        )
+        return sorted(
+            cast("list[Remediation]", filter(None, own)), key=lambda remediation: remediation.number
+        )
 
     def fabrics(self) -> list[Fabric]:
         """The eldest first."""
-        return self._models(kube.FABRICS, Fabric)
+        return cast("list[Fabric]", self._models(kube.FABRICS))
 
     def training_jobs(self) -> list[TrainingJob]:
-        return self._models(kube.TRAINING_JOBS, TrainingJob)
+        return cast("list[TrainingJob]", self._models(kube.TRAINING_JOBS))
 
     def remediations(self) -> list[Remediation]:
-        return self._models(kube.REMEDIATIONS, Remediation)
+        return cast("list[Remediation]", self._models(kube.REMEDIATIONS))
 
-    def _models(self, kind: Kind, model: type[R]) -> list[R]:
-        """By age. Each version of an object is parsed once."""
-        known, parsed = self._parsed.get(kind, {}), {}
-        for body in sorted(self[kind].all(), key=_age):
-            version = body["metadata"]["uid"], body["metadata"]["resourceVersion"]
-            parsed[version] = known.get(version) or model.model_validate(body)
-        self._parsed[kind] = parsed
-        return cast("list[R]", list(parsed.values()))
+    def by_age(self, kind: Kind) -> list[Manifest]:
+        return sorted(self[kind].all(), key=_age)
+
+    def parsed(self, kind: Kind, body: Manifest) -> Resource | None:
+        """None if it cannot be read, as after a rollback. Each version is parsed once."""
+        uid, version = body["metadata"]["uid"], body["metadata"]["resourceVersion"]
+        known = self._parsed[kind]
+        if uid not in known or known[uid][0] != version:
+            try:
+                known[uid] = version, _MODELS[kind].model_validate(body)
+            except ValidationError as error:
+                # Without the values, which may be a pod's secrets.
+                faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+                log.error("Skipping %s: %s", kind.path_of(body), "; ".join(faults))
+                known[uid] = version, None
+        return known[uid][1]
+
+    def _models(self, kind: Kind) -> list[Resource]:
+        models = [self.parsed(kind, body) for body in self.by_age(kind)]
+        self._parsed[kind] = {
+            u: known for u, known in self._parsed[kind].items() if self[kind].get(u)
+        }
+        metrics.UNREADABLE.labels(kind.name).set(sum(model is None for model in models))
+        return list(filter(None, models))
 
     async def create(self, kind: Kind, body: Manifest) -> Manifest:
         return self[kind].put(await self.api.create(kind, body))
@@ -119,7 +152,7 @@ class Cluster:
     async def delete(self, kind: Kind, body: Manifest) -> None:
         metadata = body["metadata"]
         await self.api.delete(kind, metadata["namespace"], metadata["name"], metadata["uid"])
-        self[kind].drop(metadata["uid"])
+        self[kind].drop(body)
 
     async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> None:
         self[kind].put(await self.api.set_status(kind, of, status))
@@ -137,12 +170,12 @@ class Cluster:
     async def set_finalizers(self, kind: Kind, of: Manifest, finalizers: list[str]) -> None:
         body = self[kind].put(await self.api.set_finalizers(kind, of, finalizers))
         if "deletionTimestamp" in body["metadata"] and not finalizers:
-            self[kind].drop(body["metadata"]["uid"])
+            self[kind].drop(body)
 
-    async def announce(self, about: Resource, event: Event) -> None:
+    async def announce(self, kind: Kind, owner: Metadata, event: Event) -> None:
         """Log the event, and post it as an Event if the API server will have it."""
-        owner, kind, now = about.metadata, type(about).__name__, datetime.now(UTC)
-        log.info("%s/%s: %s", owner.namespace or kind, owner.name, event.message)
+        now = self.now()
+        log.info("%s/%s: %s", owner.namespace or kind.name, owner.name, event.message)
         body = {
             # Named by time, which keeps the Events of one second in order.
             "metadata": {
@@ -151,7 +184,7 @@ class Cluster:
             },
             "involvedObject": {
                 "apiVersion": API_VERSION,
-                "kind": kind,
+                "kind": kind.name,
                 "namespace": owner.namespace,
                 "name": owner.name,
                 "uid": owner.uid,
@@ -167,7 +200,9 @@ class Cluster:
         try:
             await self.api.create(kube.EVENTS, body)
         except ApiError as error:
-            log.warning("%s/%s: an Event was lost: %s", owner.namespace or kind, owner.name, error)
+            log.warning(
+                "%s/%s: an Event was lost: %s", owner.namespace or kind.name, owner.name, error
+            )
 
 
 def _age(body: Manifest) -> tuple[str, str]:

@@ -1,13 +1,13 @@
-"""Gathers what bears on a job's turn from outside it: the brakes, Prometheus, and spare nodes."""
+"""Reads what bears on a job from outside it: the brakes, Prometheus, and spare nodes."""
 
 import logging
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from paceline.api.account import Answer, Reading
 from paceline.api.job import JobPhase, TrainingJob
 from paceline.api.policy import Mode, StragglerPolicySpec
-from paceline.api.remediation import Remediation
+from paceline.api.remediation import Remediation, RemediationPhase
 from paceline.api.units import span
 from paceline.controller.brakes import Brakes
 from paceline.controller.cluster import Cluster
@@ -15,13 +15,14 @@ from paceline.controller.promql import Prometheus, any_of
 from paceline.controller.spares import Spares
 from paceline.engine.health import unanswered
 from paceline.kube import ApiError
-from paceline.policy.cluster_state import ClusterState
+from paceline.policy.inputs import ClusterState
 from paceline.remedies.evacuate import culprits
 
 log = logging.getLogger(__name__)
 
 # Guards are also read at quiet times, so that a replay has them for a policy that acts sooner.
 _GUARD_PERIOD_S, _QUIET_PERIOD_S = 3.0, 60.0
+_SPARES_FRESH, _SPARES_OLDEST = timedelta(seconds=15), timedelta(minutes=15)
 
 
 class ClusterStateReader:
@@ -29,7 +30,7 @@ class ClusterStateReader:
         self._cluster, self._brakes, self._prometheus = cluster, brakes, prometheus
         self._spares = Spares(cluster.api, cluster.scope.namespaces)
 
-    async def circumstances(
+    async def read(
         self,
         job: TrainingJob,
         policy: StragglerPolicySpec | None,
@@ -76,12 +77,19 @@ class ClusterStateReader:
     ) -> int | None:
         """It lists every pod in the cluster, so it waits until an evacuation is in question."""
         rules, found = policy.remedies.evacuate, unanswered(job.status.findings, remediations)
-        due = any(now - finding.began >= span(rules.restart_cost) for finding in culprits(found))
-        possible = rules.mode is not Mode.OFF and not job.spec.attach
-        if not (due and possible and (pods := self._cluster.pods_of(job))):
+        began = min((finding.began for finding in culprits(found)), default=None)
+        if not began or (overdue := now - began - span(rules.restart_cost)) < timedelta(0):
             return None
+        if rules.mode is Mode.OFF or job.spec.attach or not (pods := self._cluster.pods_of(job)):
+            return None
+        # The count must be fresh before a restart. While it only waits, the listings back off.
+        restarts_soon = any(
+            r.phase is RemediationPhase.APPLYING and r.spec.proposal.evacuation
+            for r in remediations
+        )
+        max_age = timedelta(0) if restarts_soon else min(overdue / 4, _SPARES_OLDEST)
         try:
-            return await self._spares.count(pods)
+            return await self._spares.count(pods, max(_SPARES_FRESH, max_age), now)
         except ApiError as error:
             log.warning("Could not look for spare nodes: %s", error)
             return None

@@ -30,7 +30,9 @@ def inquiry_routes(
             version=__version__,
             keeps_fabrics=cluster.scope.fabrics,
             silent_seconds=dispatcher.silences(),
-            step_ms={uid: each.recent_steps_ms() for uid, each in dispatcher.reconcilers.items()},
+            step_ms={
+                uid: each.recent_steps_ms() for uid, each in dispatcher.jobs.reconcilers.items()
+            },
             prometheus=prometheus.latest(Prometheus.PROBE, {}, _PROBE_PERIOD_S),
         )
         return web.json_response(answer.to_manifest())
@@ -38,7 +40,7 @@ def inquiry_routes(
     async def recording(request: web.Request) -> web.StreamResponse:
         """The proxy does not say who asks. So the asker shows that it can annotate the job."""
         uid, token = request.match_info["uid"], request.headers.get(GRANT_HEADER, "")
-        job, reconciler = cluster[kube.TRAINING_JOBS].get(uid), dispatcher.reconcilers.get(uid)
+        job, reconciler = cluster[kube.TRAINING_JOBS].get(uid), dispatcher.jobs.reconcilers.get(uid)
         grant = job["metadata"].get("annotations", {}).get(RECORD_ANNOTATION, "") if job else ""
         if not (reconciler and hmac.compare_digest(grant.encode(), grant_for(token).encode())):
             return web.Response(status=403, text="the job has no grant for this token")

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 
 from paceline import kube
-from paceline.api.base import Manifest
-from paceline.api.job import TrainingJob, TrainingJobStatus
-from paceline.api.policy import StragglerPolicySpec
+from paceline.api.base import Manifest, Metadata
+from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.api.units import span
 from paceline.controller import metrics
@@ -18,16 +17,11 @@ from paceline.controller.cluster import Cluster
 from paceline.controller.cluster_state import ClusterStateReader
 from paceline.controller.conditions import with_policy_state, with_template_state
 from paceline.controller.tenancy import placement_of
-from paceline.engine.accounting import time_account
-from paceline.engine.effects import checkpoint_request, next_directive
-from paceline.engine.events import job_events, remediation_event
-from paceline.engine.job import Assessment
-from paceline.engine.step_time import with_step_time
-from paceline.policy.pruning import prunable
+from paceline.engine.events import remediation_event
+from paceline.engine.job import JobEngine, Outcome, decide
+from paceline.policy.inputs import JobInputs
 from paceline.recording.archive import Archive
-from paceline.recording.inputs import Surroundings
-from paceline.recording.recorder import Recorder
-from paceline.telemetry.sources.steps import Host
+from paceline.telemetry.sources.base import Host
 from paceline.wire.channels import CHECKPOINT_ANNOTATION, DIRECTIVE_ANNOTATION
 from paceline.wire.reports import NicAnomaly, PodReport
 from paceline.workload import attached, pods, render
@@ -35,9 +29,12 @@ from paceline.workload.instrumentation import Instrumentation
 
 log = logging.getLogger(__name__)
 
+Roster = dict[str, tuple[str, Host]]
+"""For each pod whose telemetry is wanted, by UID: its job's UID, and where it runs."""
+
 _ARCHIVED_EVERY = timedelta(seconds=5)
 _STEPS_SHOWN = 60
-# Silence is news too, and no event announces it.
+# No event announces that telemetry has stopped.
 _IDLE_PASS_S = 2.0
 
 
@@ -45,35 +42,28 @@ class JobReconciler:
     def __init__(
         self,
         cluster: Cluster,
+        roster: Roster,
         aggregators: Aggregators,
-        lookout: ClusterStateReader,
+        state: ClusterStateReader,
         archive: Archive,
         library: Instrumentation,
     ) -> None:
-        self._cluster, self._aggregators, self._lookout = cluster, aggregators, lookout
-        self._attempts, self._attempt, self._recorder = Attempts(cluster, library), 0, Recorder()
-        self.hosts: dict[str, Host] = {}
-        """The present attempt's pods that have a node, by UID."""
-        self._archive, self._archiving = archive, asyncio.Lock()
-        self._archived_at = datetime.now(UTC)
-        self._step_time_shown: datetime | None = None
+        self._cluster, self._aggregators, self._state = cluster, aggregators, state
+        self._attempts, self._engine = Attempts(cluster, library), JobEngine()
+        self._roster, self._enrolled = roster, Roster()
+        self._archive, self._archiving, self._archived_at = archive, asyncio.Lock(), cluster.now()
+        self._metadata: Metadata | None = None
 
-    def hear(self, host: Host, report: PodReport, anomalies: Sequence[NicAnomaly]) -> bool:
-        """Take one pod's report, and say whether it completed a pipeline's step."""
-        completed, now = False, datetime.now(UTC)
-        if unsound := self._recorder.hear_report(report, anomalies, host, now):
-            metrics.DROPPED_RECORDS.labels("unsound").inc(unsound)
-        for record in report.records:
-            try:
-                completed |= self._recorder.hear_record(record, host, now)
-            except ValueError as error:
-                log.debug("Dropped step %d from %s: %s", record.step, host.pod, error)
-                metrics.DROPPED_RECORDS.labels("contradictory").inc(record.world_size)
-        return completed
+    def ingest(self, host: Host, report: PodReport, anomalies: Sequence[NicAnomaly]) -> bool:
+        """Takes one pod's report, and says whether it has completed a step."""
+        ingested = self._engine.ingest(report, anomalies, host, self._cluster.now())
+        if ingested.unsound or ingested.contradictory:
+            metrics.DROPPED_RECORDS.labels("unsound").inc(ingested.unsound)
+            metrics.DROPPED_RECORDS.labels("contradictory").inc(ingested.contradictory)
+        return bool(ingested.steps)
 
     def recent_steps_ms(self) -> tuple[float, ...]:
-        timed = self._recorder.history.step_ms or self._recorder.gang.step_ms
-        return timed[-_STEPS_SHOWN:]
+        return self._engine.store.step_ms[-_STEPS_SHOWN:]
 
     async def recording(self, uid: str) -> Iterator[bytes]:
         """Its segments, up to now. Taking each one blocks."""
@@ -81,36 +71,53 @@ class JobReconciler:
         return self._archive.read(uid)
 
     async def reconcile(self, body: Manifest) -> float | None:
-        """Returns the seconds until the next pass is due, if nothing calls for one sooner.
-
-        Each write rests only on earlier ones, so the operator may die between any two.
-        """
-        cluster, now = self._cluster, datetime.now(UTC).replace(microsecond=0)
-        stored = TrainingJob.model_validate(body)
+        """Reads the engine's inputs, lets it decide, and writes its outcome."""
+        cluster, now = self._cluster, self._cluster.now().replace(microsecond=0)
+        stored = cluster.parsed(kube.TRAINING_JOBS, body)
+        assert isinstance(stored, TrainingJob), "the worker skips an unreadable one"
+        self._metadata = stored.metadata
+        if stored.metadata.deletion_timestamp:
+            return None
         job = await self._follow_pods(stored, now)
-
+        first_pod = self._first_pod(job)
         bodies = {b["metadata"]["name"]: b for b in cluster[kube.REMEDIATIONS].of_job(job.metadata)}
         remediations, policy = cluster.remediations_of(job), cluster.policy_of(job)
-        circumstances = await self._lookout.circumstances(job, policy, remediations, now)
-        surroundings = policy, placement_of(cluster, job, cluster.fabrics()), circumstances
-        outcome = await self._assess(job, remediations, surroundings, now)
+        inputs = JobInputs(
+            job=job,
+            remediations=tuple(remediations),
+            policy=policy,
+            cluster=await self._state.read(job, policy, remediations, now),
+            placement=placement_of(cluster, job, cluster.fabrics()),
+            stored=stored.status,
+            published=_annotations(first_pod).get(DIRECTIVE_ANNOTATION, ""),
+            ticket=self._aggregators.ticket,
+        )
 
-        step_ms, shown = outcome.step_ms, self._step_time_shown
-        status = with_step_time(outcome.status, stored.status, step_ms, shown, now)
-        account = time_account(status, step_ms, outcome.remediations, now)
-        job = job.replace(status=status.replace(time_account=account))
-        await self._store_status(body, stored.status, job, now)
+        outcome = await self._decide(inputs, now)
+
+        job, pace = outcome.job, outcome.diagnosis.pace
+        if job.status != stored.status:
+            await cluster.set_status(kube.TRAINING_JOBS, body, job.status.to_manifest())
+        for event in outcome.events:
+            await cluster.announce(kube.TRAINING_JOBS, job.metadata, event)
         for old, new in zip(remediations, outcome.remediations, strict=True):
             await self._store_transition(job, bodies[old.metadata.name], old, new)
-        await self._direct(job, outcome.all_remediations, now)
+        if first_pod and job.status.attempt == inputs.job.status.attempt:
+            await self._publish(outcome, first_pod)
         if outcome.proposed:
-            await self._propose(job, outcome.proposed)
-        for spent in prunable(remediations, job.status, policy or StragglerPolicySpec(), now):
+            await self._propose(job, outcome.proposed, bodies)
+        for spent in outcome.deletions:
             await cluster.delete(kube.REMEDIATIONS, bodies[spent.metadata.name])
-        metrics.show_job(job, step_ms, outcome.remediations)
-        if outcome.decisions or status.phase.ended or now - self._archived_at > _ARCHIVED_EVERY:
+
+        metrics.show_job(job, pace.step_ms if pace else None, outcome.remediations)
+        if outcome.decisions or job.status.phase.ended or now - self._archived_at > _ARCHIVED_EVERY:
             await self._archive_recording(job.metadata.uid)
-        return await self._expire(job) if stored.status.phase.ended else _IDLE_PASS_S
+        return await self._expire(job, body) if stored.status.phase.ended else _IDLE_PASS_S
+
+    async def close(self) -> None:
+        self._enrol({})
+        if self._metadata:
+            metrics.forget_job(self._metadata.namespace, self._metadata.name)
 
     async def _follow_pods(self, job: TrainingJob, now: datetime) -> TrainingJob:
         cluster = self._cluster
@@ -129,66 +136,66 @@ class JobReconciler:
             if not job.spec.attach:
                 job = job.replace(status=with_template_state(job, now))
 
-        if job.status.attempt != self._attempt:
-            self._attempt = job.status.attempt
-            self._recorder.forget()
-        self.hosts = {
-            pod["metadata"]["uid"]: Host(pod["metadata"]["name"], pod["spec"]["nodeName"])
-            for pod in (() if job.status.phase.ended else cluster.pods_of(job))
-            if "nodeName" in pod["spec"]
-        }
+        self._enrol(
+            {
+                pod["metadata"]["uid"]: (
+                    job.metadata.uid,
+                    Host(pod["metadata"]["name"], pod["spec"]["nodeName"]),
+                )
+                for pod in (() if job.status.phase.ended else cluster.pods_of(job))
+                if "nodeName" in pod["spec"]
+            }
+        )
         return job
 
-    async def _expire(self, job: TrainingJob) -> float | None:
-        """An ended job needs no telemetry, and another pass only when its TTL is due."""
-        self._recorder.forget()
+    def _enrol(self, own: Roster) -> None:
+        for uid, entry in self._enrolled.items():
+            if self._roster.get(uid) == entry:  # another job may have been attached to it since
+                del self._roster[uid]
+        self._roster.update(own)
+        self._enrolled = own
+
+    def _first_pod(self, job: TrainingJob) -> Manifest | None:
+        """That of rank 0, which passes directives on to the others."""
+        own = () if job.status.phase.ended else self._cluster.pods_of(job)
+        if not job.spec.attach:
+            return next((pod for pod in own if pods.index(pod) == "0"), None)
+        # Another owner's ranks may be in any order, so only they can say which is first.
+        host = self._engine.store.steps.hosts.get(0)
+        return next((pod for pod in own if host and pod["metadata"]["name"] == host.pod), None)
+
+    async def _decide(self, inputs: JobInputs, now: datetime) -> Outcome:
+        try:
+            snapshot = self._engine.snapshot(inputs, now)
+            # A large job takes seconds to judge or plan, which the others must not wait for.
+            outcome = await asyncio.to_thread(decide, snapshot)
+        except Exception:
+            # Telemetry that trips a detector must not hold up the job's own life at every retry.
+            self._engine.reset()
+            raise
+        self._engine.commit(snapshot, outcome)
+        return outcome
+
+    async def _expire(self, job: TrainingJob, body: Manifest) -> float | None:
+        """An ended job needs another pass only when its TTL is due."""
         ttl, ended_at = job.spec.ttl_after_finished, job.status.completion_time
         if not (ttl and ended_at):
             return None
-        if (left_s := (ended_at + span(ttl) - datetime.now(UTC)).total_seconds()) > 0:
+        if (left_s := (ended_at + span(ttl) - self._cluster.now()).total_seconds()) > 0:
             return left_s
-        await self._cluster.delete(kube.TRAINING_JOBS, job.to_manifest())
+        await self._cluster.delete(kube.TRAINING_JOBS, body)
         return 0
-
-    async def _assess(
-        self,
-        job: TrainingJob,
-        remediations: Sequence[Remediation],
-        surroundings: Surroundings,
-        now: datetime,
-    ) -> Assessment:
-        try:
-            # A large job takes seconds to judge or plan, which the others must not wait for.
-            turn = self._recorder.turn(job, remediations, surroundings, now)
-            outcome = await asyncio.to_thread(turn)
-        except Exception:
-            # Telemetry that trips the detector must not hold up the job's own life at every retry.
-            self._recorder.forget()
-            raise
-        self._recorder.conclude(outcome)
-        return outcome
 
     async def _archive_recording(self, uid: str) -> None:
         async with self._archiving:
-            self._archived_at = datetime.now(UTC)
+            self._archived_at, recorder = self._cluster.now(), self._engine.recorder
             try:
-                whole = await asyncio.to_thread(self._archive.keep, uid, self._recorder.drain())
+                whole = await asyncio.to_thread(self._archive.keep, uid, recorder.drain())
             except OSError as error:
                 log.warning("A part of a recording is lost: %s", error)
                 whole = False
             if not whole:
-                self._recorder.break_off()
-
-    async def _store_status(
-        self, body: Manifest, old: TrainingJobStatus, job: TrainingJob, now: datetime
-    ) -> None:
-        if job.status == old:
-            return
-        await self._cluster.set_status(kube.TRAINING_JOBS, body, job.status.to_manifest())
-        if job.status.step_time != old.step_time:
-            self._step_time_shown = now
-        for event in job_events(old, job.status):
-            await self._cluster.announce(job, event)
+                recorder.end_segment()
 
     async def _store_transition(
         self, job: TrainingJob, body: Manifest, old: Remediation, new: Remediation
@@ -198,31 +205,26 @@ class JobReconciler:
         await self._cluster.set_status(kube.REMEDIATIONS, body, new.status.to_manifest())
         if old.status is None or new.phase is not old.phase:
             metrics.TRANSITIONS.labels(new.spec.remedy, new.phase).inc()
-        await self._cluster.announce(job, remediation_event(new))
+        await self._cluster.announce(kube.TRAINING_JOBS, job.metadata, remediation_event(new))
 
-    async def _direct(
-        self, job: TrainingJob, remediations: Sequence[Remediation], now: datetime
+    async def _publish(self, outcome: Outcome, pod: Manifest) -> None:
+        cluster, job, request = self._cluster, outcome.job, outcome.checkpoint_request
+        if outcome.directive:
+            await cluster.annotate_pod(job, pod, DIRECTIVE_ANNOTATION, outcome.directive)
+        if request != _annotations(pod).get(CHECKPOINT_ANNOTATION):
+            await cluster.annotate_pod(job, pod, CHECKPOINT_ANNOTATION, request)
+
+    async def _propose(
+        self, job: TrainingJob, remediation: Remediation, taken: Mapping[str, Manifest]
     ) -> None:
-        if job.status.phase.ended:
-            return
-        cluster, window = self._cluster, self._recorder.history.window(now)
-        for pod in cluster.pods_of(job):
-            # Another owner's ranks may be in any order, so only they can say which is first.
-            first = window and 0 in window.hosts and window.hosts[0].pod == pod["metadata"]["name"]
-            if not (first if job.spec.attach else pods.index(pod) == "0"):
-                continue
-            annotations = pod["metadata"].get("annotations", {})
-            published = annotations.get(DIRECTIVE_ANNOTATION, "")
-            latest = window.steps[-1] if window else None
-            ticket = self._aggregators.ticket
-            if directive := next_directive(job, remediations, published, latest, ticket):
-                await cluster.annotate_pod(job, pod, DIRECTIVE_ANNOTATION, directive.encode())
-            request = checkpoint_request(job, remediations)
-            if request != annotations.get(CHECKPOINT_ANNOTATION):
-                await cluster.annotate_pod(job, pod, CHECKPOINT_ANNOTATION, request)
-
-    async def _propose(self, job: TrainingJob, remediation: Remediation) -> None:
         metadata = remediation.metadata.model_dump(include={"name", "namespace", "labels"})
         metadata["ownerReferences"] = [render.owner_reference(job)]
+        number = remediation.number
+        while metadata["name"] in taken:  # by one that this operator cannot read
+            metadata["name"] = f"{job.metadata.name}-r{(number := number + 1)}"
         body = {"metadata": metadata, "spec": remediation.spec.to_manifest()}
         await self._cluster.create(kube.REMEDIATIONS, body)
+
+
+def _annotations(pod: Manifest | None) -> Mapping[str, str]:
+    return pod["metadata"].get("annotations", {}) if pod else {}

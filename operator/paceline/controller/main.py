@@ -5,14 +5,17 @@ import contextlib
 import gc
 import itertools
 import logging
+import signal
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import kopf
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from paceline import kube
 from paceline.controller.aggregators import Aggregators
 from paceline.controller.brakes import Brakes
 from paceline.controller.cluster import Cluster, Scope
@@ -20,10 +23,11 @@ from paceline.controller.cluster_state import ClusterStateReader
 from paceline.controller.dispatcher import Dispatcher
 from paceline.controller.drivers import DriverSettings
 from paceline.controller.fabric import FabricReconciler
-from paceline.controller.fabrics import Fabrics
 from paceline.controller.inquiries import inquiry_routes
-from paceline.controller.job import JobReconciler
+from paceline.controller.job import JobReconciler, Roster
+from paceline.controller.lease import Lease
 from paceline.controller.promql import Prometheus
+from paceline.controller.worker import Workers
 from paceline.kube import ApiError, Kind, Kube
 from paceline.policy.breaker import BreakerLimits
 from paceline.recording.archive import Archive
@@ -40,61 +44,123 @@ _YOUNG_COLLECTED_EVERY_S, _YOUNG_COLLECTIONS_TO_A_FULL_ONE = 10.0, 12
 _RETRIES_S = (1, 1, 2, *[3] * 20)
 
 
-async def run_operator(
-    *,
-    certificate: Certificate,
-    scope: Scope,
-    secret: bytes,
-    drivers: DriverSettings,
-    aggregators: Aggregators,
-    prometheus: Prometheus,
-    archive: Archive,
-    breaker: BreakerLimits,
-    library: Instrumentation,
-    namespace: str,
-    agent_user: str,
-    address: str | None,
-    report_port: int,
-    metrics_port: int,
-) -> None:
-    """The probes' keys are made from `secret`, which should outlast the process."""
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    certificate: Certificate
+    scope: Scope
+    secret: bytes
+    """The probes' keys are made from it, so it should outlast the process."""
+    drivers: DriverSettings
+    aggregators: Aggregators
+    prometheus: Prometheus
+    archive: Archive
+    breaker: BreakerLimits
+    library: Instrumentation
+    namespace: str
+    agent_user: str
+    address: str | None
+    report_port: int
+    metrics_port: int
+    lease: str | None
+    identity: str
+    label_leader: bool
+
+
+async def run_operator(settings: Settings) -> None:
+    """Until it is cancelled, or any of its tasks dies. /healthz then fails with the process."""
+    this_task = asyncio.current_task()
+    assert this_task, "a coroutine runs in a task"
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(asyncio.create_task(_collect_garbage()).cancel)
-        watching = asyncio.Event()
-        await stack.enter_async_context(_serving(_status_app(watching), address, metrics_port))
-        api = await Kube.connect()
-        stack.push_async_callback(api.close)
-        cluster = Cluster(api, scope)
-        fabrics = Fabrics(cluster, lambda: FabricReconciler(cluster, drivers, aggregators, secret))
-        brakes = Brakes(cluster, namespace, breaker)
-        lookout = ClusterStateReader(cluster, brakes, prometheus)
-        dispatcher = Dispatcher(
-            cluster, fabrics, lambda: JobReconciler(cluster, aggregators, lookout, archive, library)
-        )
-        stack.push_async_callback(dispatcher.stop)
+        api = await stack.enter_async_context(_connection())
+        lease, watching = None, asyncio.Event()
+        if settings.lease:
+            own_api = await stack.enter_async_context(_connection())
+            lease = Lease(own_api, settings.namespace, settings.lease, settings.identity)
+            stack.push_async_callback(lease.release)
+            api.may_write = lambda: lease.held
 
-        # Nothing is decided before everything is listed: a remedy that is not yet known would
-        # look like one to withdraw.
-        await cluster.list_everything()
-        await brakes.refresh()
-        dispatcher.wake_all()
-        for chore in _keep_resyncing(cluster, dispatcher), brakes.keep_up(), certificate.keep_up():
-            stack.callback(asyncio.create_task(chore).cancel)
-        reports = report_app(NodeAuthenticator(api, agent_user), dispatcher.on_report)
-        reports.add_routes(inquiry_routes(cluster, dispatcher, prometheus))
+        def ready() -> bool:
+            return watching.is_set() or bool(lease and lease.leader_is_alive)
+
         await stack.enter_async_context(
-            _serving(reports, address, report_port, certificate.context)
+            _serving(_status_app(ready), settings.address, settings.metrics_port)
         )
-        await _watch(dispatcher, scope, watching)
+        if lease:
+            await lease.acquire()
+        async with asyncio.TaskGroup() as tasks:
+            if lease:
+                tasks.create_task(lease.keep_renewing())
+            await _lead(Cluster(api, settings.scope), lease, settings, tasks, watching)
+            raise asyncio.CancelledError  # kopf has had a signal. This ends the other tasks
 
 
-async def _watch(dispatcher: Dispatcher, scope: Scope, ready: asyncio.Event) -> None:
+async def _lead(
+    cluster: Cluster,
+    lease: Lease | None,
+    settings: Settings,
+    tasks: asyncio.TaskGroup,
+    watching: asyncio.Event,
+) -> None:
+    brakes, roster = Brakes(cluster, settings.namespace, settings.breaker), Roster()
+    state, aggregators = (
+        ClusterStateReader(cluster, brakes, settings.prometheus),
+        settings.aggregators,
+    )
+
+    def job() -> JobReconciler:
+        return JobReconciler(
+            cluster, roster, aggregators, state, settings.archive, settings.library
+        )
+
+    def fabric() -> FabricReconciler:
+        return FabricReconciler(cluster, settings.drivers, aggregators, settings.secret)
+
+    jobs = Workers(cluster, kube.TRAINING_JOBS, job, tasks, longest_retry_s=15)
+    fabrics = Workers(cluster, kube.FABRICS, fabric, tasks, longest_retry_s=1)
+    dispatcher = Dispatcher(cluster, jobs, fabrics, roster)
+
+    # Nothing is decided before everything is listed, since a remedy that is not yet known would
+    # look like one to withdraw.
+    await cluster.list_everything()
+    await brakes.refresh()
+    dispatcher.wake_all()
+    for chore in (
+        _keep_resyncing(cluster, dispatcher),
+        brakes.keep_up(),
+        settings.certificate.keep_up(),
+        _collect_garbage(),
+    ):
+        tasks.create_task(chore)
+
+    authenticator = NodeAuthenticator(cluster.api, settings.agent_user)
+    reports = report_app(authenticator, dispatcher.on_report, cluster.api.may_write)
+    reports.add_routes(inquiry_routes(cluster, dispatcher, settings.prometheus))
+    async with _serving(
+        reports, settings.address, settings.report_port, settings.certificate.context
+    ):
+        if lease and settings.label_leader:
+            await lease.label_leader()
+        await _watch(dispatcher, cluster.scope, watching, lease.release if lease else None)
+
+
+async def _watch(
+    dispatcher: Dispatcher,
+    scope: Scope,
+    ready: asyncio.Event,
+    on_stop: Callable[[], Awaitable[None]] | None,
+) -> None:
     """Only event handlers are used. kopf's others add finalizers, or copy the spec around."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
     settings.posting.enabled = False
     settings.networking.error_backoffs = _RETRIES_S
     kopf.on.login(registry=registry)(_login)
+
+    @kopf.on.cleanup(registry=registry)
+    async def stop(**_: Any) -> None:
+        if on_stop:  # at once, since kopf goes on to wait some seconds for other tasks
+            await on_stop()
 
     def watch(kind: Kind, label_selector: str) -> None:
         @kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
@@ -136,23 +202,32 @@ async def _collect_garbage() -> None:
     """
     gc.freeze()
     gc.set_threshold(100_000, 20, 20)
-    for turn in itertools.count(1):
+    for count in itertools.count(1):
         await asyncio.sleep(_YOUNG_COLLECTED_EVERY_S)
-        gc.collect(1 if turn % _YOUNG_COLLECTIONS_TO_A_FULL_ONE else 2)
+        gc.collect(1 if count % _YOUNG_COLLECTIONS_TO_A_FULL_ONE else 2)
 
 
-def _status_app(watching: asyncio.Event) -> web.Application:
+def _status_app(is_ready: Callable[[], bool]) -> web.Application:
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
     async def ready(_: web.Request) -> web.Response:
-        return web.Response(text="ok") if watching.is_set() else web.Response(status=503)
+        return web.Response(text="ok") if is_ready() else web.Response(status=503)
 
     app = web.Application()
     app.router.add_get("/healthz", alive)
     app.router.add_get("/readyz", ready)
     app.router.add_get("/metrics", make_aiohttp_handler())
     return app
+
+
+@contextlib.asynccontextmanager
+async def _connection() -> AsyncIterator[Kube]:
+    api = await Kube.connect()
+    try:
+        yield api
+    finally:
+        await api.close()
 
 
 @contextlib.asynccontextmanager

@@ -20,6 +20,7 @@ TRANSITIONS = Counter(
 
 BREAKER_OPEN = Gauge("paceline_breaker_open", "1 while the fleet's breaker holds every remedy.")
 ALL_PAUSED = Gauge("paceline_all_paused", "1 while all jobs are paused.")
+UNREADABLE = Gauge("paceline_unreadable_objects", "Those that the operator skips.", ["kind"])
 _WATCH_LAG = Gauge(
     "paceline_watch_lag_seconds",
     "How old the latest new object was when a watch told of it. A stalled watch shows here.",
@@ -60,9 +61,7 @@ def show_job(job: TrainingJob, step_ms: float | None, remediations: Sequence[Rem
         # An ended job has no health. Calling it unknown would raise an alert.
         running = status.phase is JobPhase.RUNNING
         _HEALTH.labels(*labels, health).set(running and health is status.health)
-    _SPENT.labels(*labels).set(
-        any(r.status and r.status.reason == BUDGET_SPENT for r in remediations)
-    )
+    _SPENT.labels(*labels).set(any(r.reason == BUDGET_SPENT for r in remediations))
 
     costs = {
         (str(finding.kind), node): finding.cost_ms

@@ -5,45 +5,39 @@ evacuation has a time-out for the start.
 """
 
 import asyncio
-import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from kubernetes.utils import parse_quantity
 
 from paceline import kube
 from paceline.api.base import Manifest
 from paceline.kube import Kube
 
-_FRESH_S = 15.0
 _UNENDED = "status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="
-_SCALES = {
-    "": 1,
-    **{suffix: 1000.0**-power for power, suffix in enumerate("mun", 1)},
-    **{suffix: 1000.0**power for power, suffix in enumerate("kMGTPE", 1)},
-    **{f"{suffix}i": 1024.0**power for power, suffix in enumerate("KMGTPE", 1)},
-}
 
 Resources = dict[str, float]
 
 
 class Spares:
     def __init__(self, api: Kube, namespaces: Sequence[str]) -> None:
-        self._api, self._namespaces, self._looking = api, namespaces, asyncio.Lock()
-        self._looked_at = -_FRESH_S
+        self._api, self._namespaces, self._listing = api, namespaces, asyncio.Lock()
+        self._listed_at: datetime | None = None
         self._nodes: list[tuple[Manifest, Resources]] = []
 
-    async def count(self, pods: Sequence[Manifest]) -> int:
+    async def count(self, pods: Sequence[Manifest], max_age: timedelta, now: datetime) -> int:
         """For the job that has these pods."""
-        async with self._looking:
-            if time.monotonic() - self._looked_at >= _FRESH_S:
-                self._nodes, self._looked_at = await self._look(), time.monotonic()
+        async with self._listing:
+            if not self._listed_at or now - self._listed_at >= max_age:
+                self._nodes, self._listed_at = await self._list(), now
         own = {pod["spec"].get("nodeName") for pod in pods}
         return sum(
             node["metadata"]["name"] not in own and fits(pods[0]["spec"], node, taken)
             for node, taken in self._nodes
         )
 
-    async def _look(self) -> list[tuple[Manifest, Resources]]:
+    async def _list(self) -> list[tuple[Manifest, Resources]]:
         taken = defaultdict[str, Resources](dict)
         for namespace in self._namespaces or [""]:
             async for pod in self._api.each(kube.PODS, _UNENDED, namespace):
@@ -134,5 +128,4 @@ def _tolerates(toleration: Manifest, taint: Manifest) -> bool:
 
 
 def _quantity(text: str) -> float:
-    number = re.sub(r"[a-zA-Z]+$", "", text)
-    return float(number) * _SCALES[text[len(number) :]]
+    return float(parse_quantity(text))

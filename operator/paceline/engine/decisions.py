@@ -1,4 +1,4 @@
-"""Turns what one turn of the loop has changed into decisions, those to do nothing included."""
+"""Turns what one pass has changed into decisions, those to do nothing included."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -7,10 +7,10 @@ from paceline.api.account import HELD, NOT_TRIED, SKIPPED, Decision
 from paceline.api.job import TrainingJobStatus
 from paceline.api.remediation import Remediation, RemediationPhase
 
-KEPT_DECISIONS = 32
+KEPT = 32
 
 
-def decisions(
+def between(
     old: TrainingJobStatus,
     new: TrainingJobStatus,
     before: Sequence[Remediation],
@@ -48,14 +48,14 @@ def _skips(old: TrainingJobStatus, new: TrainingJobStatus, now: datetime) -> Ite
     if _unexplained(new) and not _unexplained(old):
         message = f"{NOT_TRIED}steps are slow, and no cause has been found."
         yield Decision(time=now, action=SKIPPED, reason="PlaceUnknown", message=message)
-    for standing in new.remedies if new.findings else ():
-        if standing.reason and (standing not in old.remedies or not old.findings):
+    for remedy in new.remedies if new.findings else ():
+        if remedy.reason and (remedy not in old.remedies or not old.findings):
             yield Decision(
                 time=now,
                 action=SKIPPED,
-                remedy=standing.name,
-                reason="Declined" if standing.available else "Unavailable",
-                message=f"{NOT_TRIED}{standing.reason}.",
+                remedy=remedy.name,
+                reason="Declined" if remedy.available else "Unavailable",
+                message=f"{NOT_TRIED}{remedy.reason}.",
             )
 
 

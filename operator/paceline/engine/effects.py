@@ -1,78 +1,69 @@
 """Works out what a job's ranks must be told, so that they run what the remediations call for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from paceline.api.job import TrainingJob
-from paceline.api.remediation import Remediation, RemediationPhase
-from paceline.telemetry.steps import Step
-from paceline.wire.directive import Directive, DirectiveError, Endpoint, Reduction
+from paceline.api.remediation import Remediation
+from paceline.policy.inputs import JobInputs
+from paceline.remedies import effects_of
+from paceline.telemetry.store import Telemetry
+from paceline.wire.directive import Directive, DirectiveError
 
 
 def next_directive(
     job: TrainingJob,
     remediations: Sequence[Remediation],
-    published: str,
-    latest: Step | None,
-    ticket: Callable[[TrainingJob, int], str],
-) -> Directive | None:
-    """The directive to publish in place of `published`, or None if that one will do.
+    proposed: Remediation | None,
+    telemetry: Telemetry,
+    inputs: JobInputs,
+) -> str | None:
+    """The directive to publish, or None if the published one will do.
 
     It is decided by what the ranks are seen to run. So a lost or overwritten annotation is
-    mended when it matters, and no counter has to be kept anywhere else. `ticket` admits that
-    many of a job's nodes to the aggregators.
+    mended when it matters, and no counter has to be kept anywhere else.
     """
-    if any(remediation.unjudged for remediation in remediations):
+    if proposed or any(remediation.unjudged for remediation in remediations):
         return None  # it may take over from the plan in force, with no step unaided between
 
-    order, links, reduction, name = None, tuple[int, ...](), None, ""
-    for remediation in (r for r in remediations if r.phase.in_force):
-        if plan := remediation.spec.proposal.pipeline:
-            order, links, name = plan.order, plan.delegated_links, remediation.metadata.name
-        if sums := remediation.spec.proposal.reduction:
-            name = remediation.metadata.name
-            reduction = Reduction(
-                mode=sums.mode,
-                aggregators=tuple(Endpoint(a.address, a.port, a.share) for a in sums.aggregators),
-                ticket=ticket(job, sums.nodes) if sums.aggregators else "",
-            )
+    latest = telemetry.window.steps[-1] if telemetry.window else None
+    instructions: dict[str, Any] = {}
+    for remediation in remediations:
+        own = effects_of(remediation, partial(inputs.ticket, job)).instructions
+        if own and not (latest and own.keys() - set(latest.capabilities)):
+            instructions |= {**own, "remediation": remediation.metadata.name}
 
     in_force = latest.directive.generation if latest else 0
-    current = _own_directive(job, published)
+    current = _own_directive(job, inputs.published)
     unheard = current if current and current.generation > in_force else None
-    wanted = Directive(
-        job_uid=job.metadata.uid,
-        attempt=job.status.attempt,
-        generation=max(in_force, current.generation if current else 0) + 1,
-        pipeline_order=order,
-        delegated_links=links,
-        reduction=reduction,
-        remediation=name,
-    )
-    if unheard and replace(unheard, generation=wanted.generation) == wanted:
+    generation = max(in_force, current.generation if current else 0) + 1
+    wanted = _directive(job, generation, **instructions)
+    if unheard and replace(unheard, generation=generation) == wanted:
         return None
-    if latest is None and current is None and not name:
+    if latest is None and current is None and not instructions:
         return None
-    if latest and latest.follows(order, links, reduction.mode if reduction else "ring"):
+    mode = wanted.reduction.mode if wanted.reduction else "ring"
+    if latest and latest.follows(wanted.pipeline_order, wanted.delegated_links, mode):
         # Ranks that hear late of an ended remediation's plan would still switch to it.
         ended = {r.metadata.name for r in remediations if r.phase.ended}
         if not unheard or unheard.remediation not in ended or latest.directive.refusal:
             return None
-    return wanted
+    return wanted.encode()
 
 
 def checkpoint_request(job: TrainingJob, remediations: Sequence[Remediation]) -> str | None:
-    """What to publish while an evacuation waits for a checkpoint."""
-    for remediation in remediations:
-        plan = remediation.spec.proposal.evacuation
-        if plan and plan.checkpoint and remediation.phase is RemediationPhase.APPLYING:
-            return Directive(
-                job_uid=job.metadata.uid,
-                attempt=job.status.attempt,
-                generation=remediation.number,
-                remediation=remediation.metadata.name,
-            ).encode()
-    return None
+    asking = next((r for r in remediations if effects_of(r).checkpoint), None)
+    if not asking:
+        return None
+    return _directive(job, asking.number, remediation=asking.metadata.name).encode()
+
+
+def _directive(job: TrainingJob, generation: int, **fields: Any) -> Directive:
+    return Directive(
+        job_uid=job.metadata.uid, attempt=job.status.attempt, generation=generation, **fields
+    )
 
 
 def _own_directive(job: TrainingJob, text: str) -> Directive | None:

@@ -7,10 +7,9 @@ from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import RemedyName
 from paceline.api.remediation import Remediation, RemediationPhase
-from paceline.engine.health import describe, finding_reason
 
 # The condition states that get an event of their own, and whether it is a warning.
-_TOLD = {
+_ANNOUNCED = {
     ("Running", "Started"): False,
     ("Running", "Restarting"): True,
     ("Running", "Evacuating"): False,
@@ -41,8 +40,8 @@ _TOLD = {
 def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event]:
     said = {(c.type, c.reason, c.message) for c in old.conditions}
     for c in new.conditions:
-        if (c.type, c.reason) in _TOLD and (c.type, c.reason, c.message) not in said:
-            yield Event(c.reason, c.message, _TOLD[c.type, c.reason])
+        if (c.type, c.reason) in _ANNOUNCED and (c.type, c.reason, c.message) not in said:
+            yield Event(c.reason, c.message, _ANNOUNCED[c.type, c.reason])
     if new.attempt != old.attempt or new.phase.ended:
         return
 
@@ -54,11 +53,11 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
     before, after = ({f.identity for f in status.findings} for status in (old, new))
     for finding in new.findings:
         if finding.identity not in before:
-            yield Event(finding_reason(finding), describe(finding), warning=True)
-    told = before | {finding.identity for finding in old.past_findings}
+            yield Event(finding.reason, finding.message, warning=True)
+    known = before | {finding.identity for finding in old.past_findings}
     for finding in new.past_findings:
-        if finding.identity not in told:  # it came and went between two looks
-            yield Event(finding_reason(finding), f"{describe(finding)} It has ended.", warning=True)
+        if finding.identity not in known:  # it came and went between two passes
+            yield Event(finding.reason, f"{finding.message} It has ended.", warning=True)
     # Without telemetry, a finding that goes has only expired.
     placed = {finding.kind for finding in new.findings if finding.identity not in before}
     for finding in old.findings:
@@ -80,7 +79,7 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
 
 def remediation_event(remediation: Remediation) -> Event:
     status = remediation.status
-    assert status, "a remediation is told only once it has moved"
+    assert status, "it has moved"
     return Event(
         f"Remedy{status.phase}",
         f"{remediation.spec.remedy} ({remediation.metadata.name}): {status.message}",

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
-from paceline.api.base import Condition
 from paceline.api.diagnosis import Finding, FindingKind, Health
-from paceline.api.remediation import Remediation, RemediationPhase
-from paceline.detect.diagnosis import Diagnosis
+from paceline.api.job import TrainingJobStatus
+from paceline.api.remediation import Remediation
+from paceline.detect.findings import Diagnosis
 
 
 @dataclass(frozen=True)
@@ -31,53 +32,40 @@ _PLACE_UNKNOWN = Verdict(
 
 
 def judge(
-    diagnosis: Diagnosis, remediations: Sequence[Remediation], before: Sequence[Condition]
+    status: TrainingJobStatus, diagnosis: Diagnosis, remediations: Sequence[Remediation]
 ) -> Verdict:
     # Paths are probed by the agents, so what is found of them needs no telemetry from the job.
-    findings = [finding for finding in diagnosis.findings if finding.path or diagnosis.judged]
+    findings = [finding for finding in status.findings if finding.path or diagnosis.pace]
     if not diagnosis.heard and not findings:
         return _NO_TELEMETRY
     hang = next((f for f in diagnosis.findings if f.kind is FindingKind.HANG), None)
     if hang and diagnosis.heard:
-        return Verdict(Health.DEGRADED, finding_reason(hang), describe(hang))
-    if not diagnosis.judged and not findings:
+        return Verdict(Health.DEGRADED, hang.reason, hang.message)
+    if not diagnosis.pace and not findings:
         return Verdict(Health.UNKNOWN, "Learning", "Too few steps have been measured so far.")
 
     if left := unanswered(findings, remediations):
         worst = max(left, key=lambda f: (bool(f.path), f.cost_ms or 0))
-        return Verdict(Health.DEGRADED, finding_reason(worst), describe(worst))
+        return Verdict(Health.DEGRADED, worst.reason, worst.message)
     if findings:
         places = " and ".join(finding.place for finding in findings)
         return Verdict(
             Health.MITIGATED, "Mitigated", f"A verified remedy answers the fault on {places}."
         )
 
-    already = any(condition.reason == _PLACE_UNKNOWN.reason for condition in before)
-    if diagnosis.slow_at_times if already else diagnosis.slow_throughout:
+    already = any(condition.reason == _PLACE_UNKNOWN.reason for condition in status.conditions)
+    if (pace := diagnosis.pace) and (pace.slow_at_times if already else pace.slow_throughout):
         return _PLACE_UNKNOWN
     return Verdict(Health.HEALTHY, "OnPace", "Steps take their healthy time.")
+
+
+def with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:
+    healthy = None if verdict.health is Health.UNKNOWN else verdict.health is Health.HEALTHY
+    status = status.with_condition("Healthy", healthy, verdict.reason, verdict.message, now)
+    return status.replace(health=verdict.health)
 
 
 def unanswered(
     findings: Sequence[Finding], remediations: Sequence[Remediation]
 ) -> tuple[Finding, ...]:
-    active = [r.spec.proposal for r in remediations if r.phase is RemediationPhase.ACTIVE]
-    return tuple(f for f in findings if not any(proposal.answers(f) for proposal in active))
-
-
-def finding_reason(finding: Finding) -> str:
-    if finding.path:
-        return "BadPath"
-    reasons = {FindingKind.NETWORK: "SlowLink", FindingKind.COMPUTE: "SlowCompute"}
-    return reasons.get(finding.kind, finding.kind.value)
-
-
-def describe(finding: Finding) -> str:
-    if finding.kind is FindingKind.HANG:
-        return f"The job hangs on {finding.place}: {finding.evidence}."
-    if finding.path:
-        return f"Trouble on {finding.place} ({finding.trouble}): {finding.evidence}."
-    return (
-        f"{finding.kind} fault on {finding.place}: {finding.evidence}. "
-        f"It costs about {finding.cost_ms} ms a step."
-    )
+    return tuple(f for f in findings if not any(r.answers(f) for r in remediations))

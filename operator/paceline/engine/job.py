@@ -1,151 +1,185 @@
-"""One turn of the loop: detect, move the remediations on, and choose what to propose."""
+"""One job's control loop: detect, track, advance, choose, and work out the effects.
+
+`JobEngine` holds the job's telemetry and records every input. `decide` is a function of one
+snapshot alone, so it may run on any thread, and a restarted caller carries straight on.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
-from paceline.api.account import Decision, Signal
-from paceline.api.diagnosis import Health
-from paceline.api.job import JobPhase, TrainingJob, TrainingJobStatus
-from paceline.api.policy import RemedyName, StragglerPolicySpec
+from paceline.api.account import Decision
+from paceline.api.base import Event
+from paceline.api.job import JobPhase, TrainingJob
+from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
-from paceline.detect.diagnosis import Diagnosis
-from paceline.detect.job import diagnose_job
-from paceline.engine import decisions as journal
-from paceline.engine.health import NOT_RUNNING, Verdict, judge, unanswered
-from paceline.engine.rank_conditions import with_library_state, with_rank_conditions
+from paceline.detect.findings import Diagnosis, diagnose
+from paceline.engine import decisions, effects, health, status_fields
+from paceline.engine.accounting import time_account
+from paceline.engine.events import job_events
+from paceline.engine.relearning import relearn
+from paceline.engine.step_time import with_step_time
 from paceline.policy import lifecycle
-from paceline.policy.attempts import end_if_outlived, follow_evacuations
-from paceline.policy.choice import choose, new_remediation
-from paceline.policy.cluster_state import ClusterState
-from paceline.remedies import REMEDIES
-from paceline.remedies.base import Context, Placement
-from paceline.telemetry.sources.steps import Window
-from paceline.telemetry.store import GangWindow
+from paceline.policy.attempts import follow_evacuations
+from paceline.policy.choice import Choice, choose
+from paceline.policy.inputs import JobInputs
+from paceline.policy.pruning import prunable
+from paceline.recording.recorder import Recorder
+from paceline.remedies.base import Context
+from paceline.telemetry.sources.base import Delivery, Host
+from paceline.telemetry.store import Telemetry, TelemetryStore
+from paceline.wire.reports import NicAnomaly, PodReport
 
-_UNREMARKABLE, _DEFAULTS = ClusterState(), StragglerPolicySpec()
+_DEFAULTS = StragglerPolicySpec()
 
 
 @dataclass(frozen=True)
-class Assessment:
-    status: TrainingJobStatus
-    """The job's status with its health brought up to date. The step time is left as it was."""
+class Snapshot:
+    inputs: JobInputs
+    telemetry: Telemetry
+    now: datetime
+    step_time_shown: datetime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What the caller must store and publish, in this order. It may die between any two."""
+
+    job: TrainingJob
+    """With its new status."""
+    events: tuple[Event, ...]
     remediations: tuple[Remediation, ...]
     """The given ones, in the same order, each after at most one transition."""
-    proposed: Remediation | None = None
-    step_ms: float | None = None
-    decisions: tuple[Decision, ...] = ()
-    """Those of this turn. The status has them too."""
+    directive: str | None
+    """None if the published one will do."""
+    checkpoint_request: str | None
+    proposed: Remediation | None
+    deletions: Sequence[Remediation]
+
+    diagnosis: Diagnosis
+    decisions: tuple[Decision, ...]
+    """Those of this pass. The status has them too."""
+    relearning: bool
 
     @property
-    def all_remediations(self) -> tuple[Remediation, ...]:
-        return (*self.remediations, self.proposed) if self.proposed else self.remediations
+    def kept(self) -> tuple[Remediation, ...]:
+        """The job's Remediations once all is stored."""
+        every = *self.remediations, self.proposed
+        return tuple(r for r in every if r and r not in self.deletions)
 
 
-def assess(
-    job: TrainingJob,
-    window: Window | None,
-    policy: StragglerPolicySpec | None,
-    remediations: Sequence[Remediation],
-    now: datetime,
-    gang: GangWindow | None = None,
-    placement: Placement | None = None,
-    circumstances: ClusterState = _UNREMARKABLE,
-) -> Assessment:
-    """All state comes in through the arguments, so a restarted caller carries straight on."""
+def decide(snapshot: Snapshot) -> Outcome:
+    inputs, telemetry, now = snapshot.inputs, snapshot.telemetry, snapshot.now
+    job, policy = inputs.job, inputs.policy or _DEFAULTS
     status = job.status
     if not status.phase.ended:
-        status = follow_evacuations(status, remediations, now)
-    current = tuple(end_if_outlived(remediation, status, now) for remediation in remediations)
+        status = follow_evacuations(status, inputs.remediations, now)
+    remediations = tuple(lifecycle.end_if_outlived(r, status, now) for r in inputs.remediations)
+    diagnosis, choice, relearning = Diagnosis(status.baseline), Choice({}), None
+
     idle = status.phase.ended or status.phase is JobPhase.SUSPENDED
     if idle or status.attempt != job.status.attempt:
         status = status.replace(findings=(), remedy=None, remedies=(), signals=(), evidence=())
-        outcome = Assessment(_with_verdict(status, NOT_RUNNING, now), current)
+        status = health.with_verdict(status, health.NOT_RUNNING, now)
     else:
-        status, diagnosis = _diagnosed(status, window, gang, placement, policy or _DEFAULTS, now)
-        status = status.replace(evidence=circumstances.evidence if status.findings else ())
+        # Detect and track: what is slow, and since when.
+        diagnosis = diagnose(telemetry, status, policy, now)
+        status, diagnosis, relearning = relearn(job.replace(status=status), diagnosis)
+        status = status_fields.with_diagnosis(status, diagnosis, telemetry, inputs, now)
+
+        # Advance the remedies under way, and choose at most one more.
         context = Context(
             job=job.replace(status=status),
-            steps=window.steps if window and diagnosis.judged else (),
-            heartbeats=tuple(heard.heartbeat for heard in gang.heartbeats) if gang else (),
-            step_ms=diagnosis.step_ms,
-            unanswered=unanswered(status.findings, current) if diagnosis.heard else (),
-            placement=placement,
-            spare_nodes=circumstances.spare_nodes,
-            policy=policy or _DEFAULTS,
-            mode=None,
-            rehearsal=circumstances.rehearsal,
+            steps=telemetry.window.steps if telemetry.window and diagnosis.pace else (),
+            heartbeats=tuple(received.heartbeat for received in telemetry.heartbeats.latest),
+            pace=diagnosis.pace,
+            unanswered=health.unanswered(status.findings, remediations) if diagnosis.heard else (),
+            placement=inputs.placement,
+            spare_nodes=inputs.cluster.spare_nodes,
+            policy=policy,
             now=now,
         )
-        outcome = _decided(context, diagnosis, current, policy, circumstances)
+        remediations = lifecycle.advance(remediations, context, inputs)
+        choice = choose(context, remediations, inputs)
+        status = status_fields.with_remedies(status, remediations, choice)
+        status = health.with_verdict(status, health.judge(status, diagnosis, remediations), now)
 
-    made = journal.decisions(job.status, outcome.status, remediations, outcome.remediations, now)
-    if not made:
-        return outcome
-    kept = (*outcome.status.decisions, *made)[-journal.KEPT_DECISIONS :]
-    return replace(outcome, status=outcome.status.replace(decisions=kept), decisions=made)
-
-
-def _diagnosed(
-    status: TrainingJobStatus,
-    window: Window | None,
-    gang: GangWindow | None,
-    placement: Placement | None,
-    policy: StragglerPolicySpec,
-    now: datetime,
-) -> tuple[TrainingJobStatus, Diagnosis]:
-    own = status.replace(findings=tuple(f for f in status.findings if not f.path))
-    diagnosis = diagnose_job(own, window, gang, policy, now)
-    on_paths = (issue.finding for issue in (placement.issues if placement else ()))
-    diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *on_paths))
-
-    step, heartbeats = window.steps[-1] if window else None, gang.heartbeats if gang else ()
-    signals = {
-        Signal.STEP_TIMES: step or heartbeats,
-        Signal.INSPECTOR: gang and gang.arrived,
-        Signal.PIPELINE: step and step.pipeline,
-        Signal.BUCKETS: step and step.reduction,
-        Signal.PATH_PROBES: placement and placement.fabric.spec.paths,
-        Signal.CHECKPOINTS: heartbeats and all(heard.heartbeat.checkpoint for heard in heartbeats),
-    }
-    status = status.replace(
-        baseline=diagnosis.baseline,
-        findings=diagnosis.findings,
-        past_findings=diagnosis.past,
-        signals=tuple(signal for signal, present in signals.items() if present),
+    # Work out what to tell people, and what to ask of the ranks.
+    stored, step_ms = (
+        inputs.stored or job.status,
+        diagnosis.pace.step_ms if diagnosis.pace else None,
     )
-    status = with_library_state(status, (heard.heartbeat for heard in heartbeats), now)
-    return with_rank_conditions(status, step, now) if step else status, diagnosis
-
-
-def _decided(
-    context: Context,
-    diagnosis: Diagnosis,
-    remediations: Sequence[Remediation],
-    policy: StragglerPolicySpec | None,
-    circumstances: ClusterState,
-) -> Assessment:
-    job, status, now = context.job, context.job.status, context.now
-    contexts = {
-        name: replace(context, mode=policy.remedies.mode(name) if policy else None)
-        for name in RemedyName
-    }
-    remediations = lifecycle.advance(remediations, contexts, job, policy, circumstances, now)
-
-    seeing = [name for name in RemedyName if diagnosis.judged or not REMEDIES[name].blind(context)]
-    choice, proposed = choose({name: contexts[name] for name in seeing}, remediations), None
-    if choice.remedy and choice.proposal:
-        proposed = new_remediation(job, choice.remedy, choice.proposal, remediations)
-
-    standings = {standing.name: standing for standing in status.remedies} | choice.standings
-    status = _with_verdict(status, judge(diagnosis, remediations, status.conditions), now).replace(
-        remedies=tuple(filter(None, map(standings.get, RemedyName))),
-        remedy=next((r.spec.remedy for r in reversed(remediations) if r.phase.in_force), None),
+    made = decisions.between(job.status, status, inputs.remediations, remediations, now)
+    status = with_step_time(status, stored, step_ms, snapshot.step_time_shown, now).replace(
+        decisions=(*status.decisions, *made)[-decisions.KEPT :],
+        time_account=time_account(status, step_ms, remediations, now),
     )
-    return Assessment(status, remediations, proposed, diagnosis.step_ms)
+    job = job.replace(status=status)
+    return Outcome(
+        job=job,
+        events=tuple(filter(None, (*job_events(stored, status), relearning))),
+        remediations=remediations,
+        directive=effects.next_directive(job, remediations, choice.proposed, telemetry, inputs),
+        checkpoint_request=effects.checkpoint_request(job, remediations),
+        proposed=choice.proposed,
+        deletions=prunable(inputs.remediations, status, policy, now),
+        diagnosis=diagnosis,
+        decisions=made,
+        relearning=bool(relearning),
+    )
 
 
-def _with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:
-    healthy = None if verdict.health is Health.UNKNOWN else verdict.health is Health.HEALTHY
-    status = status.with_condition("Healthy", healthy, verdict.reason, verdict.message, now)
-    return status.replace(health=verdict.health)
+class Ingested(NamedTuple):
+    steps: int
+    """How many it has completed."""
+    unsound: int
+    contradictory: int
+    """Records that were dropped with their steps, since the ranks disagreed."""
+
+
+class JobEngine:
+    """Call `snapshot`, `decide` and `commit` for each pass, and `ingest` at any time."""
+
+    def __init__(self) -> None:
+        self.store, self.recorder = TelemetryStore(), Recorder()
+        self._attempt: int | None = None
+        self._step_time: str | None = None
+        self._step_time_shown: datetime | None = None
+
+    def ingest(
+        self, report: PodReport, anomalies: Sequence[NicAnomaly], host: Host, now: datetime
+    ) -> Ingested:
+        delivery, steps, contradictory = Delivery(report, anomalies, host, now), 0, 0
+        self.recorder.record_delivery(delivery)
+        unsound = self.store.add(delivery)
+        for record in report.records:
+            try:
+                if joined := self.store.steps.add(record, host, now):
+                    self.recorder.record_step(joined)
+                    steps += 1
+            except ValueError:
+                contradictory += record.world_size
+        return Ingested(steps, unsound, contradictory)
+
+    def snapshot(self, inputs: JobInputs, now: datetime) -> Snapshot:
+        if self._attempt not in (None, inputs.job.status.attempt):
+            self.reset()
+        self._attempt = inputs.job.status.attempt
+        self.recorder.record_inputs(inputs, self.store, now)
+        telemetry = self.store.view(inputs.job.pods, now)
+        self.store.mark_seen()
+        return Snapshot(inputs, telemetry, now, self._step_time_shown)
+
+    def commit(self, snapshot: Snapshot, outcome: Outcome) -> None:
+        status = outcome.job.status
+        self.recorder.record_outcome(outcome.job, outcome.kept, outcome.decisions)
+        if status.step_time != self._step_time:
+            self._step_time, self._step_time_shown = status.step_time, snapshot.now
+        if outcome.relearning or status.phase.ended:
+            self.reset()
+
+    def reset(self) -> None:
+        """Forgets all telemetry."""
+        self.store, self._attempt = TelemetryStore(), None
+        self.recorder.end_segment()

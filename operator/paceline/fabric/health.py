@@ -1,4 +1,4 @@
-"""A Fabric's conditions and the health of its paths, and the story of how they change."""
+"""A Fabric's conditions and the health of its paths, and the Events that tell of their changes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
@@ -8,7 +8,6 @@ from math import isfinite
 from paceline.api.base import Event, with_condition
 from paceline.api.fabric import Fabric
 from paceline.api.paths import FabricStatus, PathHealth, PathStatus
-from paceline.engine.health import describe
 from paceline.fabric.survey import Survey
 from paceline.fabric.validation import some_of
 from paceline.wire.paths import Misconfiguration
@@ -65,7 +64,7 @@ def fabric_events(old: FabricStatus, new: FabricStatus) -> Iterator[Event]:
     before = {(issue.finding.identity, issue.trouble) for issue in old.issues}
     for issue in new.issues:
         if (issue.finding.identity, issue.trouble) not in before:
-            yield Event("BadPath", describe(issue.finding), warning=True)
+            yield Event("BadPath", issue.finding.message, warning=True)
     for fault in new.past_faults:
         if fault not in old.past_faults:
             yield Event("PathRestored", f"The fault on {fault.finding.place} has ended.")

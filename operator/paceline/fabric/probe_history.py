@@ -32,7 +32,7 @@ class ProbeHistory:
         self._history: dict[str, tuple[datetime, tuple[PathReport, ...]]] = {}
         self._first_seen: dict[Place, datetime] = {}
 
-    def hear(self, node: str, report: PathReport, now: datetime) -> None:
+    def add(self, node: str, report: PathReport, now: datetime) -> None:
         """It may be called while another thread looks."""
         _, earlier = self._history.get(node, (now, ()))
         self._history[node] = now, (*earlier, report)[-_REPORTS_KEPT:]
@@ -44,7 +44,7 @@ class ProbeHistory:
             if now - heard_at < within
         }
 
-    def look(self, spec: FabricSpec, marks_count: bool, now: datetime) -> Evidence:
+    def survey(self, spec: FabricSpec, marks_count: bool, now: datetime) -> Evidence:
         latest = self.latest(now, _FRESH_FOR)
         # A peer whose agent is away answers no probe, which says nothing of the paths.
         readings = {

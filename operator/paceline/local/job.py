@@ -14,9 +14,9 @@ from paceline.engine.in_memory import InMemoryJob
 from paceline.library import copy_library
 from paceline.tailing import FolderTail
 from paceline.telemetry.codec import decode_heartbeat, decode_record
-from paceline.telemetry.sources.steps import Host
+from paceline.telemetry.sources.base import Host
 from paceline.wire import channels
-from paceline.wire.records import Heartbeat
+from paceline.wire.records import Heartbeat, StepRecord
 from paceline.wire.reports import PodReport
 
 T = TypeVar("T")
@@ -51,29 +51,30 @@ class LocalJob(InMemoryJob):
         return {**environment, **self.variables, "PYTHONPATH": os.pathsep.join(filter(None, path))}
 
     def catch_up(self) -> None:
-        """Hear the ranks, decide, and tell them."""
+        """Read the ranks' telemetry, decide, and tell them."""
         published = self.published
         self.listen()
-        while self.turn(datetime.now(UTC)):
+        while self.reconcile(datetime.now(UTC)):
             pass
         if self.published != published:
             self.publish(self.published)
 
     def listen(self) -> None:
         now, blocks = datetime.now(UTC), self._telemetry.poll()
+        records = defaultdict[int, list[StepRecord]](list)
         for record in _decoded(blocks, channels.STEPS_SUFFIX, decode_record):
             self._note_rank(record.rank, record.world_size, 0)
-            with contextlib.suppress(ValueError):  # the operator drops such a step too
-                self.recorder.hear_record(record, host_of(record.rank), now)
-
+            records[record.rank].append(record)
         heartbeats = defaultdict[int, list[Heartbeat]](list)
         for heartbeat in _decoded(blocks, channels.PULSES_SUFFIX, decode_heartbeat):
             self._note_rank(heartbeat.rank, heartbeat.world_size, heartbeat.steps_done)
             heartbeats[heartbeat.rank].append(heartbeat)
         # A silent rank is reported too, as its node's agent would. That is how a frozen one shows.
         for rank in sorted(self.steps_done):
-            report = PodReport(pod_uid="", pulses=tuple(heartbeats[rank]))
-            self.recorder.hear_report(report, (), host_of(rank), now)
+            report = PodReport(
+                pod_uid="", records=tuple(records[rank]), pulses=tuple(heartbeats[rank])
+            )
+            self.engine.ingest(report, (), host_of(rank), now)
 
     def publish(self, directive: str) -> None:
         draft = self._directive.with_suffix(".draft")

@@ -1,4 +1,4 @@
-"""Follows a local job from a thread, tells its story, and records it."""
+"""Follows a local job from a thread, prints its events, and records it."""
 
 import gzip
 import threading
@@ -50,7 +50,7 @@ class Monitor:
             self._tell(Event("Started", f"Watching {ranks} rank{'s' * (ranks != 1)}."))
         while job.events:
             self._tell(job.events.pop(0))
-        for chunk in job.recorder.drain():
+        for chunk in job.engine.recorder.drain():
             if self._recording:
-                self._recording.write(chunk.lines)
+                self._recording.write(chunk.encode())
                 self._recording.flush()

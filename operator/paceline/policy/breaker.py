@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from paceline.api.diagnosis import Health
 from paceline.api.fleet import FleetBrakes
 from paceline.api.job import JobPhase, TrainingJobStatus
-from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.api.remediation import Remediation
 from paceline.api.units import in_words
 
 _RESTATED_AFTER = timedelta(minutes=1)
@@ -51,15 +51,14 @@ def _cause(
     degraded = sum(_newly_degraded(job, since) for job in running)
     if degraded >= max(limits.degraded_jobs, limits.degraded_share * len(running)):
         return f"{degraded} of {len(running)} running jobs became degraded within {window}"
-    reverted = sum(
-        (status.phase, status.reason) == (RemediationPhase.REVERTED, "NoGain")
-        and status.last_transition_time > since
-        for remediation in remediations
-        if (status := remediation.status)
-    )
-    return (
-        f"{reverted} remedies were reverted within {window}" if reverted >= limits.reverts else None
-    )
+    reverted = {
+        (r.metadata.namespace, r.spec.job)
+        for r in remediations
+        if r.status and r.reason == "NoGain" and r.status.last_transition_time > since
+    }
+    if len(reverted) >= limits.reverts:
+        return f"{len(reverted)} jobs had a remedy reverted within {window}"
+    return None
 
 
 def _newly_degraded(job: TrainingJobStatus, since: datetime) -> bool:

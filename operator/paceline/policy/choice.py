@@ -1,6 +1,6 @@
 """Chooses which remedy to propose, and says of each other why not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.api.base import JOB_NAME_LABEL, JOB_UID_LABEL, Metadata
@@ -8,6 +8,7 @@ from paceline.api.job import RemedyAvailability, TrainingJob
 from paceline.api.policy import Mode, RemedyName
 from paceline.api.remediation import Proposal, Remediation, RemediationSpec
 from paceline.policy.gates import change_on_trial
+from paceline.policy.inputs import JobInputs
 from paceline.remedies import REMEDIES
 from paceline.remedies.base import Context, Declined
 
@@ -17,9 +18,8 @@ _FOR_REMOVING_THE_CAUSE = 1.5
 
 @dataclass(frozen=True)
 class Choice:
-    standings: dict[RemedyName, RemedyAvailability]
-    remedy: RemedyName | None = None
-    proposal: Proposal | None = None
+    availability: dict[RemedyName, RemedyAvailability]
+    proposed: Remediation | None = None
 
 
 def worth(name: RemedyName, proposal: Proposal) -> float:
@@ -33,46 +33,48 @@ def worth(name: RemedyName, proposal: Proposal) -> float:
     return gain * (_FOR_REMOVING_THE_CAUSE if REMEDIES[name].removes_cause else 1) - cost
 
 
-def choose(contexts: Mapping[RemedyName, Context], history: Sequence[Remediation]) -> Choice:
-    """Among the remedies that have a context."""
-    standings, offers = {}, {}
-    for name, context in contexts.items():
-        standings[name], offer = _consider(name, context, history)
-        if offer:
-            offers[name] = offer
+def choose(context: Context, history: Sequence[Remediation], inputs: JobInputs) -> Choice:
+    states, offers = {}, {}
+    for name, remedy in REMEDIES.items():
+        if context.pace or not remedy.instructions:  # else what was last said of it stands
+            states[name], offer = _consider(name, context, history, inputs.mode(name))
+            if offer:
+                offers[name] = offer
 
     def defer(name: RemedyName, reason: str) -> None:
-        standings[name] = standings[name].replace(reason=reason)
+        states[name] = states[name].replace(reason=reason)
         del offers[name]
 
     for name in list(offers):
         others = [r for r in history if r.spec.remedy is not name]
         ahead = change_on_trial(name, others) or next((r for r in others if r.unjudged), None)
-        if ahead and not REMEDIES[name].preempts:
+        if ahead and not REMEDIES[name].shared:
             defer(name, f"one change is verified at a time, and {ahead.metadata.name} is first")
     if not offers:
-        return Choice(standings)
-    best = max(offers, key=lambda name: (not REMEDIES[name].last_resort, worth(name, offers[name])))
+        return Choice(states)
+    best = max(offers, key=lambda name: (not REMEDIES[name].restarts, worth(name, offers[name])))
     for name in offers.keys() - {best}:
-        why = "this is the last resort" if REMEDIES[name].last_resort else "it promises more"
+        why = "this is the last resort" if REMEDIES[name].restarts else "it promises more"
         defer(name, f"{best} goes first, since {why}")
-    return Choice(standings, best, offers[best])
+    return Choice(states, _new_remediation(context.job, best, offers[best], history))
 
 
 def _consider(
-    name: RemedyName, context: Context, history: Sequence[Remediation]
+    name: RemedyName, context: Context, history: Sequence[Remediation], mode: Mode | None
 ) -> tuple[RemedyAvailability, Proposal | None]:
     remedy = REMEDIES[name]
-    off = "the policy's mode for it is Off" if context.mode is Mode.OFF else None
-    if reason := remedy.unavailable(context) or off:
+    unknown = any(set(remedy.instructions) - set(step.capabilities) for step in context.steps[-1:])
+    too_old = "the job's training library is too old for it" if unknown else None
+    off = "the policy's mode for it is Off" if mode is Mode.OFF else None
+    if reason := remedy.unavailable(context) or too_old or off:
         return RemedyAvailability(name=name, available=False, reason=reason), None
-    answer = remedy.offer(context, [r for r in history if r.spec.remedy is name])
+    answer = remedy.propose(context, [r for r in history if r.spec.remedy is name])
     if isinstance(answer, Declined):
         return RemedyAvailability(name=name, available=True, reason=answer.reason), None
     return RemedyAvailability(name=name, available=True), answer
 
 
-def new_remediation(
+def _new_remediation(
     job: TrainingJob, remedy: RemedyName, proposal: Proposal, history: Sequence[Remediation]
 ) -> Remediation:
     """Names are counted, not random, so that a create that is sent twice makes one object."""

@@ -1,79 +1,71 @@
 """Whether a proposal may go ahead now. All that it counts is in the job's Remediations."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from paceline.api.account import Answer
-from paceline.api.job import PAUSED_ANNOTATION, TrainingJob
+from paceline.api.job import PAUSED_ANNOTATION
 from paceline.api.policy import Mode, RemedyName, StragglerPolicySpec
 from paceline.api.remediation import BUDGET_SPENT, Remediation
-from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import span
-from paceline.policy.cluster_state import ClusterState
+from paceline.policy.inputs import JobInputs
 from paceline.remedies import REMEDIES
-from paceline.remedies.base import Transition
+from paceline.remedies.base import Reason
 
 _Hold = tuple[str, str]
+_FIRST_BACK_OFF, _REVERTS_REMEMBERED = timedelta(minutes=1), timedelta(hours=1)
 
 
-def pause(job: TrainingJob, circumstances: ClusterState) -> str | None:
-    if circumstances.all_paused:
+def pause(inputs: JobInputs) -> str | None:
+    if inputs.cluster.all_paused:
         return "all jobs are paused"
-    return f"the job has the annotation {PAUSED_ANNOTATION}" if job.paused else None
+    return f"the job has the annotation {PAUSED_ANNOTATION}" if inputs.job.paused else None
 
 
-def authorize(
-    proposed: Remediation,
-    history: Sequence[Remediation],
-    job: TrainingJob,
-    policy: StragglerPolicySpec | None,
-    circumstances: ClusterState,
-    now: datetime,
-) -> Transition | None:
-    """None while a guard is being evaluated."""
-    name = proposed.spec.remedy
-    if not policy or policy.remedies.mode(name) is Mode.OBSERVE:
-        return Transition(Phase.PROPOSED, "Observing", "Not applied: the job is only observed.")
-    if policy.remedies.mode(name) is Mode.APPROVE:
-        if proposed.time_in_phase(now) > span(policy.approval_timeout):
-            message = f"Expired, since it did not go ahead within {policy.approval_timeout}."
-            return Transition(Phase.WITHDRAWN, "Expired", message)
-        if not proposed.spec.approved:
-            message = "Waiting for approval: `paceline approve`, or set spec.approved to true."
-            return Transition(Phase.PROPOSED, "AwaitingApproval", message)
+def hold(
+    proposed: Remediation, history: Sequence[Remediation], inputs: JobInputs, now: datetime
+) -> Reason | None:
+    """The first reason why it may not go ahead."""
+    name, policy = proposed.spec.remedy, inputs.policy
+    if not policy or inputs.mode(name) is Mode.OBSERVE:
+        return Reason("Observing", "Not applied: the job is only observed.")
+    if inputs.mode(name) is Mode.APPROVE and not proposed.spec.approved:
+        message = "Waiting for approval: `paceline approve`, or set spec.approved to true."
+        return Reason("AwaitingApproval", message)
+    for word, why in _brakes(name, history, inputs, policy, now):
+        return Reason(word, f"Held, since {why}.")
+    return None
 
-    for reason, why in _holds(name, history, job, policy, circumstances, now):
-        return Transition(Phase.PROPOSED, reason, f"Held, since {why}.")
-    if any(g.covers(name) and g.query not in circumstances.guards for g in policy.guards):
-        return None
-    return Transition(Phase.APPLYING, "Authorized", REMEDIES[name].request(proposed.spec.proposal))
+
+def awaits_guards(name: RemedyName, inputs: JobInputs) -> bool:
+    guards = inputs.policy.guards if inputs.policy else ()
+    return any(guard.covers(name) and guard.query not in inputs.cluster.guards for guard in guards)
 
 
 def change_on_trial(name: RemedyName, history: Sequence[Remediation]) -> Remediation | None:
     """The one that this remedy must wait for, since two gains at once cannot be told apart.
 
-    A remedy that is verified without steps waits for none. A dead path would keep any other
-    from ever being verified, and its own Remediations are parts of one plan.
+    A shared remedy waits for none. A dead path would keep any other from ever being verified, and
+    its own Remediations are parts of one plan.
     """
-    if REMEDIES[name].preempts:
+    if REMEDIES[name].shared:
         return None
     return next((remediation for remediation in history if remediation.phase.on_trial), None)
 
 
-def _holds(
+def _brakes(
     name: RemedyName,
     history: Sequence[Remediation],
-    job: TrainingJob,
+    inputs: JobInputs,
     policy: StragglerPolicySpec,
-    circumstances: ClusterState,
     now: datetime,
 ) -> Iterator[_Hold]:
-    if why := pause(job, circumstances):
+    if why := pause(inputs):
         yield "Paused", why
-    if circumstances.breaker:
-        yield "BreakerOpen", f"the fleet's breaker is open: {circumstances.breaker}"
+    if inputs.cluster.breaker:
+        yield "BreakerOpen", f"the fleet's breaker is open: {inputs.cluster.breaker}"
     for guard in (guard for guard in policy.guards if guard.covers(name)):
-        reading = circumstances.guards.get(guard.query)
+        reading = inputs.cluster.guards.get(guard.query)
         if reading and reading.answer is Answer.SERIES:
             yield "GuardFiring", f"the guard {guard.name} fires"
         elif reading and reading.answer is Answer.UNKNOWN:
@@ -101,3 +93,10 @@ def _rationed(
     )
     if (last := max(rests_from, default=None)) and now < (until := last + span(rules.cooldown)):
         yield "Cooldown", f"its cooldown of {rules.cooldown} lasts until {until:%H:%M:%S} UTC"
+
+    ended = (status.last_transition_time for _, status in started if status.reason == "NoGain")
+    if len(reverts := [at for at in ended if now - at < _REVERTS_REMEMBERED]) > 1:
+        until = max(reverts) + _FIRST_BACK_OFF * 2 ** min(len(reverts) - 2, 5)
+        if now < until:
+            why = f"it has gained nothing {len(reverts)} times within an hour"
+            yield "BackOff", f"{why}, and so waits until {until:%H:%M:%S} UTC"

@@ -35,7 +35,7 @@ class Archive:
 
     def keep(self, uid: str, chunks: Sequence[Chunk]) -> bool:
         """Whether more may follow. If not, the job must open a new segment. Raises OSError."""
-        packed = [(gzip.compress(chunk.lines, 1), chunk.opens_segment) for chunk in chunks]
+        packed = [(gzip.compress(chunk.encode(), 1), bool(chunk.opening)) for chunk in chunks]
         with self._lock:
             for data, opens_segment in packed:
                 self._make_room(uid, len(data))

@@ -4,64 +4,75 @@ import codecs
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from io import BufferedIOBase
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
-from paceline.api.job import TrainingJobStatus
-from paceline.engine.job import Assessment
+from paceline.api.account import Decision
+from paceline.api.diagnosis import Finding
 from paceline.recording import format_v1
 from paceline.recording.format_v1 import VERSION, Entry, Memory, Outcome, Reported, Start, Stepped
-from paceline.telemetry.sources.steps import HeardStep, History, Host
-from paceline.telemetry.store import GangHistory, GangSnapshot
-from paceline.wire.reports import NicAnomaly, PodReport
+from paceline.telemetry.sources.base import Delivery, Host
+from paceline.telemetry.sources.steps import JoinedStep
+from paceline.telemetry.store import TelemetryStore
 
 T = TypeVar("T")
 
 _OPENING = re.compile(rb'\s*\{[^{]*"entry"\s*:\s*"Start"')
 _MAX_LINE_BYTES = 2**30
-_ENCODER, _DECODER = msgspec.json.Encoder(), msgspec.json.Decoder(Entry)
+# Arrays become lists one at a time, so other threads get their turns while a Memory is encoded.
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda numbers: numbers.tolist())
+_DECODER = msgspec.json.Decoder(Entry)
 
 
 class RecordingError(ValueError):
     pass
 
 
-def to_memory(history: History, gang: GangHistory) -> Memory:
-    steps = tuple(_as(format_v1.HeardStep, heard) for heard in history.snapshot())
-    return Memory(steps, _as(format_v1.GangSnapshot, gang.snapshot()))
+def memory_of(store: TelemetryStore) -> Callable[[], bytes]:
+    """Fixes what the store holds now. Encoding it is slow, and may be done on any thread."""
+    steps, fields = store.steps.dump(), cast("format_v1.GangSnapshot", store.dump())
+    return lambda: encode(Memory(tuple(_as(format_v1.HeardStep, step) for step in steps), fields))
 
 
-def from_memory(memory: Memory) -> tuple[History, GangHistory]:
-    history = History()
-    for heard in memory.steps:
-        history.adopt(_as(HeardStep, heard))
-    return history, GangHistory.restored(_as(GangSnapshot, memory.gang))
+def from_memory(memory: Memory) -> TelemetryStore:
+    store = TelemetryStore()
+    for step in memory.steps:
+        store.steps.adopt(_as(JoinedStep, step))
+    store.load(_plain(memory.gang))
+    return store
 
 
-def to_stepped(heard: HeardStep) -> Stepped:
-    return Stepped(_as(format_v1.HeardStep, heard))
+def to_stepped(joined: JoinedStep) -> Stepped:
+    return Stepped(_as(format_v1.HeardStep, joined))
 
 
-def from_stepped(stepped: Stepped) -> HeardStep:
-    return _as(HeardStep, stepped.heard)
+def from_stepped(stepped: Stepped) -> JoinedStep:
+    return _as(JoinedStep, stepped.heard)
 
 
-def to_reported(
-    at: datetime, host: Host, report: PodReport, anomalies: tuple[NicAnomaly, ...] = ()
-) -> Reported:
-    return Reported(at, format_v1.Host(host.pod, host.node), report, anomalies)
+def to_reported(delivery: Delivery) -> Reported:
+    """All of the report but its step records, so a new kind of telemetry is recorded unasked."""
+    report, anomalies, host, at = delivery
+    rest = replace(report, pod_uid="", records=())
+    return Reported(at, format_v1.Host(host.pod, host.node), rest, tuple(anomalies))
 
 
-def outcome_of(before: TrainingJobStatus, turn: Assessment) -> Outcome | None:
-    """None for a turn that has changed nothing."""
-    if not turn.decisions and turn.status.findings == before.findings:
+def from_reported(entry: Reported) -> Delivery:
+    return Delivery(entry.report, entry.symptoms, Host(entry.host.pod, entry.host.node), entry.at)
+
+
+def to_outcome(
+    before: Sequence[Finding], findings: Sequence[Finding], decisions: Sequence[Decision]
+) -> Outcome | None:
+    """None for a pass that has changed nothing."""
+    if not decisions and findings == before:
         return None
-    decisions = [decision.to_manifest() for decision in turn.decisions]
-    return Outcome(decisions, [finding.to_manifest() for finding in turn.status.findings])
+    return Outcome([made.to_manifest() for made in decisions], [f.to_manifest() for f in findings])
 
 
 def opens_recording(first_line: bytes) -> bool:
@@ -95,4 +106,8 @@ def read(file: BufferedIOBase) -> Iterator[Entry]:
 
 def _as(kind: type[T], value: object) -> T:
     """Field by field, for as long as both types use the same names."""
-    return msgspec.convert(msgspec.to_builtins(value, builtin_types=[datetime]), kind)
+    return msgspec.convert(_plain(value), kind)
+
+
+def _plain(value: object) -> Any:
+    return msgspec.to_builtins(value, builtin_types=[datetime])

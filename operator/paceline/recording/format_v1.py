@@ -12,7 +12,13 @@ from datetime import datetime
 import msgspec
 
 from paceline.api.base import Manifest
-from paceline.wire.records import Delegation, DirectiveState, Heartbeat, ReductionRecord
+from paceline.wire.records import (
+    FIRST_CAPABILITIES,
+    Delegation,
+    DirectiveState,
+    Heartbeat,
+    ReductionRecord,
+)
 from paceline.wire.reports import NicAnomaly, PodReport, StreamReport
 
 VERSION = 1
@@ -52,7 +58,7 @@ class PipelineStep(msgspec.Struct):
     own_order: tuple[str, ...]
 
 
-class Step(msgspec.Struct):
+class Step(msgspec.Struct, omit_defaults=True):
     number: int
     ranks: int
     duration_ms: float
@@ -60,6 +66,7 @@ class Step(msgspec.Struct):
     pipeline: PipelineStep | None
     cannot_replan: str
     reduction: ReductionRecord | None
+    capabilities: tuple[str, ...] = FIRST_CAPABILITIES
 
 
 class HeardStep(msgspec.Struct):
@@ -81,14 +88,16 @@ class AnomalyLog(msgspec.Struct):
 
 
 class GangSnapshot(msgspec.Struct, kw_only=True):
-    operations: tuple[StreamReport, ...]
+    """The fields of every source but the steps."""
+
+    operations: tuple[StreamReport, ...] = ()
     new_operations: tuple[tuple[_Stream, int], ...] = ()
-    hosts: dict[str, Host]
-    pulses: tuple[HeardPulse, ...]
-    steps: tuple[tuple[int, _Times], ...]
+    hosts: dict[str, Host] = {}
+    pulses: tuple[HeardPulse, ...] = ()
+    steps: tuple[tuple[int, _Times], ...] = ()
     new_steps: int = 0
-    heard: dict[str, datetime]
-    symptoms: tuple[tuple[Host, AnomalyLog], ...]
+    heard: dict[str, datetime] = {}
+    symptoms: tuple[tuple[Host, AnomalyLog], ...] = ()
 
 
 class _Entry(msgspec.Struct, tag_field="entry", tag=True, frozen=True, omit_defaults=True):
@@ -119,7 +128,7 @@ class Reported(_Entry, frozen=True):
 
 
 class State(_Entry, frozen=True):
-    """The stored objects, when they are not as the last turn left them: an approval, say."""
+    """The stored objects, when they are not as the last pass left them: an approval, say."""
 
     job: Manifest
     remediations: list[Manifest]
@@ -134,11 +143,13 @@ class Setting(_Entry, frozen=True):
 
 
 class Turn(_Entry, frozen=True):
+    """One pass of the engine."""
+
     at: datetime
 
 
 class Outcome(_Entry, frozen=True):
-    """What the last turn decided, and its findings if they changed. It is no input."""
+    """What the last pass decided, and its findings if they changed. It is no input."""
 
     decisions: list[Manifest]
     findings: list[Manifest]

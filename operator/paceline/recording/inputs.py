@@ -1,24 +1,24 @@
-"""The objects that a turn reads, cut down to what bears on it. No secret is among that."""
+"""The objects that a pass reads, cut down to what bears on it. No secret is among that."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.api.base import Manifest, Metadata
 from paceline.api.fabric import Fabric
-from paceline.api.job import PAUSED_ANNOTATION, REVERT_ANNOTATION, TrainingJob
+from paceline.api.job import PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
-from paceline.policy.cluster_state import ClusterState
+from paceline.policy.inputs import ClusterState
 from paceline.recording.format_v1 import Setting, State
 from paceline.remedies.base import Placement
 
 Stored = tuple[TrainingJob, tuple[Remediation, ...]]
-Surroundings = tuple[StragglerPolicySpec | None, Placement | None, ClusterState]
+Settings = tuple[StragglerPolicySpec | None, Placement | None, ClusterState]
 
 
 def bare(job: TrainingJob, remediations: Sequence[Remediation]) -> Stored:
     """A pod template holds secrets, and so does the annotation in which kubectl repeats it."""
-    orders = PAUSED_ANNOTATION, REVERT_ANNOTATION
+    orders = PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION
     metadata = _named(job.metadata).replace(
         uid=job.metadata.uid,
         annotations={k: v for k, v in job.metadata.annotations.items() if k in orders},
@@ -38,16 +38,16 @@ def from_state(state: State) -> Stored:
     return TrainingJob.model_validate(state.job), remediations
 
 
-def to_setting(surroundings: Surroundings) -> Setting:
-    policy, placement, circumstances = surroundings
+def to_setting(settings: Settings) -> Setting:
+    policy, placement, cluster = settings
     return Setting(
-        circumstances.to_manifest(),
+        cluster.to_manifest(),
         policy.to_manifest() if policy else None,
         vars(placement) | {"fabric": _public_part(placement)} if placement else None,
     )
 
 
-def from_setting(setting: Setting) -> Surroundings:
+def from_setting(setting: Setting) -> Settings:
     policy, placement = None, None
     if setting.policy is not None:
         policy = StragglerPolicySpec.model_validate(setting.policy)

@@ -1,107 +1,92 @@
-"""Holds one job's telemetry, and turns its loop. Nothing reaches the policy unrecorded."""
+"""Writes down every input of one job's engine, as segments that can each be replayed alone."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
-from typing import NamedTuple
 
 from paceline import __version__
+from paceline.api.account import Decision
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
-from paceline.engine.job import Assessment, assess
+from paceline.policy.inputs import JobInputs
 from paceline.recording import entries, format_v1
-from paceline.recording.inputs import Stored, Surroundings, bare, to_setting, to_state
-from paceline.telemetry.sources.steps import History, Host
-from paceline.telemetry.store import GangHistory
-from paceline.wire.records import StepRecord
-from paceline.wire.reports import NicAnomaly, PodReport
+from paceline.recording.inputs import Settings, Stored, bare, to_setting, to_state
+from paceline.telemetry.sources.base import Delivery
+from paceline.telemetry.sources.steps import JoinedStep
+from paceline.telemetry.store import TelemetryStore
 
 _LEAST_SEGMENT_BYTES = 8 * 2**20
 _SEGMENT_OVER_MEMORY = 4
 
 
-class Chunk(NamedTuple):
-    lines: bytes
-    opens_segment: bool
+@dataclass
+class Chunk:
+    opening: Callable[[], bytes] | None = None
+    """Set if it begins a segment."""
+    lines: list[bytes] = field(default_factory=list)
+
+    def encode(self) -> bytes:
+        """For a large job this takes seconds, so call it off the event loop."""
+        return b"".join([self.opening() if self.opening else b"", *self.lines])
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.history, self.gang = History(), GangHistory()
-        self._segments: list[list[bytes]] = [[]]
-        self._room = 0
-        """The bytes left in this segment."""
+        self._chunks, self._memory_bytes = [Chunk()], 0
+        self._written: int | None = None
+        """The bytes in this segment. None before the first."""
         self._stored: Stored | None = None
-        self._surroundings: Surroundings | None = None
+        self._settings: Settings | None = None
 
-    def forget(self) -> None:
-        self.history, self.gang = History(), GangHistory()
-        self.break_off()
+    def record_delivery(self, delivery: Delivery) -> None:
+        # A full segment takes no more, should passes stop. The next one's Memory makes up for it.
+        if self._has_room():
+            self._write(entries.to_reported(delivery))
 
-    def break_off(self) -> None:
-        """The next turn opens a segment, which needs nothing that was recorded before."""
-        self._room = 0
+    def record_step(self, step: JoinedStep) -> None:
+        if self._has_room():
+            self._write(entries.to_stepped(step))
 
-    def hear_record(self, record: StepRecord, host: Host, now: datetime) -> bool:
-        """Whether it has completed a step. Raises ValueError as `History.add` does."""
-        if heard := self.history.add(record, host, now):
-            self._write(entries.to_stepped(heard))
-        return bool(heard)
-
-    def hear_report(
-        self, report: PodReport, anomalies: Sequence[NicAnomaly], host: Host, now: datetime
-    ) -> int:
-        """Returns how many of its parts were unsound."""
-        rest = PodReport(pod_uid="", pulses=report.pulses, operations=report.operations)
-        self._write(entries.to_reported(now, host, rest, tuple(anomalies)))
-        return self.gang.add(report, anomalies, host, now)
-
-    def turn(
-        self,
-        job: TrainingJob,
-        remediations: Sequence[Remediation],
-        surroundings: Surroundings,
-        now: datetime,
-    ) -> Callable[[], Assessment]:
-        """Fixes a turn's inputs. The call that it returns may be made on any thread."""
-        if self._room <= 0:
-            self._open_segment()
-        if (stored := bare(job, remediations)) != self._stored:
+    def record_inputs(self, inputs: JobInputs, store: TelemetryStore, now: datetime) -> None:
+        if not self._has_room():
+            self._open_segment(entries.memory_of(store))
+        if (stored := bare(inputs.job, inputs.remediations)) != self._stored:
             self._write(to_state(stored))
-        if surroundings != self._surroundings:
-            self._write(to_setting(surroundings))
+        if (settings := (inputs.policy, inputs.placement, inputs.cluster)) != self._settings:
+            self._write(to_setting(settings))
         self._write(format_v1.Turn(now))
-        self._stored, self._surroundings = stored, surroundings
+        self._stored, self._settings = stored, settings
 
-        policy, placement, circumstances = surroundings
-        window, gang = self.history.window(now), self.gang.window(job.pods, now)
-        return partial(
-            assess, job, window, policy, remediations, now, gang, placement, circumstances
-        )
+    def record_outcome(
+        self, job: TrainingJob, remediations: Sequence[Remediation], decisions: Sequence[Decision]
+    ) -> None:
+        assert self._stored, "the inputs come first"
+        before, self._stored = self._stored[0].status.findings, bare(job, remediations)
+        if outcome := entries.to_outcome(before, job.status.findings, decisions):
+            self._write(outcome)
 
-    def conclude(self, outcome: Assessment) -> None:
-        assert self._stored, "a turn comes first"
-        job, _ = self._stored
-        self._stored = bare(job.replace(status=outcome.status), outcome.all_remediations)
-        if result := entries.outcome_of(job.status, outcome):
-            self._write(result)
+    def end_segment(self) -> None:
+        """The next pass opens one, which needs nothing that was recorded before."""
+        self._written = None
 
     def drain(self) -> list[Chunk]:
         """What has been recorded since the last call."""
-        segments, self._segments = self._segments, [[]]
-        return [Chunk(b"".join(lines), n > 0) for n, lines in enumerate(segments) if lines]
+        chunks, self._chunks = self._chunks, [Chunk()]
+        return [chunk for chunk in chunks if chunk.lines]
 
-    def _open_segment(self) -> None:
-        memory = entries.encode(entries.to_memory(self.history, self.gang))
-        self._segments.append(
-            [entries.encode(format_v1.Start(format_v1.VERSION, __version__)), memory]
-        )
-        self._room = max(_LEAST_SEGMENT_BYTES, _SEGMENT_OVER_MEMORY * len(memory))
-        self._stored = self._surroundings = None
+    def _has_room(self) -> bool:
+        limit = max(_LEAST_SEGMENT_BYTES, _SEGMENT_OVER_MEMORY * self._memory_bytes)
+        return self._written is not None and self._written < limit
+
+    def _open_segment(self, encode_memory: Callable[[], bytes]) -> None:
+        def opening() -> bytes:
+            self._memory_bytes = len(memory := encode_memory())
+            return entries.encode(format_v1.Start(format_v1.VERSION, __version__)) + memory
+
+        self._chunks.append(Chunk(opening))
+        self._written, self._stored, self._settings = 0, None, None
 
     def _write(self, entry: format_v1.Entry) -> None:
-        # A segment's room bounds this memory too, should turns stop. The next Memory makes up.
-        if self._room > 0 or not isinstance(entry, format_v1.Stepped | format_v1.Reported):
-            line = entries.encode(entry)
-            self._segments[-1].append(line)
-            self._room -= len(line)
+        self._chunks[-1].lines.append(line := entries.encode(entry))
+        if self._written is not None:
+            self._written += len(line)

@@ -1,7 +1,8 @@
-"""One module for each remedy: whether it is available, its plan, and its gain. Pure."""
+"""One module for each remedy: its plan, its effects, and what it observes of them. Pure."""
 
 from paceline.api.policy import RemedyName
-from paceline.remedies.base import Remedy
+from paceline.api.remediation import Remediation
+from paceline.remedies.base import Effects, Remedy, Ticket
 from paceline.remedies.evacuate import Evacuate
 from paceline.remedies.reduction.remedy import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
@@ -13,3 +14,8 @@ REMEDIES: dict[RemedyName, Remedy] = {
     RemedyName.IN_NETWORK_REDUCTION: InNetworkReduction(),
     RemedyName.EVACUATE: Evacuate(),
 }
+
+
+def effects_of(remediation: Remediation, ticket: Ticket = lambda _: "") -> Effects:
+    remedy = REMEDIES[remediation.spec.remedy]
+    return remedy.effects(remediation, ticket) if remediation.phase.in_force else Effects()

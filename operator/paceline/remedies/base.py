@@ -1,19 +1,24 @@
-"""What the life cycle needs to know of a remedy."""
+"""What the life cycle needs of a remedy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
-from paceline.api.diagnosis import Finding
+from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.paths import PathIssue
-from paceline.api.policy import Mode, StragglerPolicySpec
-from paceline.api.remediation import Proposal, Remediation, RemediationPhase, Result
+from paceline.api.policy import StragglerPolicySpec
+from paceline.api.remediation import Proposal, Remediation, Result
 from paceline.api.units import share
+from paceline.detect.base import Pace
 from paceline.telemetry.steps import Step
 from paceline.wire.records import Heartbeat
+
+VERIFICATION_STEPS, LASTING_STEPS = 5, 10
 
 
 @dataclass(frozen=True)
@@ -40,22 +45,22 @@ class Context:
     """Empty while telemetry is missing."""
     heartbeats: tuple[Heartbeat, ...]
     """Each rank's latest."""
-    step_ms: float | None
+    pace: Pace | None
     unanswered: tuple[Finding, ...]
     """The findings that no verified remedy answers. Empty while telemetry is missing."""
     placement: Placement | None
     spare_nodes: int | None
     policy: StragglerPolicySpec
     """The defaults, while the job's own is missing."""
-    mode: Mode | None
-    """None while the policy is missing: nothing starts, and nothing is withdrawn for that."""
-    rehearsal: bool
-    """The job will not do what is asked, so nothing times out."""
     now: datetime
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         return self.job.status.findings
+
+    @property
+    def hang(self) -> Finding | None:
+        return next((f for f in self.findings if f.kind is FindingKind.HANG), None)
 
     @property
     def persistence(self) -> int:
@@ -65,48 +70,112 @@ class Context:
     def least_gain(self) -> float:
         return share(self.policy.least_gain)
 
+    def still_finds(self, proposal: Proposal) -> bool:
+        present = {finding.identity for finding in self.findings}
+        return any(finding.identity in present for finding in proposal.findings)
+
 
 @dataclass(frozen=True)
 class Declined:
     reason: str
 
 
-@dataclass(frozen=True)
-class Transition:
-    phase: RemediationPhase
-    reason: str
+class Reason(NamedTuple):
+    word: str
     message: str
+
+
+class Cause(Enum):
+    SAME = auto()
+    CHANGED = auto()
+    GONE = auto()
+    UNKNOWN = auto()
+
+
+class Deadline(NamedTuple):
+    after: timedelta
+    """From the start of the present phase."""
+    failure: Reason | None = None
+    """Set if missing it means that the remedy has failed, and not only that nothing is known."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a remedy sees of one of its Remediations now. None means that it cannot tell."""
+
+    cause: Cause = Cause.SAME
+    """The fault, against the one that the proposal was made for."""
+    applied: bool | None = None
+    """Whether the job or the fabric is seen to run the plan."""
     applied_at_step: int | None = None
     result: Result | None = None
+    """Step times with the plan and without it."""
+    helps: bool | None = None
+    """For a remedy that step times cannot judge."""
+    detail: str = ""
+    """What shows that it is applied, or whether it helps."""
+    failure: Reason | None = None
+    """It was tried, and broke."""
+    obstacle: Reason | None = None
+    """It can no longer be used, through no fault of its own."""
+    waiting: Reason | None = None
+    deadline: Deadline | None = None
+    """In place of the life cycle's usual one."""
 
 
-CAUSE_GONE = Transition(
-    RemediationPhase.WITHDRAWN, "CauseGone", "Withdrawn, since the cause is gone."
-)
+@dataclass(frozen=True, kw_only=True)
+class Effects:
+    """What a Remediation in force wants of the world."""
+
+    instructions: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the ranks' directive."""
+    checkpoint: bool = False
+    avoided_nodes: tuple[str, ...] = ()
+    """An attempt that began before it asked for these is restarted."""
+
+
+Ticket = Callable[[int], str]
+"""Admits that many of the job's nodes to the aggregators."""
 
 
 class Remedy(ABC):
+    """Pure and stateless. It proposes and observes, and the life cycle makes every transition."""
+
+    instructions: tuple[str, ...] = ()
+    """Those that it sends to the ranks. It then needs their step records, and their capability."""
     removes_cause = False
-    preempts = False
-    """It is verified without steps, so it need not wait for another's verification."""
-    last_resort = False
+    shared = False
+    """It moves other jobs too. So it waits for no other trial, and no job's steps can undo it."""
+    restarts = False
+    """It is then the last resort."""
+
+    @abstractmethod
+    def unavailable(self, context: Context) -> str | None:
+        """Why it cannot act on this job at all, if so."""
+
+    @abstractmethod
+    def propose(
+        self, context: Context, history: Sequence[Remediation]
+    ) -> Proposal | Declined | None:
+        """An answer to the findings, given its own Remediations of this job so far."""
 
     def request(self, proposal: Proposal) -> str:
         """What is said when it goes ahead."""
         return "Asked all ranks to switch at one step."
 
-    @abstractmethod
-    def unavailable(self, context: Context) -> str | None:
-        """Why this remedy cannot act on the job at all, if so."""
+    def effects(self, remediation: Remediation, ticket: Ticket) -> Effects:
+        return Effects()
 
     @abstractmethod
-    def blind(self, context: Context) -> bool:
-        """Whether the evidence that it goes by is missing. Its remediations then stand still."""
+    def observe(self, remediation: Remediation, context: Context) -> Observation:
+        """Called in every pass until the Remediation has ended."""
 
-    @abstractmethod
-    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
-        """An answer to the findings, given its own remediations of this job so far."""
 
-    @abstractmethod
-    def review(self, remediation: Remediation, context: Context) -> Transition | None:
-        """The transition that the evidence calls for. Going ahead is the policy's to decide."""
+def switch_of(remediation: Remediation, step: Step, applied: bool) -> Observation:
+    """What a step shows of the directive that carries a plan."""
+    refusal = step.directive.refusal
+    if not applied and refusal and refusal.remediation == remediation.metadata.name:
+        return Observation(failure=Reason("Refused", f"The ranks refused it ({refusal.reason})."))
+    since = step.directive.since_step
+    detail = f"All ranks switched at step {since}, with no restart."
+    return Observation(applied=applied, applied_at_step=since, detail=detail)

@@ -16,8 +16,17 @@ from paceline.api.job import JobPhase, TrainingJobStatus
 from paceline.api.remediation import EvacuationPlan, Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import in_words, span
-from paceline.remedies.base import CAUSE_GONE, Context, Declined, Remedy, Transition
-from paceline.remedies.stepwise import still_found, verdict
+from paceline.remedies.base import (
+    Cause,
+    Context,
+    Deadline,
+    Declined,
+    Effects,
+    Observation,
+    Reason,
+    Remedy,
+    Ticket,
+)
 
 _LONGEST_SILENCE = timedelta(hours=1)
 
@@ -28,7 +37,7 @@ def culprits(findings: Sequence[Finding]) -> list[Finding]:
 
 
 class Evacuate(Remedy):
-    removes_cause = last_resort = True
+    removes_cause = restarts = True
 
     def request(self, proposal: Proposal) -> str:
         asks = _plan(proposal).checkpoint
@@ -41,10 +50,9 @@ class Evacuate(Remedy):
             else None
         )
 
-    def blind(self, context: Context) -> bool:
-        return False
-
-    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
+    def propose(
+        self, context: Context, history: Sequence[Remediation]
+    ) -> Proposal | Declined | None:
         status, rules = context.job.status, context.policy.remedies.evacuate
         busy = any(r.phase is Phase.PROPOSED or r.phase.on_trial for r in history)
         if busy or not context.unanswered or status.phase is not JobPhase.RUNNING:
@@ -65,30 +73,31 @@ class Evacuate(Remedy):
             return Declined(f"no spare node with room could stand in for {' and '.join(nodes)}")
         return _proposal(finding, nodes, context)
 
-    def review(self, remediation: Remediation, context: Context) -> Transition | None:
+    def effects(self, remediation: Remediation, ticket: Ticket) -> Effects:
+        plan = _plan(remediation.spec.proposal)
+        if remediation.phase is Phase.APPLYING:
+            return Effects(checkpoint=plan.checkpoint)
+        return Effects(avoided_nodes=plan.nodes)
+
+    def observe(self, remediation: Remediation, context: Context) -> Observation:
         phase, proposal = remediation.phase, remediation.spec.proposal
         if phase is Phase.ACTIVE:
-            return None
+            return Observation()  # the nodes that it has left can no longer be measured
         if phase is Phase.VERIFYING:
-            return _verify(remediation, context)
-        if not still_found(proposal, context):
-            return CAUSE_GONE
-        spares = context.spare_nodes
-        if spares is not None and spares < len(_plan(proposal).nodes):
-            return Transition(
-                Phase.WITHDRAWN, "NoSpareNode", "Withdrawn, since no node is spare now."
-            )
-        if phase is Phase.PROPOSED and _plan(proposal).checkpoint and _hangs(context):
-            return Transition(
-                Phase.WITHDRAWN, "CauseChanged", "Withdrawn, since the job now hangs."
-            )
-        if phase is Phase.APPLYING and not context.rehearsal:
-            return _await_checkpoint(remediation, context)
-        return None
+            return _new_attempt(proposal, context)
+        if not context.still_finds(proposal):
+            return Observation(Cause.GONE)
+        if context.spare_nodes is not None and context.spare_nodes < len(_plan(proposal).nodes):
+            return Observation(obstacle=Reason("NoSpareNode", "no node is spare now"))
+        if phase is Phase.APPLYING:
+            return _checkpoint(remediation, context)
+        return Observation(
+            Cause.CHANGED if _plan(proposal).checkpoint and context.hang else Cause.SAME
+        )
 
 
 def _proposal(finding: Finding, nodes: tuple[str, ...], context: Context) -> Proposal:
-    status, hangs = context.job.status, _hangs(context)
+    status, hangs = context.job.status, context.hang
     asks = Signal.CHECKPOINTS in status.signals and not hangs
     at_stake = context.now - (_running_since(status) or context.now)
     summary = f"restart away from {' and '.join(nodes)}"
@@ -100,7 +109,7 @@ def _proposal(finding: Finding, nodes: tuple[str, ...], context: Context) -> Pro
             f", with no checkpoint. {why}, so all work since its own last is lost: up to the "
             f"{in_words(at_stake)} of this attempt"
         )
-    step_ms = None if hangs else context.step_ms
+    step_ms = context.pace.step_ms if context.pace else None
     return Proposal(
         summary=summary,
         findings=(finding,),
@@ -115,11 +124,11 @@ def _proposal(finding: Finding, nodes: tuple[str, ...], context: Context) -> Pro
     )
 
 
-def _await_checkpoint(remediation: Remediation, context: Context) -> Transition | None:
+def _checkpoint(remediation: Remediation, context: Context) -> Observation:
     plan, heartbeats = _plan(remediation.spec.proposal), context.heartbeats
     restart = f"Restarting away from {' and '.join(plan.nodes)}."
     if not plan.checkpoint:
-        return Transition(Phase.VERIFYING, "Restarting", restart)
+        return Observation(applied=True, detail=restart)
 
     answers = {
         heartbeat.rank: heartbeat.checkpoint
@@ -128,40 +137,34 @@ def _await_checkpoint(remediation: Remediation, context: Context) -> Transition 
     }
     if rank := [rank for rank, answer in sorted(answers.items()) if answer.error]:
         why = f"The checkpoint failed on rank {rank[0]} ({answers[rank[0]].error})"
-        return Transition(Phase.FAILED, "CheckpointFailed", f"{why}. The job trains on.")
+        return Observation(failure=Reason("CheckpointFailed", f"{why}. The job trains on."))
     if answers and len(answers) == heartbeats[0].world_size:
         step = answers[heartbeats[0].rank].after_step
-        message = f"All ranks saved a checkpoint after step {step}. {restart}"
-        return Transition(Phase.VERIFYING, "Restarting", message, applied_at_step=step + 1)
+        detail = f"All ranks saved a checkpoint after step {step}. {restart}"
+        return Observation(applied=True, applied_at_step=step + 1, detail=detail)
     patience = context.policy.remedies.evacuate.checkpoint_timeout
-    if remediation.time_in_phase(context.now) > span(patience):
-        message = f"No checkpoint came within {patience}. The job is not restarted."
-        return Transition(Phase.FAILED, "CheckpointTimedOut", message)
-    return None
+    message = f"No checkpoint came within {patience}. The job is not restarted."
+    return Observation(deadline=Deadline(span(patience), Reason("CheckpointTimedOut", message)))
 
 
-def _verify(remediation: Remediation, context: Context) -> Transition | None:
-    status, waited = context.job.status, remediation.time_in_phase(context.now)
+def _new_attempt(proposal: Proposal, context: Context) -> Observation:
     patience = context.policy.remedies.evacuate.start_timeout
-    if status.phase is not JobPhase.RUNNING:
-        message = f"The new attempt did not start within {patience}."
-        return (
-            Transition(Phase.FAILED, "NeverStarted", message) if waited > span(patience) else None
-        )
-    if context.step_ms is None:
-        message = "The new attempt has sent no step times, so the gain cannot be told."
-        silent = waited > span(patience) + _LONGEST_SILENCE
-        return Transition(Phase.INCONCLUSIVE, "NoTelemetry", message) if silent else None
-    if before_ms := remediation.spec.proposal.degraded_step_ms:
-        result = Result(step_ms=round(context.step_ms), without_remedy_ms=before_ms)
-        return verdict(result, context.least_gain)
-    return Transition(Phase.ACTIVE, "Verified", "It helps: the job makes steps again.")
+    if context.job.status.phase is not JobPhase.RUNNING:
+        late = Reason("NeverStarted", f"The new attempt did not start within {patience}.")
+        return Observation(deadline=Deadline(span(patience), late))
+    if not context.pace:
+        return Observation(deadline=Deadline(span(patience) + _LONGEST_SILENCE))
+    if not (before_ms := proposal.degraded_step_ms):
+        return Observation(helps=True, detail="the job makes steps again")
+    return Observation(
+        result=Result(step_ms=round(context.pace.step_ms), without_remedy_ms=before_ms)
+    )
 
 
 def _bars(past: Remediation, finding: Finding, status: TrainingJobStatus) -> bool:
     """A rank that is as slow on another node has a cause that no move will cure."""
     (cause,) = past.spec.proposal.findings
-    if past.status and past.status.reason == "NoGain" and past.spec.attempt + 1 == status.attempt:
+    if past.reason == "NoGain" and past.spec.attempt + 1 == status.attempt:
         return (cause.kind, cause.ranks) == (finding.kind, finding.ranks)
     return (past.ruled_out or past.phase is Phase.FAILED) and cause.identity == finding.identity
 
@@ -171,10 +174,6 @@ def _share_lost(finding: Finding, status: TrainingJobStatus) -> float:
         return 1.0
     cost_ms = finding.cost_ms or 0
     return cost_ms / (status.baseline.step_ms + cost_ms) if status.baseline else 0.0
-
-
-def _hangs(context: Context) -> bool:
-    return any(finding.kind is FindingKind.HANG for finding in context.findings)
 
 
 def _running_since(status: TrainingJobStatus) -> datetime | None:

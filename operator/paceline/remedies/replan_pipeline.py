@@ -1,14 +1,32 @@
-"""ReplanPipeline: reorder each rank's operations so that useful work hides a link's delay."""
+"""ReplanPipeline: reorder each rank's operations so that useful work hides a link's delay.
+
+A working plan looks like recovery, and a fault that ends by itself flatters a useless one. So the
+links' own delays say whether the cause lasts, never the step time.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import timedelta
+from itertools import takewhile
 from statistics import median
 
 from paceline.api.diagnosis import Finding, FindingKind
-from paceline.api.remediation import PipelinePlan, Proposal, Result
+from paceline.api.policy import MAX_PERSISTENCE_STEPS
+from paceline.api.remediation import PipelinePlan, Proposal, Remediation, Result
+from paceline.api.remediation import RemediationPhase as Phase
 from paceline.pipeline import Order, Problem, lower_bound, makespan, peak_activations, plan
-from paceline.remedies.base import Context, Declined
-from paceline.remedies.stepwise import StepwiseRemedy
+from paceline.remedies.base import (
+    LASTING_STEPS,
+    VERIFICATION_STEPS,
+    Cause,
+    Context,
+    Declined,
+    Effects,
+    Observation,
+    Remedy,
+    Ticket,
+    switch_of,
+)
 from paceline.telemetry.sources.steps import typical_replicas, typical_step_ms, typical_timings
 from paceline.telemetry.steps import PipelineStep, Step, combined
 
@@ -20,9 +38,12 @@ _SAME_DELAY, _NO_DELAY = 0.35, 0.1
 # Delegation may itself shorten a transfer, though hardly to less than this share.
 _DELEGATED_DELAY = 0.25
 _NO_PIPELINE = "the job reports no schedule of torch.distributed.pipelining"
+_REMEMBERED, _REMEMBERED_STEPS = timedelta(minutes=10), 200
 
 
-class ReplanPipeline(StepwiseRemedy):
+class ReplanPipeline(Remedy):
+    instructions = "pipeline_order", "delegated_links"
+
     def unavailable(self, context: Context) -> str | None:
         step = context.steps[-1] if context.steps else None
         if step and step.cannot_replan:
@@ -30,88 +51,167 @@ class ReplanPipeline(StepwiseRemedy):
         return None if step and step.pipeline else _NO_PIPELINE
 
     def propose(
-        self,
-        findings: Sequence[Finding],
-        steps: Sequence[Step],
-        undecided: Sequence[Proposal],
-        least_gain: float,
-    ) -> Proposal | Declined:
-        if not (links := _slow_links(findings, steps[-1], typical_replicas(steps))):
-            return Declined("it hides slow links, and no link is slow")
-
-        # The model supplies only differences. A real step also holds work that it does not see.
-        pipeline, timings = _pipeline(steps[-1]), typical_timings(steps)
-        unseen_ms = typical_step_ms(steps) - makespan(timings, pipeline.order)
-        old_model_ms = makespan(timings, pipeline.own_order)
-        degraded_ms = old_model_ms + unseen_ms
-        late_ms = min(median(map(_lost_to_late_receives, steps)), max(0.0, unseen_ms))
-        order = _better_order(steps, old_model_ms + late_ms - least_gain * degraded_ms)
-        if order is None or order == pipeline.own_order:
-            return Declined(_why_no_order_helps(links, timings, least_gain))
+        self, context: Context, history: Sequence[Remediation]
+    ) -> Proposal | Declined | None:
+        recent = context.steps[-context.persistence :]
+        busy = any(not remediation.phase.ended for remediation in history)
+        if all(f.path for f in context.findings) or busy or not _comparable(recent, history):
+            return None
+        tried = [
+            r
+            for r in history
+            if context.still_finds(r.spec.proposal) and _same_cause(r.spec.proposal, recent[-1])
+        ]
+        if failed := next((r for r in tried if r.ruled_out or r.phase is Phase.FAILED), None):
+            return Declined(f"{failed.metadata.name} ended as {failed.phase} on this fault")
 
         # If the link changed under the last try and is now as it was, delegation changed it.
-        delegate = not any(_plan(proposal).delegated_links for proposal in undecided)
-        holder = "rank" if timings.stage_ranks else "stage"
-        return Proposal(
-            summary=(
-                f"reorder the pipeline to hide {' and '.join(link.place for link in links)}, "
-                f"holding at most {max(map(peak_activations, order))} activations a {holder}"
-            ),
-            findings=links,
-            degraded_step_ms=round(degraded_ms),
-            predicted_step_ms=round(makespan(timings, order) + unseen_ms - late_ms),
-            pipeline=PipelinePlan(
-                order=order,
-                delegated_links=tuple(sorted(link.ranks[0] for link in links if delegate)),
-                link_delay_ms=timings.link_delay_ms,
-                link_gap_ms=tuple(map(max, timings.link_gap_ms)),
-                old_model_ms=round(old_model_ms, 3),
-            ),
+        delegate = not any(
+            r.phase is Phase.INCONCLUSIVE and r.reason in ("CauseChanged", "Interrupted")
+            for r in tried
+            if _plan(r.spec.proposal).delegated_links
+        )
+        answer = _new_plan(context.findings, recent, delegate, context.least_gain)
+        if isinstance(answer, Declined):
+            return answer
+        # A fault that has just moved or ended leaves a mixture of steps. Wait for it to settle.
+        needed = _steps_to_settle(context, history)
+        if sum(_same_cause(answer, step) for step in context.steps[-needed:]) == needed:
+            return answer
+        restless = f"faults have come and gone, so this one must first hold for {needed} steps"
+        return Declined(restless) if needed > len(recent) else None
+
+    def effects(self, remediation: Remediation, ticket: Ticket) -> Effects:
+        planned = _plan(remediation.spec.proposal)
+        wanted = {"pipeline_order": planned.order, "delegated_links": planned.delegated_links}
+        return Effects(instructions=wanted)
+
+    def observe(self, remediation: Remediation, context: Context) -> Observation:
+        phase, proposal, steps = remediation.phase, remediation.spec.proposal, context.steps
+        if phase is not Phase.VERIFYING and not context.still_finds(proposal):
+            return Observation(Cause.GONE)
+        if not steps:
+            return Observation(Cause.UNKNOWN)
+
+        # The step of the switch overlaps the old plan's last one, so it is left out.
+        latest_first = takewhile(lambda step: _runs(proposal, step), reversed(steps))
+        trial = [step for step in latest_first if step.number > step.directive.since_step]
+        needed = VERIFICATION_STEPS if phase is Phase.VERIFYING else LASTING_STEPS
+        trial = trial[:needed][::-1]
+        # One step more than a finding takes to close, so that a recovery is not called a change.
+        recent = steps[-context.persistence - 1 :]
+        if phase is Phase.VERIFYING:
+            changed = sum(not _same_cause(proposal, step) for step in trial) > 1
+        else:
+            changed = len(recent) > context.persistence and _outdated(remediation, recent, context)
+        return replace(
+            switch_of(remediation, steps[-1], _runs(proposal, steps[-1])),
+            cause=Cause.CHANGED if changed else Cause.SAME,
+            result=_measure(proposal, trial) if len(trial) == needed else None,
         )
 
-    def observed(self, proposal: Proposal, step: Step) -> bool:
-        return step.follows(_plan(proposal).order, _plan(proposal).delegated_links)
 
-    def same_cause(self, proposal: Proposal, step: Step) -> bool:
-        planned = _plan(proposal).link_delay_ms
-        if not step.pipeline or len(planned) != len(_delays(step)):
-            return False
-        states = zip(*(replica.delegation for replica in step.pipeline.replicas), strict=True)
-        expected = [
-            now if "On" in state and _DELEGATED_DELAY * then < now < then else then
-            for now, then, state in zip(_delays(step), planned, states, strict=True)
-        ]
-        return _alike(_delays(step), expected)
+def _new_plan(
+    findings: Sequence[Finding], steps: Sequence[Step], delegate: bool, least_gain: float
+) -> Proposal | Declined:
+    if not (links := _slow_links(findings, steps[-1], typical_replicas(steps))):
+        return Declined("it hides slow links, and no link is slow")
 
-    def outdated(
-        self,
-        proposal: Proposal,
-        findings: Sequence[Finding],
-        steps: Sequence[Step],
-        least_gain: float,
-    ) -> bool:
-        if not all(self.observed(proposal, step) for step in steps):
-            return not any(self.same_cause(proposal, step) for step in steps)
-        planned, replicas = _plan(proposal), typical_replicas(steps)
-        timings, links = combined(replicas, max), _slow_links(findings, steps[-1], replicas)
-        if not all(_alike(_delays(step), timings.link_delay_ms) for step in steps):
-            return False  # it is still on the move
-        if {link.identity for link in links} != {link.identity for link in proposal.findings}:
-            return True
-        if any(_alike(_delays(step), planned.link_delay_ms) for step in steps):
-            return False
-        model_ms, worth_ms = makespan(timings, planned.order), least_gain * typical_step_ms(steps)
-        still_helps = makespan(timings, _pipeline(steps[-1]).own_order) - model_ms >= worth_ms
-        return not still_helps or _better_order(steps, model_ms - worth_ms) is not None
+    # The model supplies only differences. A real step also holds work that it does not see.
+    pipeline, timings = _pipeline(steps[-1]), typical_timings(steps)
+    unseen_ms = typical_step_ms(steps) - makespan(timings, pipeline.order)
+    old_model_ms = makespan(timings, pipeline.own_order)
+    degraded_ms = old_model_ms + unseen_ms
+    late_ms = min(median(map(_lost_to_late_receives, steps)), max(0.0, unseen_ms))
+    order = _better_order(steps, old_model_ms + late_ms - least_gain * degraded_ms)
+    if order is None or order == pipeline.own_order:
+        return Declined(_why_no_order_helps(links, timings, least_gain))
 
-    def measure(self, proposal: Proposal, steps: Sequence[Step]) -> Result:
-        assert proposal.degraded_step_ms is not None
-        old_model_now_ms = makespan(typical_timings(steps), _pipeline(steps[-1]).own_order)
-        drift_ms = old_model_now_ms - _plan(proposal).old_model_ms
-        return Result(
-            step_ms=round(typical_step_ms(steps)),
-            without_remedy_ms=round(proposal.degraded_step_ms + drift_ms),
-        )
+    holder = "rank" if timings.stage_ranks else "stage"
+    return Proposal(
+        summary=(
+            f"reorder the pipeline to hide {' and '.join(link.place for link in links)}, "
+            f"holding at most {max(map(peak_activations, order))} activations a {holder}"
+        ),
+        findings=links,
+        degraded_step_ms=round(degraded_ms),
+        predicted_step_ms=round(makespan(timings, order) + unseen_ms - late_ms),
+        pipeline=PipelinePlan(
+            order=order,
+            delegated_links=tuple(sorted(link.ranks[0] for link in links if delegate)),
+            link_delay_ms=timings.link_delay_ms,
+            link_gap_ms=tuple(map(max, timings.link_gap_ms)),
+            old_model_ms=round(old_model_ms, 3),
+        ),
+    )
+
+
+def _runs(proposal: Proposal, step: Step) -> bool:
+    return step.follows(_plan(proposal).order, _plan(proposal).delegated_links)
+
+
+def _comparable(steps: Sequence[Step], history: Sequence[Remediation]) -> bool:
+    """A proposal is judged against the job as it runs unaided, or under a verified plan."""
+    return not any(step.directed_order for step in steps) or any(
+        all(_runs(r.spec.proposal, step) for step in steps)
+        for r in history
+        if r.phase is Phase.WITHDRAWN and r.status and r.status.result
+    )
+
+
+def _same_cause(proposal: Proposal, step: Step) -> bool:
+    planned = _plan(proposal).link_delay_ms
+    if not step.pipeline or len(planned) != len(_delays(step)):
+        return False
+    states = zip(*(replica.delegation for replica in step.pipeline.replicas), strict=True)
+    expected = [
+        now if "On" in state and _DELEGATED_DELAY * then < now < then else then
+        for now, then, state in zip(_delays(step), planned, states, strict=True)
+    ]
+    return _alike(_delays(step), expected)
+
+
+def _outdated(remediation: Remediation, steps: Sequence[Step], context: Context) -> bool:
+    """A verified plan is kept through any change that no other plan would gain from."""
+    proposal = remediation.spec.proposal
+    if remediation.phase is not Phase.ACTIVE or not all(_runs(proposal, step) for step in steps):
+        return not any(_same_cause(proposal, step) for step in steps)
+    planned, replicas = _plan(proposal), typical_replicas(steps)
+    timings, links = combined(replicas, max), _slow_links(context.findings, steps[-1], replicas)
+    if not all(_alike(_delays(step), timings.link_delay_ms) for step in steps):
+        return False  # it is still changing
+    if {link.identity for link in links} != {link.identity for link in proposal.findings}:
+        return True
+    if any(_alike(_delays(step), planned.link_delay_ms) for step in steps):
+        return False
+    model_ms = makespan(timings, planned.order)
+    worth_ms = context.least_gain * typical_step_ms(steps)
+    still_helps = makespan(timings, _pipeline(steps[-1]).own_order) - model_ms >= worth_ms
+    return not still_helps or _better_order(steps, model_ms - worth_ms) is not None
+
+
+def _measure(proposal: Proposal, steps: Sequence[Step]) -> Result:
+    assert proposal.degraded_step_ms is not None
+    old_model_now_ms = makespan(typical_timings(steps), _pipeline(steps[-1]).own_order)
+    drift_ms = old_model_now_ms - _plan(proposal).old_model_ms
+    return Result(
+        step_ms=round(typical_step_ms(steps)),
+        without_remedy_ms=round(proposal.degraded_step_ms + drift_ms),
+    )
+
+
+def _steps_to_settle(context: Context, history: Sequence[Remediation]) -> int:
+    """It doubles with each recent plan, after the first, whose fault ended before its trial did."""
+    step = timedelta(milliseconds=context.steps[-1].duration_ms)
+    since = context.now - max(_REMEMBERED, _REMEMBERED_STEPS * step)
+    in_vain = sum(
+        status.reason in ("CauseGone", "CauseChanged")
+        and status.result is None
+        and status.last_transition_time > since
+        for remediation in history
+        if (status := remediation.status)
+    )
+    return min(context.persistence << max(0, in_vain - 1), MAX_PERSISTENCE_STEPS)
 
 
 def _slow_links(

@@ -11,10 +11,22 @@ from paceline.api.fabric import Driver
 from paceline.api.paths import Collision, FabricStatus, PathFault, PathIssue
 from paceline.api.remediation import Proposal, Remediation
 from paceline.api.remediation import RemediationPhase as Phase
-from paceline.remedies.base import CAUSE_GONE, Context, Declined, Placement, Remedy, Transition
+from paceline.api.units import span
+from paceline.remedies.base import (
+    Cause,
+    Context,
+    Deadline,
+    Declined,
+    Observation,
+    Placement,
+    Reason,
+    Remedy,
+)
 
 # Long enough for the probes to have seen the paths under their new load.
 _VERIFICATION = timedelta(seconds=4)
+_ROLLED_BACK = Reason("NeverObserved", "It was never seen in force, and is rolled back.")
+_WAITING = Reason("Waiting", "Waiting until every job that it would move agrees.")
 
 
 def immovable(placement: Placement) -> str | None:
@@ -27,7 +39,7 @@ def immovable(placement: Placement) -> str | None:
 
 
 class ReweightPaths(Remedy):
-    removes_cause = preempts = True
+    removes_cause = shared = True
 
     def request(self, proposal: Proposal) -> str:
         return "Asked the Fabric to move the traffic."
@@ -42,10 +54,9 @@ class ReweightPaths(Remedy):
             return f"Fabric {fabric.metadata.name} is not ready ({ready.reason})"
         return immovable(placement)
 
-    def blind(self, context: Context) -> bool:
-        return False
-
-    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
+    def propose(
+        self, context: Context, history: Sequence[Remediation]
+    ) -> Proposal | Declined | None:
         placement = context.placement
         assert placement, "it is unavailable to any other job"
         taken = {r.spec.proposal.findings[0].identity for r in history if not r.phase.ended}
@@ -58,29 +69,32 @@ class ReweightPaths(Remedy):
             if past := barred.get(issue.finding.identity):
                 declined = Declined(f"{past.metadata.name} ended as {past.phase} on this fault")
             elif not issue.held or placement.job in issue.waits_for:
-                fabric = placement.fabric.metadata.name
-                return Proposal(summary=_action(issue), findings=(issue.finding,), fabric=fabric)
+                return Proposal(
+                    summary=_action(issue),
+                    findings=(issue.finding,),
+                    degraded_step_ms=round(context.pace.step_ms) if context.pace else None,
+                    fabric=placement.fabric.metadata.name,
+                )
             else:
                 declined = declined or Declined(issue.held)
         return declined
 
-    def review(self, remediation: Remediation, context: Context) -> Transition | None:
+    def observe(self, remediation: Remediation, context: Context) -> Observation:
         placement, cause = context.placement, remediation.spec.proposal.findings[0].identity
         issues = placement.issues if placement else ()
         issue = next((c for c in issues if c.finding.identity == cause), None)
         if not placement or not issue:
-            return CAUSE_GONE
+            return Observation(Cause.GONE)
         phase, fabric = remediation.phase, placement.fabric
-        if phase is Phase.PROPOSED:
-            return None
-        if issue.held:
-            return _held(issue, phase, placement)
+        if issue.held and phase.in_force:
+            return _held(issue, issue.held, phase, placement, context)
         if phase is Phase.APPLYING and issue.answered_by(fabric.status.applied):
-            message = f"The {fabric.spec.driver} driver has read the plan back, with no restart."
-            return Transition(Phase.VERIFYING, "Observed", message)
-        if phase is Phase.VERIFYING and remediation.time_in_phase(context.now) >= _VERIFICATION:
-            return _verdict(issue, fabric.status)
-        return None
+            detail = f"The {fabric.spec.driver} driver has read the plan back, with no restart."
+            return Observation(applied=True, detail=detail)
+        settled = (
+            phase is Phase.VERIFYING and remediation.time_in_phase(context.now) >= _VERIFICATION
+        )
+        return _probed(issue, fabric.status) if settled else Observation()
 
 
 def _action(issue: PathIssue) -> str:
@@ -92,39 +106,32 @@ def _action(issue: PathIssue) -> str:
     return f"drain {place}"
 
 
-def _held(issue: PathIssue, phase: Phase, placement: Placement) -> Transition | None:
-    status = placement.fabric.status
+def _held(
+    issue: PathIssue, why: str, phase: Phase, placement: Placement, context: Context
+) -> Observation:
     if isinstance(issue, Collision) and issue.futile:
-        return Transition(Phase.REVERTED, "NoGain", f"No gain: {_traffic(issue)}.")
-    if phase is Phase.APPLYING and status.retry_at:
-        return Transition(
-            Phase.FAILED, "NeverObserved", "It was never seen in force, and is rolled back."
-        )
+        return Observation(helps=False, detail=_traffic(issue))
+    if phase is Phase.APPLYING and placement.fabric.status.retry_at:
+        return Observation(failure=_ROLLED_BACK)
     if phase is Phase.APPLYING and issue.waits_for:
-        if placement.job in issue.waits_for:
-            return None  # the Fabric has yet to see this job's own consent
-        return Transition(phase, "Waiting", "Waiting until every job that it would move agrees.")
-    return Transition(Phase.WITHDRAWN, "Held", f"Withdrawn, since {issue.held}.")
-
-
-def _verdict(issue: PathIssue, status: FabricStatus) -> Transition | None:
-    if isinstance(issue, Collision):
-        parted = issue.parted_mbps is not None
-        return (
-            Transition(Phase.ACTIVE, "Verified", f"It helps: {_traffic(issue)}.")
-            if parted
-            else None
+        # Until the Fabric has seen this job's own consent, it is not the others that hold it.
+        waiting = None if placement.job in issue.waits_for else _WAITING
+        return Observation(
+            waiting=waiting, deadline=Deadline(span(context.policy.approval_timeout))
         )
+    return Observation(obstacle=Reason("Held", why))
+
+
+def _probed(issue: PathIssue, status: FabricStatus) -> Observation:
+    if isinstance(issue, Collision):
+        return Observation(helps=issue.parted_mbps is not None or None, detail=_traffic(issue))
     if isinstance(issue, PathFault) and issue.clear_since:
-        message = "The path recovered during verification, so the gain cannot be told."
-        return Transition(Phase.INCONCLUSIVE, "CauseChanged", message)
-    if (health := status.condition("PathsHealthy")) and health.reason in (
-        "EveryPathBad",
-        "NoProbes",
-    ):
-        return None
-    message = f"It helps: probes still find {issue.path} worse than the paths now in use."
-    return Transition(Phase.ACTIVE, "Verified", message)
+        return Observation(Cause.CHANGED)
+    health = status.condition("PathsHealthy")
+    if health and health.reason in ("EveryPathBad", "NoProbes"):
+        return Observation(Cause.UNKNOWN)
+    detail = f"probes still find {issue.path} worse than the paths now in use"
+    return Observation(helps=True, detail=detail)
 
 
 def _traffic(collision: Collision) -> str:

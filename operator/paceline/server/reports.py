@@ -1,6 +1,5 @@
 """The HTTPS endpoint that agents report to. It refuses what it can before reading the body."""
 
-import json
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -24,10 +23,12 @@ Authenticate = Callable[[str, str], Awaitable[str | None]]
 
 
 def report_app(
-    authenticate: Authenticate, receive: Callable[[str, Report], Reply]
+    authenticate: Authenticate,
+    receive: Callable[[str, Report], Reply],
+    leading: Callable[[], bool] = lambda: True,
 ) -> web.Application:
     rate, accepted = RateLimit(MAX_REPORTS_A_SECOND, _BURST), REPORTS.labels("accepted")
-    plain_reply = _encoded(PLAIN_REPLY)
+    plain_reply = encode_reply(PLAIN_REPLY)
 
     async def handle(request: web.Request) -> web.Response:
         if (request.content_length or 0) > MAX_REPORT_BYTES:
@@ -51,16 +52,19 @@ def report_app(
             return _refusal(400, "malformed", str(error)[:1000])
         reply = receive(node, report)
         accepted.inc()
-        body = plain_reply if reply is PLAIN_REPLY else _encoded(reply)
-        return web.Response(body=body, content_type="application/json")
+        body = plain_reply if reply is PLAIN_REPLY else encode_reply(reply)
+        response = web.Response(body=body, content_type="application/json")
+        if not leading():
+            response.force_close()  # so that the agent's next report finds the new leader, if any
+        return response
 
     app = web.Application(client_max_size=MAX_REPORT_BYTES)
     app.router.add_post(REPORT_ROUTE, handle)
     return app
 
 
-def _encoded(reply: Reply) -> bytes:
-    return json.dumps(reply.to_manifest()).encode()
+def encode_reply(reply: Reply) -> bytes:
+    return reply.model_dump_json(by_alias=True, exclude_none=True).encode()
 
 
 def _refusal(status: int, result: str, text: str) -> web.Response:

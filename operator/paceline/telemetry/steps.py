@@ -9,6 +9,7 @@ from statistics import median
 from paceline.pipeline import Gaps, Order, Problem, count_links, placement_of, validate
 from paceline.telemetry.links import link_timing
 from paceline.wire.records import (
+    FIRST_CAPABILITIES,
     MAX_STAGES,
     Delegation,
     DirectiveState,
@@ -72,6 +73,8 @@ class Step:
     """Why its pipeline, if it has one, can take no other order."""
     reduction: ReductionRecord | None
     """As the rank that waited least saw it. The others also waited for that one."""
+    capabilities: tuple[str, ...] = FIRST_CAPABILITIES
+    """The directive's instructions that every rank understands."""
 
     @property
     def reduction_mode(self) -> ReductionMode:
@@ -107,6 +110,9 @@ def join(records: Sequence[StepRecord]) -> Step:
         pipeline=_join_replicas(stages) if len(stages) == len(records) else None,
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
         reduction=_join_reductions([r.reduction for r in records]),
+        capabilities=tuple(
+            sorted(frozenset.intersection(*map(frozenset, {r.capabilities for r in records})))
+        ),
     )
 
 

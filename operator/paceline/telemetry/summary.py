@@ -66,6 +66,7 @@ def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
 
 def _thinned(rows: Rows, stride: int) -> Rows:
     """By a hash, since every 2^k-th might always be the same one of a step's operations."""
-    numbers = np.where(rows.ordinal >= 0, rows.ordinal, rows.sequence).astype(np.uint64)
+    numbers = np.maximum(rows.ordinal, -2 - rows.ordinal)
+    numbers = np.where(numbers >= 0, numbers, rows.sequence).astype(np.uint64)
     hashes = (numbers * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _HALVINGS)
     return rows[hashes < 2**_HALVINGS // stride]

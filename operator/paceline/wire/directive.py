@@ -14,6 +14,9 @@ MAX_AGGREGATORS = 32
 MAX_SEATS = 256
 MAX_SHARE = 100
 
+INSTRUCTIONS = "delegated_links", "pipeline_order", "reduction"
+"""The fields that ask something of the ranks. Ranks report them as their capabilities."""
+
 STEPS_BEFORE_TRIAL = 6
 _TRIAL_STEPS = 2
 
@@ -77,6 +80,9 @@ class Directive:
             raise DirectiveError("malformed: not a JSON object")
         if (version := _field(fields, "version", int)) != VERSION:
             raise DirectiveError(f"malformed: version {version}, and only {VERSION} is known")
+        known = {"version", *cls.__dataclass_fields__}
+        if unknown := [name for name, value in fields.items() if value and name not in known]:
+            raise DirectiveError(f"malformed: the instruction {unknown[0][:40]!a} is unknown")
 
         order = None
         if fields.get("pipeline_order") is not None:

@@ -49,7 +49,9 @@ class Misconfiguration:
 @dataclass(frozen=True, kw_only=True)
 class PathReport:
     revision: str
-    """Of the orders that it has."""
+    """Of the config that it has."""
+    takes_plan_updates: bool = False
+    """The first release's agents do not, and are sent a whole config with each plan."""
     generation: int | None = None
     """Of the plan that the node's routes were read back to follow."""
     flaw: Misconfiguration | None = None

@@ -16,6 +16,10 @@ MAX_LINK_SAMPLES = 16
 MAX_BUCKET_SAMPLES = 32
 MAX_COUNT = 2**53
 
+FIRST_CAPABILITIES = "delegated_links", "pipeline_order", "reduction"
+"""Those of a rank that reports none."""
+
+_MAX_CAPABILITIES = 32
 _MAX_ORDER_LENGTH = len("63F63B63W") * MAX_MICROBATCHES
 _MAX_MS = 7 * 24 * 3600 * 1000
 
@@ -185,9 +189,13 @@ class StepRecord:
     """Why the pipeline cannot be re-planned. It may then have no stage record."""
     reduction: ReductionRecord | None = None
     directive: DirectiveState = DirectiveState()
+    capabilities: tuple[str, ...] = FIRST_CAPABILITIES
+    """The directive's instructions that this rank understands. It is sent no others."""
 
     def __post_init__(self) -> None:
+        _check_range("capabilities", 0, _MAX_CAPABILITIES, len(self.capabilities))
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.run), len(self.cannot_replan))
+        _check_range("text length", 0, MAX_TEXT_LENGTH, *map(len, self.capabilities))
         _check_range("step and world_size", 0, MAX_COUNT, self.step, self.world_size)
         _check_range("rank", 0, self.world_size - 1, self.rank)
         _check_range("step_ms", 0.001, _MAX_MS, self.step_ms)

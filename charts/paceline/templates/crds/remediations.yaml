@@ -184,7 +184,7 @@ spec:
                   predictedStepMs:
                     type: integer
                     description: The step time expected with it. `ReweightPaths` goes by probes, and gives
-                      neither.
+                      none.
                   pipeline:
                     properties:
                       order:

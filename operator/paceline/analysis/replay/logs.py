@@ -11,20 +11,20 @@ from paceline.analysis.errors import AnalysisError
 from paceline.api.base import Metadata, with_condition
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
-from paceline.policy.cluster_state import ClusterState
+from paceline.policy.inputs import ClusterState
 from paceline.recording import entries, format_v1
 from paceline.recording.inputs import to_setting, to_state
 from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.attempts import split_attempts
 from paceline.telemetry.nccl.operations import LogFormat, Operations, Process, Rows, Stream, count
+from paceline.telemetry.sources.base import Delivery, Host
 from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
-from paceline.telemetry.sources.steps import History, Host
-from paceline.telemetry.store import GangHistory
 from paceline.wire.reports import PodReport
 
 _LIVE_PERIOD = timedelta(seconds=2)
-_FEWEST_LOOKS, _MOST_LOOKS = 50, 300
+_FEWEST_PASSES, _MOST_PASSES = 50, 300
 _LAST_DATE_US = 2**57
+_NOTHING_YET = format_v1.Memory((), format_v1.GangSnapshot())
 
 
 def as_recording(
@@ -41,13 +41,13 @@ def as_recording(
         began_us = _began_us(attempt)
         began = datetime.fromtimestamp(began_us / 1e6 * (0 < began_us < _LAST_DATE_US), UTC)
         hosts = len({stream.host for stream in attempt})
-        yield entries.to_memory(History(), GangHistory())
+        yield _NOTHING_YET
         yield to_state((_job(name, hosts, restarts, began), ()))
         yield to_setting((StragglerPolicySpec(), None, ClusterState(rehearsal=True)))
-        yield from _looks(attempt, began, notices)
+        yield from _passes(attempt, began, notices)
 
 
-def _looks(attempt: Operations, began: datetime, notices: list[str]) -> Iterator[format_v1.Entry]:
+def _passes(attempt: Operations, began: datetime, notices: list[str]) -> Iterator[format_v1.Entry]:
     by_process: defaultdict[Process, dict[Stream, Rows]] = defaultdict(dict)
     for stream, rows in attempt.items():
         by_process[stream.process][stream] = rows
@@ -60,21 +60,21 @@ def _looks(attempt: Operations, began: datetime, notices: list[str]) -> Iterator
     lasted_us = min(_LAST_DATE_US // 4, max(1, *(int(times[-1]) for times in since_us.values())))
     lasted = timedelta(microseconds=lasted_us)
     to_miss_none = 4 * max(map(count, by_process.values())) / KEPT_OPERATIONS
-    looks = math.ceil(max(_FEWEST_LOOKS, to_miss_none, min(_MOST_LOOKS, lasted / _LIVE_PERIOD)))
-    if (period := lasted / looks) > 1.5 * _LIVE_PERIOD:
+    passes = math.ceil(max(_FEWEST_PASSES, to_miss_none, min(_MOST_PASSES, lasted / _LIVE_PERIOD)))
+    if (period := lasted / passes) > 1.5 * _LIVE_PERIOD:
         notices.append(
             f"logs this long are judged every {period.total_seconds():.0f} s, "
             "so a time to detect may be that much too high"
         )
 
-    edges_us = np.linspace(0, lasted_us, looks + 1)[1:]
+    edges_us = np.linspace(0, lasted_us, passes + 1)[1:]
     cuts = {s: [0, *np.searchsorted(times, edges_us, "right")] for s, times in since_us.items()}
-    for look in range(looks):
-        now = began + (look + 1) * period
+    for number in range(passes):
+        now = began + (number + 1) * period
         for process, own in by_process.items():
-            news = {s: rows[cuts[s][look] : cuts[s][look + 1]] for s, rows in own.items()}
+            news = {s: rows[cuts[s][number] : cuts[s][number + 1]] for s, rows in own.items()}
             report = PodReport(pod_uid="", operations=pack(news))
-            yield entries.to_reported(now, Host(process.host, process.host), report)
+            yield entries.to_reported(Delivery(report, (), Host(process.host, process.host), now))
         yield format_v1.Turn(now)
 
 

@@ -15,8 +15,8 @@ from paceline.analysis.report import OfflineFinding
 from paceline.api.job import TrainingJob
 from paceline.api.policy import DEFAULT_POLICY, StragglerPolicySpec
 from paceline.api.remediation import Proposal
+from paceline.engine.replay import Candidate, Episode, Replay, play
 from paceline.recording.entries import RecordingError
-from paceline.recording.replay import Candidate, Episode, Replay, play
 
 ESTIMATES = "Gains are estimates: a recording cannot show what another action would have done."
 _AS_RECORDED = "as recorded"
@@ -78,7 +78,7 @@ def replay(sources: Sequence[Source], trials: Sequence[Trial], notices: list[str
             raise AnalysisError(f"{source.name}: {error}") from None
         except ValidationError as error:
             raise AnalysisError(f"{source.name}: it holds a damaged {error.title}") from None
-        if replays[0].first_turn is None:
+        if replays[0].first_pass is None:
             raise AnalysisError(f"{source.name}: it ends before the operator's first look")
         for trial, replay in zip(trials, replays, strict=True):
             trial.replays.append(replay)

@@ -14,14 +14,14 @@ from paceline.analysis.terminal import plain, print_table
 from paceline.api.account import HELD, SKIPPED
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import in_words
-from paceline.recording.replay import Replay
+from paceline.engine.replay import Replay
 
 _STYLES = {SKIPPED: "dim", HELD: "yellow", Phase.APPLYING: "bold", Phase.ACTIVE: "green"}
 
 
 def print_replay(trials: Sequence[Trial], console: Console) -> None:
     for replays in zip(*(trial.replays for trial in trials), strict=True):
-        first, last = replays[0].first_turn, replays[0].last_turn
+        first, last = replays[0].first_pass, replays[0].last_pass
         if not (first and last):
             continue
         title = f"{replays[0].job}: {in_words(last - first)} from {first:%Y-%m-%d %H:%M:%S} UTC"

@@ -4,9 +4,3 @@ In a synchronous job, every rank's step is equally long, and is its own work plu
 operations. So a late rank is the one whose time in operations did *not* rise, however far the
 waiting has spread. And if all ranks' time rose, with nobody late, the transfers are slow.
 """
-
-from paceline.detect.collective.faults import Fault
-from paceline.detect.collective.search import LEAST_STEPS, Verdict, find_faults
-from paceline.detect.collective.snapshot import snapshot_faults
-
-__all__ = ["LEAST_STEPS", "Fault", "Verdict", "find_faults", "snapshot_faults"]

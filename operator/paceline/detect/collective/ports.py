@@ -1,31 +1,34 @@
 """Joins slow transfers with NIC counters. A counter can place a fault, but never raises one."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import median
 
 from paceline.api.diagnosis import FindingKind
-from paceline.detect.collective import Fault
-from paceline.telemetry.store import GangWindow
+from paceline.detect.collective.faults import Fault
+from paceline.telemetry.sources.nics import NodeAnomalies
+from paceline.telemetry.store import Telemetry
 from paceline.wire.reports import NicAnomaly
 
 _STANDS_OUT = 10
 """Pauses and congestion marks are normal under load, so a node is compared with the others."""
 
 
-def with_port(fault: Fault, gang: GangWindow) -> Fault:
+def with_port(fault: Fault, telemetry: Telemetry) -> Fault:
     if fault.kind is not FindingKind.NETWORK or fault.ended:
         return fault
-    involved = {gang.hosts[name].node for name in fault.involved_hosts} & gang.anomalies.keys()
-    ends = {gang.hosts[name].node for name in fault.hosts}
-    odd = {node: found for node in ends or involved if (found := _odd_one(node, involved, gang))}
+    hosts, nics = telemetry.hosts, {host.node: seen for host, seen in telemetry.nics.items()}
+    involved = {hosts[name].node for name in fault.involved_hosts} & nics.keys()
+    ends = {hosts[name].node for name in fault.hosts}
+    odd = {node: found for node in ends or involved if (found := _odd_one(node, involved, nics))}
     if len(odd) != 1:
         return fault
 
     ((node, anomaly),) = odd.items()
     on_node = {
         stream.process
-        for stream in gang.operations
-        if stream.host in fault.involved_hosts and gang.hosts[stream.host].node == node
+        for stream in telemetry.operations
+        if stream.host in fault.involved_hosts and hosts[stream.host].node == node
     }
     return replace(
         fault,
@@ -36,12 +39,12 @@ def with_port(fault: Fault, gang: GangWindow) -> Fault:
     )
 
 
-def _odd_one(node: str, involved: set[str], gang: GangWindow) -> NicAnomaly | None:
+def _odd_one(node: str, involved: set[str], nics: Mapping[str, NodeAnomalies]) -> NicAnomaly | None:
     def rate(other: str, counter: str) -> float:
-        recent = gang.anomalies[other].recent
+        recent = nics[other].recent
         return max((s.per_second for s in recent if s.counter == counter), default=0)
 
-    for anomaly in gang.anomalies[node].settled if node in gang.anomalies else ():
+    for anomaly in nics[node].settled if node in nics else ():
         others = [rate(other, anomaly.counter) for other in involved - {node}]
         if others and anomaly.per_second > _STANDS_OUT * median(others):
             return anomaly

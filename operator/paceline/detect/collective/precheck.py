@@ -9,55 +9,58 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from paceline.api.diagnosis import FindingKind
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.base import Prior
 from paceline.telemetry.nccl.cadence import dump_interval_us, find_cadence, step_lengths_ms
 from paceline.telemetry.nccl.operations import Process, merge
-from paceline.telemetry.store import GangWindow
+from paceline.telemetry.sources.heartbeats import Heartbeats
+from paceline.telemetry.sources.inspector import InspectorLogs
+from paceline.telemetry.store import Telemetry
 
-_STEADY_STEPS, _LOOK_EVERY_STEPS = 12, 64
-_LOOK_EVERY_US = 60 * 10**6
+_STEADY_STEPS, _COMPARE_EVERY_STEPS = 12, 64
+_COMPARE_EVERY_US = 60 * 10**6
 _LEAST_SHARE_OF_A_STEP = 0.75
 
 
 def steady_steps_ms(
-    gang: GangWindow, before: Diagnosis, policy: StragglerPolicySpec
+    telemetry: Telemetry, prior: Prior, policy: StragglerPolicySpec
 ) -> Sequence[float]:
-    """The recent steps' times if a closer look would find nothing new, and otherwise none."""
-    unplaced = any(f.kind is FindingKind.NETWORK and not f.port for f in before.findings)
-    if not before.baseline or (unplaced and any(node.recent for node in gang.anomalies.values())):
+    """The recent steps' times if comparing all ranks would find nothing new, and otherwise none."""
+    unplaced = any(f.kind is FindingKind.NETWORK and not f.port for f in prior.findings)
+    if not prior.baseline or (unplaced and any(node.recent for node in telemetry.nics.values())):
         return ()
-    if gang.step_ms:
-        return _by_heartbeats(gang, policy)
+    if telemetry.heartbeats.step_ms:
+        return _by_heartbeats(telemetry.heartbeats, policy)
 
     # A late rank waits for nobody, so it takes two hosts to be sure of seeing a wait.
-    news = gang.new_operations
+    logs = telemetry.inspector
+    news = logs.new
     if not news or (first := min(news)).host == (last := max(news)).host:
         return ()
-    minutes = gang.arrived[first].logged_us[-news[first] - 1 :] // _LOOK_EVERY_US
-    if minutes[0] != minutes[-1] or not _by_operations(gang, last.process, policy):
+    minutes = logs.operations[first].logged_us[-news[first] - 1 :] // _COMPARE_EVERY_US
+    if minutes[0] != minutes[-1] or not _by_operations(logs, last.process, policy):
         return ()
-    steps_ms = _by_operations(gang, first.process, policy)
+    steps_ms = _by_operations(logs, first.process, policy)
     # One stage alone may mistake a microbatch for a step.
-    known_ms = before.baseline.step_ms + max((f.cost_ms or 0 for f in before.findings), default=0)
+    known_ms = prior.baseline.step_ms + max((f.cost_ms or 0 for f in prior.findings), default=0)
     return steps_ms if steps_ms and steps_ms[-1] >= _LEAST_SHARE_OF_A_STEP * known_ms else ()
 
 
-def _by_heartbeats(gang: GangWindow, policy: StragglerPolicySpec) -> Sequence[float]:
-    count = policy.persistence.steps + _STEADY_STEPS + gang.new_steps
-    due = gang.steps[0].steps_done % _LOOK_EVERY_STEPS < gang.new_steps
-    if due or len(recent := gang.step_ms[-count:]) < count:
+def _by_heartbeats(heartbeats: Heartbeats, policy: StragglerPolicySpec) -> Sequence[float]:
+    count = policy.persistence.steps + _STEADY_STEPS + heartbeats.new_steps
+    due = heartbeats.steps[0].steps_done % _COMPARE_EVERY_STEPS < heartbeats.new_steps
+    if due or len(recent := heartbeats.step_ms[-count:]) < count:
         return ()
     level = median(recent)
     even = all(abs(ms - level) <= level * policy.slowdown_share / 2 for ms in recent)
-    return gang.step_ms if even else ()
+    return heartbeats.step_ms if even else ()
 
 
 def _by_operations(
-    gang: GangWindow, process: Process, policy: StragglerPolicySpec
+    logs: InspectorLogs, process: Process, policy: StragglerPolicySpec
 ) -> Sequence[float]:
     """Dumps blur a step's length, but not the time that it spends in operations."""
-    news = {s: count for s, count in gang.new_operations.items() if s.process == process}
-    own = merge([{stream: gang.arrived[stream] for stream in news}])
+    news = {s: count for s, count in logs.new.items() if s.process == process}
+    own = merge([{stream: logs.operations[stream] for stream in news}])
     # Before 2.30 a plugin does not log the waits in Send and Recv.
     if not all(stream.name for stream in own) or not (cadence := find_cadence(own, {})):
         return ()

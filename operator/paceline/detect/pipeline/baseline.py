@@ -26,7 +26,7 @@ def fits(baseline: Baseline, step: Step) -> bool:
 
 
 def learn(window: Window, known: Baseline | None) -> Baseline | None:
-    """A first baseline, or a better one. It never rises, so a lasting fault stays a fault."""
+    """A first baseline, or a faster one."""
     recent = window.steps[-LEARNING_STEPS:]
     if len(recent) < LEARNING_STEPS or recent[0].number < WARM_UP_STEPS:
         return known

@@ -1,77 +1,105 @@
-"""Opens a finding when a suspect persists in a slow job, and closes it when its cause is gone."""
+"""Reports a link or a stage that stays a suspect while the job is slow."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import takewhile
 
 from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
-from paceline.detect.diagnosis import Diagnosis
+from paceline.detect.base import RELEARNING_STEPS, Candidate, Detection, Pace, Prior, unchanged
 from paceline.detect.pipeline.baseline import fits, learn
 from paceline.detect.pipeline.suspects import Suspect, suspects
-from paceline.telemetry.sources.steps import Host, Window, typical_step_ms
+from paceline.telemetry.sources.base import Host
+from paceline.telemetry.sources.steps import Window, typical_step_ms
 from paceline.telemetry.steps import Step
+from paceline.telemetry.store import Telemetry
 
 # Shares of the slowdown threshold that one suspect must cost. The gap keeps findings steady.
-_OPENS_AT = 0.5
-_CLOSES_AT = 0.25
-# Findings are stored in the job's status, so their figures follow only a real move.
-_RESTATED_AT = 0.25
+_OPENS_AT, _CLOSES_AT = 0.5, 0.25
+
+_Place = tuple[FindingKind, tuple[int, ...]]
 
 
-def diagnose_pipeline(
-    window: Window,
-    baseline: Baseline | None,
-    known: tuple[Finding, ...],
-    policy: StragglerPolicySpec,
-    now: datetime,
-) -> Diagnosis:
-    if baseline and not fits(baseline, window.steps[-1]):
-        baseline, known = None, ()
-    if not known:
-        baseline = learn(window, baseline)
-    recent = window.steps[-policy.persistence.steps :]
-    if baseline is None or len(recent) < policy.persistence.steps:
-        return Diagnosis(baseline, known)
+class PipelineDetector:
+    def owns(self, finding: Finding) -> bool:
+        return finding.kind is not FindingKind.HANG and finding.first_step is None
 
-    tolerated_ms = baseline.step_ms * policy.slowdown_share
-    slow_from_ms = baseline.step_ms + tolerated_ms
-    open_findings = {(finding.kind, finding.ranks): finding for finding in known}
-    findings = []
-    for place, sightings in _sightings(recent, baseline, window.hosts).items():
-        finding = open_findings.get(place)
-        persistent = len(sightings) == len(recent) and (
-            sightings[0].cost_ms >= _OPENS_AT * tolerated_ms
+    def detect(
+        self, telemetry: Telemetry, prior: Prior, policy: StragglerPolicySpec, now: datetime
+    ) -> Detection | None:
+        window, baseline, known = telemetry.window, prior.baseline, prior.findings
+        # Step records without a pipeline give only the pace, which other telemetry gives too.
+        others = telemetry.heartbeats.latest or telemetry.inspector.operations
+        if not window or (others and not window.steps[-1].pipeline):
+            return None
+        if baseline and not fits(baseline, window.steps[-1]):
+            baseline, known = None, ()
+        if not known:
+            baseline = learn(window, baseline)
+        recent = window.steps[-policy.persistence.steps :]
+        if baseline is None or len(recent) < policy.persistence.steps:
+            return Detection(baseline, unchanged(known))
+
+        tolerated_ms = baseline.step_ms * policy.slowdown_share
+        candidates = _candidates(window, recent, baseline, tolerated_ms, known, now)
+        found = sorted(candidates, key=lambda candidate: candidate.finding.identity)
+        slow = [
+            step.duration_ms >= baseline.step_ms + tolerated_ms and step.directed_order is None
+            for step in window.steps
+        ]
+        pace = Pace(
+            step_ms=typical_step_ms(recent),
+            steps_ms=[step.duration_ms for step in window.steps],
+            slow_at_times=any(slow[-len(recent) :]),
+            slow_throughout=all(slow[-len(recent) - 1 :]),
+            workload_grew=sum(slow[-RELEARNING_STEPS:]) == RELEARNING_STEPS
+            and _only_shared_compute(known, recent[-1]),
         )
-        typical = sightings[len(sightings) // 2]
-        if finding is None:
-            if persistent and all(step.duration_ms >= slow_from_ms for step in recent):
-                slow = takewhile(lambda s: s.duration_ms >= slow_from_ms, reversed(window.steps))
-                lasted_ms = round(sum(step.duration_ms for step in slow))
-                findings.append(_finding(typical, window, now, lasted_ms))
-        elif persistent and not finding.cost_is_near(typical.cost_ms, _RESTATED_AT):
-            findings.append(_finding(typical, window, finding.since, finding.found_after_ms))
-        elif sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms:
-            findings.append(finding)
+        return Detection(baseline, found, pace)
 
-    slow_unaided = [
-        step.duration_ms >= slow_from_ms and step.directed_order is None
-        for step in window.steps[-len(recent) - 1 :]
-    ]
-    return Diagnosis(
-        baseline,
-        tuple(sorted(findings, key=lambda finding: finding.identity)),
-        step_ms=typical_step_ms(recent),
-        slow_at_times=any(slow_unaided[-len(recent) :]),
-        slow_throughout=all(slow_unaided),
-    )
+
+def _candidates(
+    window: Window,
+    recent: Sequence[Step],
+    baseline: Baseline,
+    tolerated_ms: float,
+    known: Sequence[Finding],
+    now: datetime,
+) -> Iterator[Candidate]:
+    def is_slow(step: Step) -> bool:
+        return step.duration_ms >= baseline.step_ms + tolerated_ms
+
+    def lasted_ms(place: _Place) -> int:
+        """The job may have been slow for longer, from another fault."""
+        slow = list(takewhile(is_slow, reversed(window.steps)))
+        seen = (_sightings([step], baseline, window.hosts).get(place) for step in slow)
+        count = len(
+            list(takewhile(lambda s: s and s[0].cost_ms >= _CLOSES_AT * tolerated_ms, seen))
+        )
+        own = slow if count + 1 >= len(slow) else slow[:count]  # a fault's first step is mixed
+        return round(sum(step.duration_ms for step in own))
+
+    open_places = {(finding.kind, finding.ranks) for finding in known}
+    for place, sightings in _sightings(recent, baseline, window.hosts).items():
+        lasting = len(sightings) == len(recent) and sightings[0].cost_ms >= _OPENS_AT * tolerated_ms
+        opens = lasting and place not in open_places and all(map(is_slow, recent))
+        if opens or (place in open_places and sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms):
+            typical, after_ms = sightings[len(sightings) // 2], lasted_ms(place) if opens else None
+            yield Candidate(_finding(typical, window, now, after_ms), opens, updates=lasting)
+
+
+def _only_shared_compute(findings: Sequence[Finding], step: Step) -> bool:
+    """Stages that wait for peers inside their operations would also show a slow network so."""
+    replicas = step.pipeline.replicas if step.pipeline else ()
+    places = [(finding.kind, finding.ranks) for finding in findings]
+    return places == [(FindingKind.COMPUTE, ())] and not any(r.synchronized for r in replicas)
 
 
 def _sightings(
     steps: Sequence[Step], baseline: Baseline, hosts: Mapping[int, Host]
-) -> dict[tuple[FindingKind, tuple[int, ...]], list[Suspect]]:
+) -> dict[_Place, list[Suspect]]:
     """For each place, the steps in which it was a suspect, cheapest first."""
     found = (s for step in steps if step.pipeline for s in suspects(step.pipeline, baseline))
     seen = [_placed(suspect, hosts) for suspect in found]

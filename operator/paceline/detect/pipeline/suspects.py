@@ -47,7 +47,7 @@ def suspects(step: PipelineStep, baseline: Baseline) -> Sequence[Suspect]:
     return _against(step, healthy)
 
 
-@lru_cache(maxsize=_REMEMBERED_STEPS)  # a step stays among the recent ones for several turns
+@lru_cache(maxsize=_REMEMBERED_STEPS)  # a step stays among the recent ones for several passes
 def _against(step: PipelineStep, healthy: Problem) -> Sequence[Suspect]:
     @cache
     def step_ms(timings: Problem) -> float:

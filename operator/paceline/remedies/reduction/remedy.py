@@ -5,6 +5,7 @@ withdrawn, by the few steps that the ranks still run on the ring.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby, takewhile
 from statistics import mean, median
@@ -14,11 +15,23 @@ from paceline.api.diagnosis import FindingKind
 from paceline.api.reduction import ReductionPlan
 from paceline.api.remediation import Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
-from paceline.remedies.base import Context, Declined, Placement, Remedy, Transition
+from paceline.remedies.base import (
+    VERIFICATION_STEPS,
+    Cause,
+    Context,
+    Declined,
+    Effects,
+    Observation,
+    Placement,
+    Reason,
+    Remedy,
+    Ticket,
+    switch_of,
+)
 from paceline.remedies.reduction.cost import Ring
 from paceline.remedies.reduction.plan import best_option, usable_aggregators
-from paceline.remedies.stepwise import VERIFICATION_STEPS, await_switch, verdict
 from paceline.telemetry.steps import Step
+from paceline.wire.directive import Endpoint, Reduction
 from paceline.wire.records import ReductionRecord
 
 _LEAST_RANKS = 3
@@ -33,6 +46,8 @@ class _Trial(NamedTuple):
 
 
 class InNetworkReduction(Remedy):
+    instructions = ("reduction",)
+
     def unavailable(self, context: Context) -> str | None:
         step = context.steps[-1] if context.steps else None
         if not step or not step.reduction:
@@ -49,10 +64,9 @@ class InNetworkReduction(Remedy):
             return f"Fabric {placement.fabric.metadata.name} has no aggregators, and no CollNet"
         return None
 
-    def blind(self, context: Context) -> bool:
-        return not context.steps
-
-    def offer(self, context: Context, history: Sequence[Remediation]) -> Proposal | Declined | None:
+    def propose(
+        self, context: Context, history: Sequence[Remediation]
+    ) -> Proposal | Declined | None:
         assert context.placement, "it is unavailable to any other job"
         recent = context.steps[-max(context.persistence, VERIFICATION_STEPS) :]
         if any(not r.phase.ended for r in history) or any(
@@ -78,45 +92,39 @@ class InNetworkReduction(Remedy):
             reduction=option.plan,
         )
 
-    def review(self, remediation: Remediation, context: Context) -> Transition | None:
+    def effects(self, remediation: Remediation, ticket: Ticket) -> Effects:
+        plan = _plan(remediation)
+        reduction = Reduction(
+            mode=plan.mode,
+            aggregators=tuple(Endpoint(a.address, a.port, a.share) for a in plan.aggregators),
+            ticket=ticket(plan.nodes) if plan.aggregators else "",
+        )
+        return Effects(instructions={"reduction": reduction})
+
+    def observe(self, remediation: Remediation, context: Context) -> Observation:
+        if not context.steps:
+            return Observation(Cause.UNKNOWN)
         phase, plan, latest = remediation.phase, _plan(remediation), context.steps[-1]
-        if latest.reduction and latest.reduction.lost and phase is not Phase.PROPOSED:
+        if latest.reduction and latest.reduction.lost and phase.in_force:
             why = latest.reduction.why_lost or "an aggregator was lost"
-            return Transition(
-                Phase.FAILED, "AggregatorLost", f"The job is back on the ring: {why}."
-            )
+            lost = Reason("AggregatorLost", f"The job is back on the ring: {why}.")
+            return Observation(failure=lost)
         if not latest.reduction or not _still_offered(plan, context.placement):
-            return Transition(
-                Phase.WITHDRAWN, "NotOffered", "Withdrawn, since it is no longer to be had."
-            )
-        if phase is Phase.APPLYING:
-            return await_switch(remediation, context, latest.reduction_mode == plan.mode)
+            return Observation(obstacle=Reason("NotOffered", "it is no longer offered"))
         if phase is Phase.PROPOSED:
-            recent = context.steps[-context.persistence :]
-            moved = not any(_alike(r.link_mbps, plan.link_mbps) for r in _rings(recent, context))
-            message = "Withdrawn, since the links' rate is no longer the one that it was made for."
-            return Transition(Phase.WITHDRAWN, "CauseChanged", message) if moved else None
-        if phase is Phase.VERIFYING and latest.reduction_mode != plan.mode:
-            message = "The job stopped running it during verification."
-            return Transition(Phase.INCONCLUSIVE, "Interrupted", message)
-        trial = _latest_trial(plan, context)
-        return _judge(trial, plan, phase, context.least_gain) if trial else None
+            rings = _rings(context.steps[-context.persistence :], context)
+            same = any(_alike(ring.link_mbps, plan.link_mbps) for ring in rings)
+            return Observation(Cause.SAME if same else Cause.CHANGED)
 
-
-def _judge(
-    trial: _Trial, plan: ReductionPlan, phase: Phase, least_gain: float
-) -> Transition | None:
-    same_links, move = _alike(trial.link_mbps, plan.link_mbps), verdict(trial.result, least_gain)
-    if phase is Phase.VERIFYING:
-        message = "The links' rate changed during verification, so the gain cannot be told."
-        return move if same_links else Transition(Phase.INCONCLUSIVE, "CauseChanged", message)
-    if move.phase is Phase.ACTIVE:
-        return None
-    message = (
-        f"Withdrawn, since a trial of the ring is as fast: {trial.result.without_remedy_ms} ms a "
-        f"step, against {trial.result.step_ms} ms."
-    )
-    return Transition(Phase.WITHDRAWN, "NoGain" if same_links else "CauseGone", message)
+        seen = switch_of(remediation, latest, latest.reduction_mode == plan.mode)
+        if not (trial := _latest_trial(plan, context)):
+            return seen
+        if not _alike(trial.link_mbps, plan.link_mbps):
+            if phase is Phase.VERIFYING:
+                return replace(seen, cause=Cause.CHANGED)
+            if not trial.result.gains(context.least_gain / 2):
+                return Observation(Cause.GONE)
+        return replace(seen, result=trial.result)
 
 
 def _latest_trial(plan: ReductionPlan, context: Context) -> _Trial | None:
@@ -147,7 +155,7 @@ def _held_against(
             continue
         tried = _plan(past)
         same = tried.aggregators == plan.aggregators and _alike(tried.link_mbps, plan.link_mbps)
-        if past.status.reason == "NoGain" and same:
+        if past.reason == "NoGain" and same:
             return Declined(f"{past.metadata.name} gained nothing on links of this rate")
         if past.ruled_out and same:
             return Declined(f"{past.metadata.name} was turned down on links of this rate")

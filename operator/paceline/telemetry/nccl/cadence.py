@@ -130,7 +130,11 @@ def step_lengths_ms(clock_steps: Floats, clock_us: Integers) -> list[float]:
 
 
 def numbering(rows: Rows) -> Integers:
-    return rows.ordinal if rows.ordinal.min() >= 0 else np.arange(len(rows))
+    if rows.ordinal.min() >= 0:
+        return rows.ordinal
+    if (rows.ordinal == -1).any():
+        return np.arange(len(rows))
+    return np.maximum.accumulate(np.maximum(rows.ordinal, -2 - rows.ordinal))
 
 
 def _bytes_moved(rows: Rows) -> float:

@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from paceline.telemetry.nccl.cadence import numbering
 from paceline.telemetry.nccl.operations import Flags, Floats, Integers, Operations, Stream
+
+# An estimated ordinal is off by at most the microbatches that a pipeline holds in flight.
+_ESTIMATE_ERROR = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +71,14 @@ def _line_up(streams: list[Stream], operations: Operations) -> Exchanges:
         finishes -= finishes[0].copy()
 
     if streams[0].is_p2p:
-        whole &= all(rows.ordinal.min() >= 0 for rows in members)
-        if verbose and whole.any():
+        whole &= not any((rows.ordinal == -1).any() for rows in members)
+        if any(rows.ordinal.min() < -1 for rows in members):
+            # The quickest of the possible partners can only understate a transfer, and so blames
+            # no link for a wait.
+            nearby = np.pad(durations[-1], _ESTIMATE_ERROR, "edge")
+            quickest = np.fmin.reduce(sliding_window_view(nearby, 2 * _ESTIMATE_ERROR + 1), axis=1)
+            transfers = np.fmin(transfers, quickest)
+        elif verbose and whole.any():
             transfers = np.fmax(transfers, _timed_transfers(durations, finishes[1]))
         transfers[~whole] = np.nan
     return Exchanges(

@@ -24,7 +24,7 @@ _KernelTimed = Literal["kernel_gpu", "kernel_cpu"]
 _FOREIGN = "not an Inspector record"
 _FAILURES = MsgspecError, ValueError, RecursionError
 # Sends and receives are paired by counting them, which a longer gap in the log would upset.
-_MAX_UNLOGGED_P2P = 16
+_MAX_UNLOGGED_P2P, _TRANSFERS_TO_ESTIMATE = 16, 256
 
 
 class _Header(Struct):
@@ -92,8 +92,9 @@ class LogDecoder:
     def __init__(self) -> None:
         self.skipped = Counter[str]()
         """Lines, by reason."""
-        self._last_ordinal: dict[Stream, int] = {}
-        self._transfers = Counter[tuple[str, int]]()
+        self._transfers = defaultdict[tuple[str, int], Counter[Stream]](Counter)
+        """By communicator and rank, which is how the log numbers them."""
+        self._unlogged = Counter[tuple[str, int]]()
 
     def decode(self, block: bytes) -> dict[Stream, Rows]:
         found: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
@@ -144,14 +145,27 @@ class LogDecoder:
         return parsed
 
     def _number_transfers(self, transfers: dict[Stream, Rows]) -> None:
+        """After a gap or a restart, each stream is taken to have missed an equal share."""
+        latest = Counter[tuple[str, int]]()
         for stream, rows in transfers.items():
-            self._transfers[stream.communicator, stream.rank] += len(rows)
+            self._transfers[key := (stream.communicator, stream.rank)][stream] += len(rows)
+            latest[key] = max(latest[key], int(rows.sequence.max()))
         for stream, rows in transfers.items():
-            first = self._last_ordinal.get(stream, -1) + 1
-            self._last_ordinal[stream] = first + len(rows) - 1
-            unlogged = rows.sequence.max() - self._transfers[stream.communicator, stream.rank]
-            countable = unlogged <= _MAX_UNLOGGED_P2P
-            rows.ordinal[:] = first + np.arange(len(rows)) if countable else -1
+            counts = self._transfers[key := (stream.communicator, stream.rank)]
+            unlogged = latest[key] - counts.total()
+            if unlogged > self._unlogged[key] + _MAX_UNLOGGED_P2P:
+                self._unlogged[key] = unlogged
+            ordinals = (
+                np.arange(-len(rows), 0) + counts[stream] + self._unlogged[key] // len(counts)
+            )
+            if not self._unlogged[key]:
+                rows.ordinal[:] = ordinals
+            elif counts.total() < _TRANSFERS_TO_ESTIMATE or min(counts.values()) < 0.9 * max(
+                counts.values()
+            ):
+                rows.ordinal[:] = -1
+            else:
+                rows.ordinal[:] = ordinals if len(counts) == 1 else -2 - ordinals
 
 
 def _reason(error: Exception) -> str:

@@ -7,18 +7,13 @@ from datetime import datetime, timedelta
 from statistics import median
 
 from paceline.pipeline import Problem
+from paceline.telemetry.sources.base import Host
 from paceline.telemetry.steps import Step, combined, join
 from paceline.wire.records import StepRecord
 
 KEPT_STEPS = 64
 _MIN_SILENCE = timedelta(seconds=10)
 _SILENT_STEPS = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Host:
-    pod: str
-    node: str
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class HeardStep:
+class JoinedStep:
     step: Step
     run: str
     at: datetime
@@ -38,16 +33,19 @@ class HeardStep:
     """Where each rank runs, unless that is as it was."""
 
 
-class History:
+class StepSource:
+    """Recordings hold its joined steps, which are far smaller than the ranks' records."""
+
     def __init__(self) -> None:
         self._shape: tuple[str, int] | None = None
         self._partial: dict[int, dict[int, tuple[StepRecord, Host]]] = {}
         self._run = ""
-        self._hosts: dict[int, Host] = {}
+        self.hosts: dict[int, Host] = {}
+        """By rank."""
         self._steps: deque[Step] = deque(maxlen=KEPT_STEPS)
-        self._last_heard: datetime | None = None
+        self._last_at: datetime | None = None
 
-    def add(self, record: StepRecord, host: Host, now: datetime) -> HeardStep | None:
+    def add(self, record: StepRecord, host: Host, now: datetime) -> JoinedStep | None:
         """Take one record, and return the step that it has completed.
 
         Raises ValueError, and drops the step, when its records contradict each other.
@@ -68,40 +66,40 @@ class History:
         self._partial = {n: partial for n, partial in self._partial.items() if n > record.step}
         step = join([record for record, _ in ranks.values()])
         hosts = {rank: host for rank, (_, host) in ranks.items()}
-        heard = HeardStep(step, record.run, now, None if hosts == self._hosts else hosts)
-        self.adopt(heard)
-        return heard
+        joined = JoinedStep(step, record.run, now, None if hosts == self.hosts else hosts)
+        self.adopt(joined)
+        return joined
 
-    def adopt(self, heard: HeardStep) -> None:
-        step = heard.step
-        if not self._continues(heard.run, step.ranks) or _layout(step) != _layout(self._steps[-1]):
+    def adopt(self, joined: JoinedStep) -> None:
+        step = joined.step
+        if not self._continues(joined.run, step.ranks) or _layout(step) != _layout(self._steps[-1]):
             self._steps.clear()
         self._steps.append(step)
-        self._run, self._last_heard = heard.run, heard.at
-        self._hosts = heard.hosts or self._hosts
+        self._run, self._last_at = joined.run, joined.at
+        self.hosts = joined.hosts or self.hosts
 
     @property
     def step_ms(self) -> tuple[float, ...]:
         return tuple(step.duration_ms for step in self._steps)
 
-    def snapshot(self) -> tuple[HeardStep, ...]:
-        """A history that adopts these has the same window."""
-        if not (at := self._last_heard):
+    def dump(self) -> tuple[JoinedStep, ...]:
+        """A source that adopts these has the same view."""
+        if not (at := self._last_at):
             return ()
-        first, *rest = (HeardStep(step, self._run, at) for step in self._steps)
-        return replace(first, hosts=self._hosts), *rest
+        first, *rest = (JoinedStep(step, self._run, at) for step in self._steps)
+        return replace(first, hosts=self.hosts), *rest
 
     def _continues(self, run: str, ranks: int) -> bool:
         return bool(self._steps) and (run, ranks) == (self._run, self._steps[-1].ranks)
 
-    def window(self, now: datetime) -> Window | None:
+    def view(self, now: datetime) -> Window | None:
         """The recent steps; None while any rank's telemetry is missing."""
-        if not self._steps or self._last_heard is None:
+        if not self._steps or self._last_at is None:
             return None
         steps = tuple(self._steps)
-        if now - self._last_heard > patience(typical_step_ms(steps[-_SILENT_STEPS:])):
+        if now - self._last_at > patience(typical_step_ms(steps[-_SILENT_STEPS:])):
             return None
-        return Window(steps, self._hosts)
+        return Window(steps, self.hosts)
 
 
 def patience(step_ms: float) -> timedelta:

@@ -1,7 +1,7 @@
-"""Runs the operator's detector and policy over a recording's entries.
+"""Runs the engine over a recording's entries.
 
 Under the policy that ran, every input is as it was live, and so is every decision. Under another,
-it is a rehearsal: the job keeps a status and Remediations of its own, while its telemetry stays
+it is a dry run: the job keeps a status and Remediations of its own, while its telemetry stays
 what was recorded.
 """
 
@@ -14,19 +14,17 @@ from paceline.api.diagnosis import Finding
 from paceline.api.job import REVERT_ANNOTATION, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Proposal, Remediation
-from paceline.engine.job import Assessment, assess
-from paceline.policy.cluster_state import ClusterState
-from paceline.policy.pruning import prunable
+from paceline.engine.job import Outcome, Snapshot, decide
+from paceline.policy.inputs import ClusterState, JobInputs
 from paceline.recording import entries, format_v1
-from paceline.recording.inputs import Stored, Surroundings, from_setting, from_state
-from paceline.telemetry.sources.steps import History, Host, Window
-from paceline.telemetry.store import GangHistory, GangWindow
+from paceline.recording.inputs import Settings, Stored, from_setting, from_state
+from paceline.telemetry.store import Telemetry, TelemetryStore
 
 Candidate = Callable[[TrainingJob], StragglerPolicySpec | None]
 """The policy to try on a job. None leaves the job only observed."""
 
 _NOT_RECORDED = "the recording holds no answer to its query"
-_MOST_TURNS_AT_ONCE = 8
+_MOST_PASSES_AT_ONCE = 8
 
 
 @dataclass
@@ -48,9 +46,9 @@ class Replay:
     decisions: list[tuple[Decision, Proposal | None]] = field(default_factory=list)
     dry_run: bool = False
     differs_at: datetime | None = None
-    """The first turn that had the live inputs, and not the live outcome."""
-    first_turn: datetime | None = None
-    last_turn: datetime | None = None
+    """The first pass that had the live inputs, and not the live outcome."""
+    first_pass: datetime | None = None
+    last_pass: datetime | None = None
     unrecorded_guards: set[str] = field(default_factory=set)
 
 
@@ -59,19 +57,18 @@ def play(
 ) -> list[Replay]:
     """A replay for each candidate. None stands for the policy that ran, edits included."""
     players = [_Player(candidate) for candidate in candidates]
-    history, gang = History(), GangHistory()
+    store = TelemetryStore()
     for entry in recording:
         match entry:
             case format_v1.Reported():
-                gang.add(
-                    entry.report, entry.symptoms, Host(entry.host.pod, entry.host.node), entry.at
-                )
+                store.add(entries.from_reported(entry))
             case format_v1.Stepped():
-                history.adopt(entries.from_stepped(entry))
+                store.steps.adopt(entries.from_stepped(entry))
             case format_v1.Turn():
-                windows = history.window(entry.at), gang.window(players[0].pods, entry.at)
+                telemetry = store.view(players[0].pods, entry.at)
+                store.mark_seen()
                 for player in players:
-                    player.turn(*windows, entry.at)
+                    player.reconcile(telemetry, entry.at)
             case format_v1.Outcome():
                 for player in players:
                     player.compare(entry)
@@ -82,7 +79,7 @@ def play(
                 for player in players:
                     player.take_setting(from_setting(entry))
             case format_v1.Memory():
-                history, gang = entries.from_memory(entry)
+                store = entries.from_memory(entry)
     return [player.replay for player in players]
 
 
@@ -90,7 +87,7 @@ class _Player:
     def __init__(self, candidate: Candidate | None) -> None:
         self.replay, self._candidate = Replay(), candidate
         self._stored: Stored | None = None
-        self._surroundings: Surroundings | None = None
+        self._settings: Settings | None = None
         self._readings: dict[str, Reading] = {}
         self._spare_nodes: int | None = None
         self._unconfirmed: format_v1.Outcome | None = None
@@ -112,54 +109,54 @@ class _Player:
         self.replay.job = "/".join(filter(None, (metadata.namespace, metadata.name)))
         self._stored = _in_step_with(recorded, self._state) if self.replay.dry_run else recorded
 
-    def take_setting(self, recorded: Surroundings) -> None:
-        ran, placement, circumstances = recorded
+    def take_setting(self, recorded: Settings) -> None:
+        ran, placement, cluster = recorded
         policy = self._candidate(self._state[0]) if self._candidate else ran
-        self._readings |= circumstances.guards
-        if circumstances.spare_nodes is not None:
-            self._spare_nodes = circumstances.spare_nodes
-        if not self.replay.dry_run and (policy != ran or circumstances.rehearsal):
+        self._readings |= cluster.guards
+        if cluster.spare_nodes is not None:
+            self._spare_nodes = cluster.spare_nodes
+        if not self.replay.dry_run and (policy != ran or cluster.rehearsal):
             self.replay.dry_run, self._unconfirmed = True, None
             self._stored = _in_step_with(self._state, self._state)
         if self.replay.dry_run:
-            circumstances = self._for_rehearsal(circumstances, policy, ran)
-        self._surroundings = policy, placement, circumstances
+            cluster = self._for_dry_run(cluster, policy, ran)
+        self._settings = policy, placement, cluster
 
-    def turn(self, window: Window | None, gang: GangWindow | None, now: datetime) -> None:
+    def reconcile(self, telemetry: Telemetry, now: datetime) -> None:
         replay = self.replay
         if self._unconfirmed:
-            replay.differs_at = replay.differs_at or replay.last_turn
-        replay.first_turn, replay.last_turn, self._unconfirmed = replay.first_turn or now, now, None
-        # Live, a Remediation that moves wakes the operator again. A rehearsal lacks those turns.
-        for _ in range(_MOST_TURNS_AT_ONCE if replay.dry_run else 1):
+            replay.differs_at = replay.differs_at or replay.last_pass
+        replay.first_pass, replay.last_pass, self._unconfirmed = replay.first_pass or now, now, None
+        # Live, a Remediation that moves wakes the operator again. A dry run lacks those passes.
+        for _ in range(_MOST_PASSES_AT_ONCE if replay.dry_run else 1):
             before = self._state[1]
-            self._turn_once(window, gang, now)
+            self._decide(telemetry, now)
             if self._state[1] == before:
                 break
 
     def compare(self, live: format_v1.Outcome) -> None:
         if not self.replay.dry_run and _unworded(self._unconfirmed) != _unworded(live):
-            self.replay.differs_at = self.replay.differs_at or self.replay.last_turn
+            self.replay.differs_at = self.replay.differs_at or self.replay.last_pass
         self._unconfirmed = None
 
-    def _turn_once(self, window: Window | None, gang: GangWindow | None, now: datetime) -> None:
-        if not self._surroundings:
+    def _decide(self, telemetry: Telemetry, now: datetime) -> None:
+        if not self._settings:
             raise entries.RecordingError("it does not begin with the job's policy")
-        (job, remediations), (policy, placement, circumstances) = self._state, self._surroundings
-        outcome = assess(job, window, policy, remediations, now, gang, placement, circumstances)
-        self._tell(outcome, gang)
-        remediations = outcome.all_remediations
+        (job, remediations), (policy, placement, cluster) = self._state, self._settings
+        inputs = JobInputs(
+            job=job, remediations=remediations, policy=policy, placement=placement, cluster=cluster
+        )
+        outcome = decide(Snapshot(inputs, telemetry, now))
+        self._note(outcome, telemetry)
         if not self.replay.dry_run:
-            self._unconfirmed = entries.outcome_of(job.status, outcome)
-        elif outcome.proposed and policy:
-            spent = prunable(remediations, outcome.status, policy, now)
-            remediations = tuple(r for r in remediations if r not in spent)
-        self._stored = job.replace(status=outcome.status), remediations
+            findings = job.status.findings, outcome.job.status.findings
+            self._unconfirmed = entries.to_outcome(*findings, outcome.decisions)
+        self._stored = outcome.job, outcome.kept
 
-    def _tell(self, outcome: Assessment, gang: GangWindow | None) -> None:
-        status, episodes = outcome.status, self.replay.episodes
+    def _note(self, outcome: Outcome, telemetry: Telemetry) -> None:
+        status, episodes = outcome.job.status, self.replay.episodes
         if outcome.decisions:
-            proposals = {r.metadata.name: r.spec.proposal for r in outcome.all_remediations}
+            proposals = {r.metadata.name: r.spec.proposal for r in outcome.remediations}
             self.replay.decisions += (
                 (made, proposals.get(made.remediation or "")) for made in outcome.decisions
             )
@@ -167,10 +164,10 @@ class _Player:
             episode.ended = True
         for finding in (*status.past_findings, *status.findings):
             key, ended = (status.attempt, finding.identity), finding not in status.findings
-            pids = episodes[key].pids if key in episodes else _pids(finding, gang)
+            pids = episodes[key].pids if key in episodes else _pids(finding, telemetry)
             episodes[key] = Episode(finding, status.attempt, pids, ended)
 
-    def _for_rehearsal(
+    def _for_dry_run(
         self,
         recorded: ClusterState,
         policy: StragglerPolicySpec | None,
@@ -188,7 +185,7 @@ class _Player:
 
 
 def _in_step_with(recorded: Stored, own: Stored) -> Stored:
-    """A rehearsal follows the job's own life, and what people said of each remedy."""
+    """A dry run follows the job's own life, and what people said of each remedy."""
     (job, live_remediations), (own_job, remediations) = recorded, own
     live, status = job.status, own_job.status
     status = status if status.attempt == live.attempt else status.afresh()
@@ -202,16 +199,16 @@ def _in_step_with(recorded: Stored, own: Stored) -> Stored:
         attachment=live.attachment,
         conditions=tuple(conditions.values()),
     )
-    standing = {r.spec.remedy: r for r in live_remediations if not r.phase.ended}
+    live_ones = {r.spec.remedy: r for r in live_remediations if not r.phase.ended}
 
     def as_answered(remediation: Remediation) -> Remediation:
-        if remediation.phase.ended or not (twin := standing.get(remediation.spec.remedy)):
+        if remediation.phase.ended or not (twin := live_ones.get(remediation.spec.remedy)):
             return remediation
         rejected = twin.spec.rejected or twin.metadata.name in job.reverts
         spec = remediation.spec.replace(approved=twin.spec.approved, rejected=rejected)
         return remediation.replace(spec=spec)
 
-    # The annotation names the live Remediations, whose numbers are not the rehearsal's.
+    # The annotation names the live Remediations, whose numbers are not the dry run's.
     orders = {k: v for k, v in job.metadata.annotations.items() if k != REVERT_ANNOTATION}
     followed = job.replace(metadata=job.metadata.replace(annotations=orders), status=status)
     return followed, tuple(map(as_answered, remediations))
@@ -222,6 +219,6 @@ def _unworded(outcome: format_v1.Outcome | None) -> object:
     return outcome and ([made | {"message": ""} for made in outcome.decisions], outcome.findings)
 
 
-def _pids(finding: Finding, gang: GangWindow | None) -> tuple[int, ...]:
-    by_rank = {rank: process.pid for process, rank in gang.ranks.items()} if gang else {}
+def _pids(finding: Finding, telemetry: Telemetry) -> tuple[int, ...]:
+    by_rank = {rank: process.pid for process, rank in telemetry.ranks.items()}
     return tuple(by_rank[rank] for rank in finding.ranks if rank in by_rank)

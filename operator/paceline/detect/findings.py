@@ -1,0 +1,126 @@
+"""Runs every detector, and merges, opens and closes the job's findings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from paceline.api.diagnosis import Baseline, Finding, FindingKind
+from paceline.api.job import TrainingJobStatus
+from paceline.api.policy import StragglerPolicySpec
+from paceline.detect.base import Candidate, Detector, Pace, Prior
+from paceline.detect.collective.detector import CollectiveDetector
+from paceline.detect.hang import HangDetector
+from paceline.detect.pipeline.detector import PipelineDetector
+from paceline.telemetry.store import Telemetry
+
+DETECTORS: tuple[Detector, ...] = HangDetector(), PipelineDetector(), CollectiveDetector()
+"""The most direct evidence first. A later one adds only what the earlier ones leave unexplained."""
+
+_PAST_STORED, _REMEMBERED = 5, timedelta(hours=1)
+# Findings are stored in the job's status, so their figures follow only a real move.
+_UPDATED_AT = 0.25
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    baseline: Baseline | None
+    findings: tuple[Finding, ...] = ()
+    past: tuple[Finding, ...] = ()
+    heard: bool = False
+    """False while any rank's telemetry is missing."""
+    pace: Pace | None = None
+    """None while there are too few steps to judge, and in a hang."""
+    workings: object = None
+
+
+def diagnose(
+    telemetry: Telemetry, status: TrainingJobStatus, policy: StragglerPolicySpec, now: datetime
+) -> Diagnosis:
+    known = tuple(finding for finding in status.findings if not finding.path)
+    past = tuple(f for f in status.past_findings if now - (f.until or f.since) < _REMEMBERED)
+    diagnosis = Diagnosis(status.baseline, past=past)
+    for detector in DETECTORS:
+        own = tuple(filter(detector.owns, known))
+        if not (seen := detector.detect(telemetry, Prior(diagnosis.baseline, own), policy, now)):
+            diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *own))
+            continue
+        found, ended = _tracked(list(_adding_to(diagnosis, seen.candidates)), own, now)
+        diagnosis = Diagnosis(
+            seen.baseline,
+            (*diagnosis.findings, *found),
+            (*diagnosis.past, *(f for f in ended if not _recorded(f, past)))[-_PAST_STORED:],
+            diagnosis.heard or seen.heard,
+            diagnosis.pace or seen.pace,
+            diagnosis.workings or seen.workings,
+        )
+
+    if not diagnosis.heard:
+        return Diagnosis(status.baseline, () if _expired(status, now) else known, past)
+    hangs = any(finding.kind is FindingKind.HANG for finding in diagnosis.findings)
+    return replace(diagnosis, pace=None) if hangs else diagnosis
+
+
+def _adding_to(earlier: Diagnosis, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+    """One fault may show to several detectors, and must be reported once."""
+    slowing = [finding for finding in earlier.findings if finding.kind is not FindingKind.HANG]
+    named = {pod for finding in slowing for pod in finding.pods}
+    for candidate in candidates:
+        finding = candidate.finding
+        if slowing and (finding.likely or not finding.pods or named & set(finding.pods)):
+            continue
+        if earlier.pace and earlier.baseline:
+            explained_ms = earlier.baseline.step_ms + sum(f.cost_ms or 0 for f in slowing)
+            if finding.until or earlier.pace.step_ms < explained_ms + (finding.cost_ms or 0) / 2:
+                candidate = replace(candidate, opens=False)
+        yield candidate
+
+
+def _tracked(
+    candidates: Sequence[Candidate], known: Sequence[Finding], now: datetime
+) -> tuple[list[Finding], list[Finding]]:
+    """One detector's open findings, and those that have ended."""
+    found, ended = dict[object, Finding](), dict[object, Finding]()
+    for candidate in candidates:
+        old = next((f for f in known if _same_fault(f, candidate.finding)), None)
+        if old or candidate.opens:
+            finding = _continued(old, candidate) if old else candidate.finding
+            (ended if finding.until else found)[finding.identity] = finding
+    gone = (f.replace(until=now) for f in known if f.identity not in found | ended)
+    return list(found.values()), [*(f for key, f in ended.items() if key not in found), *gone]
+
+
+def _same_fault(known: Finding, seen: Finding) -> bool:
+    # Counters may fall quiet for a moment. That does not make a known place unknown.
+    unplaced = seen.kind is known.kind is FindingKind.NETWORK and not seen.pods
+    # An ended fault stays in the window for a while, and a new one may begin at its place.
+    earlier = seen.last_step is not None and seen.last_step < (known.first_step or 0)
+    return not earlier and (unplaced or seen.replace(since=known.since).identity == known.identity)
+
+
+def _continued(known: Finding, candidate: Candidate) -> Finding:
+    seen = candidate.finding
+    moved = not known.cost_is_near(seen.cost_ms or 0, _UPDATED_AT) and known.pods == seen.pods
+    surer = seen.pods and known.likely and not seen.likely
+    return (seen if candidate.updates and (moved or surer) else known).replace(
+        since=known.since,
+        found_after_ms=known.found_after_ms,
+        first_step=known.first_step,
+        last_step=seen.last_step,
+        until=seen.until,
+    )
+
+
+def _recorded(ended: Finding, past: Sequence[Finding]) -> bool:
+    """A detector that goes by step numbers reports an ended fault for many passes."""
+    return ended.first_step is not None and any(
+        (old.last_step or old.first_step or -1) >= ended.first_step
+        and (len(past) == _PAST_STORED or old.kind is ended.kind)
+        for old in past
+    )
+
+
+def _expired(status: TrainingJobStatus, now: datetime) -> bool:
+    """After a long silence. A pipeline's findings never expire, since a plan may rest on them."""
+    since = (c.last_transition_time for c in status.conditions if c.reason == "NoTelemetry")
+    pipeline = status.baseline and status.baseline.forward_ms
+    return now - next(since, now) > _REMEMBERED and not pipeline

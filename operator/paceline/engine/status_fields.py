@@ -1,0 +1,103 @@
+"""Fills a job's status with what was found, what its ranks report, and what could be done."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from paceline.api.account import Signal
+from paceline.api.job import TrainingJobStatus
+from paceline.api.policy import RemedyName
+from paceline.api.remediation import Remediation
+from paceline.detect.findings import Diagnosis
+from paceline.policy.choice import Choice
+from paceline.policy.inputs import JobInputs
+from paceline.telemetry.steps import Step
+from paceline.telemetry.store import Telemetry
+from paceline.wire.records import Delegation, DirectiveState, Heartbeat
+
+_DELEGATED = "LinksDelegated"
+# The most pressing first.
+_DELEGATION_MESSAGES: dict[Delegation, str] = {
+    "FailedOver": "A delegated link has lost an interface, and so stays delegated",
+    "Unreachable": "A link stays direct, since no interface could connect its delegates",
+    "On": "Slow links use delegated transfers",
+}
+_RANKS_NAMED = 8
+
+
+class _State(NamedTuple):
+    holds: bool
+    reason: str
+    message: str
+
+
+def with_diagnosis(
+    status: TrainingJobStatus,
+    diagnosis: Diagnosis,
+    telemetry: Telemetry,
+    inputs: JobInputs,
+    now: datetime,
+) -> TrainingJobStatus:
+    step, placement = telemetry.window.steps[-1] if telemetry.window else None, inputs.placement
+    heartbeats = [received.heartbeat for received in telemetry.heartbeats.latest]
+    signals = {
+        Signal.STEP_TIMES: step or heartbeats,
+        Signal.INSPECTOR: telemetry.inspector.operations,
+        Signal.PIPELINE: step and step.pipeline,
+        Signal.BUCKETS: step and step.reduction,
+        Signal.PATH_PROBES: placement and placement.fabric.spec.paths,
+        Signal.CHECKPOINTS: heartbeats and all(heartbeat.checkpoint for heartbeat in heartbeats),
+    }
+    states = {
+        "LibraryOn": _library(heartbeats),
+        "DirectiveAccepted": step and _acceptance(step.directive),
+        _DELEGATED: step and _delegation(step, ever=status.condition(_DELEGATED) is not None),
+    }
+    for kind, state in states.items():
+        if state:
+            status = status.with_condition(kind, *state, now)
+    # A Fabric finds its own faults, from the agents' probes.
+    findings = *diagnosis.findings, *(i.finding for i in (placement.issues if placement else ()))
+    return status.replace(
+        baseline=diagnosis.baseline,
+        findings=findings,
+        past_findings=diagnosis.past,
+        signals=tuple(signal for signal, present in signals.items() if present),
+        evidence=inputs.cluster.evidence if findings else (),
+    )
+
+
+def with_remedies(
+    status: TrainingJobStatus, remediations: Sequence[Remediation], choice: Choice
+) -> TrainingJobStatus:
+    by_name = {remedy.name: remedy for remedy in status.remedies} | choice.availability
+    return status.replace(
+        remedies=tuple(filter(None, map(by_name.get, RemedyName))),
+        remedy=next((r.spec.remedy for r in reversed(remediations) if r.phase.in_force), None),
+    )
+
+
+def _library(heartbeats: Iterable[Heartbeat]) -> _State | None:
+    if not (
+        failed := min((h for h in heartbeats if h.failure), key=lambda h: h.rank, default=None)
+    ):
+        return None
+    message = f"Paceline has turned itself off on rank {failed.rank} ({failed.failure})."
+    return _State(False, "TurnedOff", f"{message} Training goes on.")
+
+
+def _acceptance(state: DirectiveState) -> _State | None:
+    if state.refusal:
+        message = f"All ranks refused a directive ({state.refusal.reason}). Training goes on."
+        return _State(False, "DirectiveRefused", message)
+    message = f"Directive {state.generation} is in force since step {state.since_step}."
+    return _State(True, "InForce", message) if state.generation else None
+
+
+def _delegation(step: Step, ever: bool) -> _State | None:
+    links = step.pipeline.delegation if step.pipeline else {}
+    for state, message in _DELEGATION_MESSAGES.items():
+        if ranks := [str(rank) for rank in sorted(links) if links[rank] == state]:
+            where = f"from rank {', '.join(ranks[:_RANKS_NAMED])} to the next stage"
+            return _State(state != "Unreachable", state, f"{message}: {where}.")
+    return _State(False, "Off", "All links are direct.") if ever else None
