@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from paceline_lab.cluster.site import Site
@@ -53,22 +52,15 @@ def _nft(site: Site, node: Node, *script: str) -> None:
 
 def signal_operator(site: Site, pod: str, number: int) -> None:
     """From outside its container, whose first process takes no such signal from within."""
-    node = site.kubectl.within(NAMESPACE).get("pod", pod)["spec"]["nodeName"]
-    for pid in _descendants(site.ledger.pid(node)):
+    uid = site.kubectl.within(NAMESPACE).get("pod", pod)["metadata"]["uid"]
+    for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # it may have ended since
-            if f"POD_ID={pod}" in Path(f"/proc/{pid}/environ").read_text().split("\0"):
-                return os.kill(pid, number)
+            in_pod = uid in (process / "cgroup").read_text()
+            if in_pod and "operator" in (process / "cmdline").read_text().split("\0"):
+                return os.kill(int(process.name), number)
     raise LabError(f"{pod} runs no operator")
 
 
 def leader(site: Site) -> str:
     lease = site.kubectl.within(NAMESPACE).get("lease", "paceline-operator")
     return str(lease["spec"].get("holderIdentity", ""))
-
-
-def _descendants(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in map(int, children.read_text().split()):
-                yield child
-                yield from _descendants(child)
