@@ -50,7 +50,7 @@ def test_an_images_own_pythonpath_and_sitecustomize_keep_working(kubectl, image,
 @pytest.mark.parametrize(
     ("damage", "lines"),
     [
-        ("echo 'def (' > paceline_torch/_heart.py", 1),
+        ("echo 'def (' > paceline_torch/_heartbeat.py", 1),
         pytest.param("rm -r paceline paceline_torch", 0, marks=pytest.mark.slow),
     ],
     ids=["corrupt", "missing"],

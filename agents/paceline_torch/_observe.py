@@ -30,7 +30,7 @@ _MAX_STEPS_AHEAD = 64
 def observe(optimizer: object = None, *, checkpoint: Callable[[], object] | None = None) -> None:
     """Give Paceline this job's step times and ranks, and let it notice a hang.
 
-    An instrumented job needs it only for `checkpoint`. Connection it on every rank, after
+    An instrumented job needs it only for `checkpoint`. Call it on every rank, after
     `init_process_group`. It works with any parallelism and backend, and never makes the host wait
     for the GPU. Outside a TrainingJob and `paceline run`, it does nothing.
 

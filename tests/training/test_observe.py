@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import CHECKPOINT_FILE
 from paceline_lab.host import wait_until
-from paceline_torch import _heart, _observe, observe
+from paceline_torch import _heartbeat, _observe, observe
 from ranks import WIDTH, CheckedTraining, directive, plain_layers, publish
 
 PAUSE_MS = 100
@@ -62,7 +62,7 @@ def test_beside_a_pipeline_it_changes_no_gradient_and_claims_no_waiting(gang):
 
 
 def test_a_stuck_rank_keeps_its_heartbeat_and_is_behind_in_collectives(gang, monkeypatch):
-    monkeypatch.setattr(_heart, "BEAT_S", 0.05)
+    monkeypatch.setattr(_heartbeat, "BEAT_S", 0.05)
 
     def stalled():
         latest = [own[-1] for rank in range(3) if (own := gang.heartbeats(rank))]
@@ -102,7 +102,7 @@ def test_a_step_is_reported_only_when_the_device_has_reached_it_and_nothing_wait
         def ms_since(self, _):
             return 7.0
 
-    monkeypatch.setattr(_observe, "Mark", LaggingMark)
+    monkeypatch.setattr(_observe, "TimingEvent", LaggingMark)
 
     def work(_):
         def catch_up(step):
