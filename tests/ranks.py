@@ -77,8 +77,9 @@ class Gang:
 
     def heartbeats(self, rank):
         from paceline.telemetry.codec import decode_heartbeat
+        from paceline.wire.channels import PULSES_SUFFIX
 
-        file = self.folder / f"rank-{rank}.heartbeats.jsonl"
+        file = self.folder / f"rank-{rank}{PULSES_SUFFIX}"
         return list(map(decode_heartbeat, file.read_bytes().splitlines())) if file.exists() else []
 
     def log(self, rank):

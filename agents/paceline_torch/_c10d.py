@@ -19,7 +19,6 @@ OWN_GROUP = "paceline"
 
 _CONNECT_TIMEOUT = timedelta(minutes=1)
 _group_numbers = itertools.count()
-_begun_on_own_groups = 0
 
 
 def own_store(name: str) -> Store:
@@ -81,20 +80,9 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return timeout
 
 
-def count_diverted_collective() -> None:
-    """One of the user's has been begun, though not on the user's group."""
-    global _begun_on_own_groups
-    _begun_on_own_groups += 1
+def users_groups() -> list[Any]:
+    return list(filter(is_users, list(distributed_c10d._world.pg_map)))
 
 
-def collectives_begun(apart_from: object = None) -> tuple[int, ...]:
-    """A count for each of the user's groups. If none can be read, a hang's culprit goes unnamed."""
-    try:
-        groups: list[Any] = list(distributed_c10d._world.pg_map)
-        return tuple(
-            group._get_sequence_number_for_group() + _begun_on_own_groups
-            for group in groups
-            if group.group_desc != OWN_GROUP and group is not apart_from
-        )
-    except (AttributeError, RuntimeError):
-        return ()
+def is_users(group: Any) -> bool:
+    return group in distributed_c10d._world.pg_map and group.group_desc != OWN_GROUP

@@ -27,13 +27,13 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
         try:
             return function(*args, **kwargs) if _on else None
         except Exception as error:
-            _turn_off(error)
+            turn_off(error)
             return None
 
     return call
 
 
-def _turn_off(error: Exception) -> None:
+def turn_off(error: Exception) -> None:
     global _on
     was_on, _on = _on, False
     if was_on:

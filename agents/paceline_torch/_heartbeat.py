@@ -1,6 +1,7 @@
 """Sends a rank's heartbeats: one for each step, and one every few seconds while there is none."""
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -9,10 +10,12 @@ import torch.distributed as dist
 
 from paceline.wire.channels import PULSES_SUFFIX
 from paceline.wire.records import Checkpoint, Heartbeat
-from paceline_torch._c10d import collectives_begun
+from paceline_torch._groups import collectives_begun
+from paceline_torch._waits import Waits
 from paceline_torch._writer import TelemetryWriter, run_names
 
 BEAT_S = 2.0
+_STALLED_BEATS = 3
 
 _next_run = run_names()
 
@@ -32,17 +35,18 @@ class HeartbeatSender:
         )
         self._writer, self._run = TelemetryWriter(self._rank, PULSES_SUFFIX), _next_run()
         self._pid, self._steps_done = os.getpid(), 0
+        self.waits: Waits | None = None
         self._stepped_at = time.monotonic()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="paceline-heartbeat", daemon=True)
         self._thread.start()
         atexit.register(self.stop)
 
-    def step_done(self, step_ms: float | None, sync_ms: float | None) -> None:
+    def step_done(self, **measured: object) -> None:
         if not self._stopped.is_set():
             self._steps_done += 1
             self._stepped_at = time.monotonic()
-            self._send(step_ms=step_ms, sync_ms=sync_ms)
+            self._send(**measured)
 
     def stop(self, failure: str = "") -> None:
         """A rank that has left while another saves the model is not frozen."""
@@ -58,9 +62,16 @@ class HeartbeatSender:
             moved_at = now if begun != before else max(moved_at, self._stepped_at)
             before = begun
             if now - self._stepped_at >= BEAT_S:
-                # With several groups, ranks may rightly have begun different numbers.
-                count = begun[0] if len(begun) == 1 else None
-                self._send(collectives=count, stalled_s=round(max(0.0, now - moved_at), 1))
+                stalled_s = max(0.0, now - moved_at)
+                whereabouts = self._whereabouts() if stalled_s > _STALLED_BEATS * BEAT_S else {}
+                self._send(stalled_s=round(stalled_s, 1), **whereabouts)
+
+    def _whereabouts(self) -> dict[str, object]:
+        # The training thread may be making or destroying a group just now.
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            if self.waits:
+                return {"progress": self.waits.progress(), "blocked": self.waits.blocked}
+        return {}
 
     def _send(self, **news: object) -> None:
         known = {"run": self._run, "rank": self._rank, "world_size": self._world_size}

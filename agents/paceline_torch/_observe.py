@@ -1,7 +1,6 @@
 """Times a rank's training steps, from torch's optimizer hooks."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
 from weakref import WeakSet
@@ -13,22 +12,18 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from paceline.wire.channels import TELEMETRY_DIR_ENV
-from paceline_torch._c10d import collectives_begun
 from paceline_torch._checkpoint import Checkpointer
 from paceline_torch._failsafe import guarded
 from paceline_torch._heartbeat import HeartbeatSender
 from paceline_torch._optimizers import StepCounter, hooked_optimizers
-from paceline_torch._timing import TimingEvent, capturing
-
-_WATCHED_OPTIMIZERS = _WATCHED_PARAMETERS = 4
-_MAX_STEPS_AHEAD = 64
+from paceline_torch._steps import StepTimer
+from paceline_torch._timing import capturing
 
 
 def observe(optimizer: object = None, *, checkpoint: Callable[[], object] | None = None) -> None:
-    """Give Paceline this job's step times and ranks, and let it notice a hang.
+    """Give Paceline this job's step times and waits, and let it notice a hang.
 
     An instrumented job needs it only for `checkpoint`. Call it on every rank, after
     `init_process_group`. It works with any parallelism and backend, and never makes the host wait
@@ -98,32 +93,18 @@ class _Observer:
         self._only = WeakSet(only) if only else None
         self._sender, self._counter = HeartbeatSender(), StepCounter()
         self._checkpointer = Checkpointer(checkpoint) if checkpoint else None
-        self._device = torch.device("cpu")
-        self._watched = WeakSet[Optimizer]()
-        self._hooks: list[RemovableHandle] = []
-        self._last_gradient: TimingEvent | None = None
-        self._last_step: TimingEvent | None = None
-        self._unread: deque[tuple[TimingEvent | None, TimingEvent | None, TimingEvent]] = deque(
-            maxlen=_MAX_STEPS_AHEAD
-        )
+        self._timer: StepTimer | None = None
 
     def follows(self, optimizer: Optimizer) -> bool:
         return (self._only is None or optimizer in self._only) and not capturing()
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """A step runs from here to here. It is reported once the device has caught up."""
-        if len(self._watched) < _WATCHED_OPTIMIZERS and optimizer not in self._watched:
-            self._watch_gradients(optimizer)
-        if not self._counter.begins_step(optimizer):
-            return
-        now = TimingEvent(self._device)
-        # With other groups, ranks also wait where this cannot see, and would look busy.
-        gradient = self._last_gradient if len(collectives_begun()) == 1 else None
-        self._unread.append((self._last_step, gradient, now))
-        self._last_step, self._last_gradient = now, None
-        while self._unread and all(mark.reached for mark in filter(None, self._unread[0])):
-            began, gradient, ended = self._unread.popleft()
-            self._sender.step_done(_ms(began, ended), _ms(gradient, ended))
+        """A step runs from here to here."""
+        if not self._timer:
+            weights = (w for group in optimizer.param_groups for w in group["params"])
+            self._timer = StepTimer(self._sender, _training_device(next(weights, None)))
+        if self._counter.begins_step(optimizer):
+            self._timer.end_step()
 
     def after_step(self) -> None:
         if self._counter.ends_step() and self._checkpointer:
@@ -133,29 +114,10 @@ class _Observer:
         HeartbeatSender.checkpoint = None
         if self._checkpointer:
             self._checkpointer.close()
-        for hook in self._hooks:
-            hook.remove()
-
-    def _watch_gradients(self, optimizer: Optimizer) -> None:
-        self._watched.add(optimizer)
-        groups = [[w for w in g["params"] if w.requires_grad] for g in optimizer.param_groups]
-        # Backward ends at the first layers, which some optimizers list last.
-        ends = [w for group in groups for w in group[:_WATCHED_PARAMETERS]]
-        ends += [w for group in groups for w in group][-_WATCHED_PARAMETERS:]
-        if ends and self._device.type == "cpu":
-            self._device = ends[0].device
-        self._hooks += (w.register_hook(_on_gradient) for w in {id(w): w for w in ends}.values())
-
-    @guarded
-    def on_gradient(self) -> None:
-        self._last_gradient = TimingEvent(self._device)
 
 
-@unserializable_hook  # type: ignore[untyped-decorator]
-def _on_gradient(_: torch.Tensor) -> None:
-    if not torch.compiler.is_compiling() and _Observer.current:
-        _Observer.current.on_gradient()
-
-
-def _ms(start: TimingEvent | None, end: TimingEvent) -> float | None:
-    return round(end.ms_since(start), 3) if start else None
+def _training_device(weight: torch.Tensor | None) -> torch.device:
+    """An optimizer's weights may be offloaded from the device that computes."""
+    if (weight is None or weight.is_cpu) and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if weight is None else weight.device

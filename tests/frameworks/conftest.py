@@ -20,6 +20,8 @@ class Run(NamedTuple):
     """By rank."""
     pipeline_steps: list
     replay: dict
+    waited_in: set
+    """The kinds of operation."""
 
     @property
     def weights(self):
@@ -46,18 +48,16 @@ def torchrun(tmp_path):
         assert done.returncode == 0, done.stdout[-6000:]
         assert "Paceline is off" not in done.stdout
         if not watched:
-            return Run(done.stdout, {}, [], {})
+            return Run(done.stdout, {}, [], {}, set())
 
         with gzip.open(recording) as file:
             recorded = list(entries.read(file))
         reports = (entry.report for entry in recorded if isinstance(entry, format_v1.Reported))
-        steps_done = {
-            heartbeat.rank: heartbeat.steps_done
-            for report in reports
-            for heartbeat in report.pulses
-        }
+        heartbeats = [heartbeat for report in reports for heartbeat in report.pulses]
+        steps_done = {heartbeat.rank: heartbeat.steps_done for heartbeat in heartbeats}
+        waited_in = {wait.operation for each in heartbeats for wait in each.waits or ()}
         steps = [entries.from_stepped(e).step for e in recorded if isinstance(e, format_v1.Stepped)]
         replay = subprocess.check_output([PROGRAMS / "paceline", "replay", recording, "--json"])
-        return Run(done.stdout, steps_done, steps, json.loads(replay))
+        return Run(done.stdout, steps_done, steps, json.loads(replay), waited_in)
 
     return run

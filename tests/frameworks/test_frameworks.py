@@ -1,6 +1,9 @@
 """Real frameworks, unmodified, under `paceline run`. The README's table rests on these."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +14,7 @@ from paceline_lab.paths import EXAMPLE
 HERE = Path(__file__).parent
 ON_CPU = HERE / "on_cpu"
 STEPS = 5
-TITAN = (
-    *("-m", "torchtitan.train", f"--job.config_file={ON_CPU / 'torchtitan.toml'}"),
-    f"--model.hf_assets_path={ON_CPU}",
-)
+NO_PIPELINE = "--parallelism.pipeline_parallel_degree=1"
 FSDP2 = "--fsdp", '--fsdp_config={"version": 2, "transformer_layer_cls_to_wrap": ["GPT2Block"]}'
 slow = pytest.mark.slow
 
@@ -22,6 +22,13 @@ slow = pytest.mark.slow
 def on_cpu(framework, *more):
     folders = *more, ON_CPU, framework_packages(framework)
     return {"ON_CPU": framework, "PYTHONPATH": ":".join(map(str, folders))}
+
+
+def titan(steps, *flags):
+    return (
+        *("-m", "torchtitan.train", f"--job.config_file={ON_CPU / 'torchtitan.toml'}"),
+        *(f"--model.hf_assets_path={ON_CPU}", f"--training.steps={steps}", *flags),
+    )
 
 
 def trainer(folder, steps, *flags):
@@ -67,15 +74,6 @@ def test_trainer_with_fsdp2(torchrun, tmp_path):
 
 
 @slow
-def test_trainer_with_ddp_has_its_slow_rank_named(torchrun, tmp_path):
-    variables = on_cpu("trainer") | {"SLOW_RANK": 1}
-
-    run = torchrun(*trainer(tmp_path, 50), ranks=3, **variables)
-
-    assert [(f["kind"], f["ranks"]) for f in run.replay["findings"]] == [("Compute", [1])]
-
-
-@slow
 def test_megatron_core(torchrun):
     run = unchanged_and_counted(torchrun, HERE / "megatron_job.py", STEPS, **on_cpu("megatron"))
 
@@ -88,13 +86,11 @@ def test_megatron_core(torchrun):
     [
         pytest.param([], (0, 1, 0, 1), 2, id="Interleaved1F1B"),
         pytest.param(["--parallelism.pipeline_parallel_schedule=1F1B"], (), 2, id="1F1B"),
-        pytest.param(["--parallelism.pipeline_parallel_degree=1"], None, 0, id="FSDP alone"),
+        pytest.param([NO_PIPELINE], None, 0, id="FSDP alone"),
     ],
 )
 def test_torchtitan(torchrun, flags, stage_ranks, replicas):
-    arguments = *TITAN, f"--training.steps={STEPS}", *flags
-
-    run = unchanged_and_counted(torchrun, *arguments, **on_cpu("torchtitan"))
+    run = unchanged_and_counted(torchrun, *titan(STEPS, *flags), **on_cpu("torchtitan"))
 
     assert [step.number for step in run.pipeline_steps] == list(range(STEPS if replicas else 0))
     for step in run.pipeline_steps:
@@ -103,31 +99,46 @@ def test_torchtitan(torchrun, flags, stage_ranks, replicas):
         assert len(step.pipeline.replicas) == replicas
 
 
-@slow
-def test_torchtitan_has_its_slow_rank_named_and_not_that_ranks_fsdp_peer(torchrun):
-    variables = on_cpu("torchtitan") | {"SLOW_RANK": 2, "FORWARD_MS": 10}
-
-    run = torchrun(*TITAN, "--training.steps=31", **variables)
-
-    assert [(f["kind"], f["ranks"]) for f in run.replay["findings"]] == [("Compute", [2])]
-
-
-def assert_noticed_and_unnamed(run):
-    assert "Steps are slow" in run.output or run.replay["findings"]
-    assert not any(finding["ranks"] or finding["hosts"] for finding in run.replay["findings"])
+JOBS = {
+    "Trainer with DDP": ("trainer", 3, trainer),
+    "Trainer with FSDP2": ("trainer", 2, lambda folder, steps: trainer(folder, steps, *FSDP2)),
+    "torchtitan with a pipeline": ("torchtitan", 4, lambda _, steps: titan(steps)),
+    "torchtitan with FSDP alone": ("torchtitan", 2, lambda _, steps: titan(steps, NO_PIPELINE)),
+    "megatron-core": ("megatron", 4, lambda _, steps: (HERE / "megatron_job.py", steps)),
+}
 
 
 @slow
-@pytest.mark.parametrize("framework", ["trainer", "torchtitan"])
-def test_under_fsdp_a_slow_rank_is_noticed_and_nobody_is_named(torchrun, tmp_path, framework):
-    titan = *TITAN, "--training.steps=60", "--parallelism.pipeline_parallel_degree=1"
-    arguments = trainer(tmp_path, 60, *FSDP2) if framework == "trainer" else titan
+@pytest.mark.parametrize("job", JOBS)
+def test_each_rank_in_turn_is_named_when_it_is_slow_and_no_other_is(torchrun, tmp_path, job):
+    framework, ranks, arguments = JOBS[job]
+    pace = {"HEALTHY_STEPS": 18, "SLOW_STEPS": 8}
 
-    assert_noticed_and_unnamed(torchrun(*arguments, ranks=2, SLOW_RANK=1, **on_cpu(framework)))
+    run = torchrun(*arguments(tmp_path, 26 * ranks + 2), ranks=ranks, **on_cpu(framework), **pace)
+
+    found = [(finding["kind"], *finding["ranks"]) for finding in run.replay["findings"]]
+    assert found == [("Compute", rank) for rank in range(ranks)]
+
+
+@pytest.fixture
+def other_programs():
+    """They want every core, and come and go."""
+    script = "import time\nfor _ in range(600):\n    time.sleep(4)\n    sum(range(2 * 10**8))"
+    programs = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(os.cpu_count() + 1)]
+    yield
+    for program in programs:
+        program.kill()
+        program.wait()
 
 
 @slow
-def test_under_megatron_a_slow_rank_is_noticed_and_nobody_is_named(torchrun):
-    run = torchrun(HERE / "megatron_job.py", 70, SLOW_RANK=2, **on_cpu("megatron"))
+@pytest.mark.parametrize("job", ["Trainer with FSDP2", "torchtitan with a pipeline"])
+def test_nobody_is_named_while_other_programs_load_the_machine(
+    torchrun, tmp_path, other_programs, job
+):
+    framework, ranks, arguments = JOBS[job]
+    pace = {"HEALTHY_STEPS": 100, "SLOW_STEPS": 0}
 
-    assert_noticed_and_unnamed(run)
+    run = torchrun(*arguments(tmp_path, 50), ranks=ranks, **on_cpu(framework), **pace)
+
+    assert run.replay["findings"] == []

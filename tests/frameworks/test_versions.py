@@ -66,6 +66,7 @@ def test_the_oldest_python_and_torch_are_watched(torchrun):
     run = torchrun(script, "--steps=5", ranks=2, python=python_with("3.10", "2.4"))
 
     assert run.steps_done == {0: 5, 1: 5}
+    assert "gradient all_reduce" in run.waited_in
 
 
 def test_on_too_old_a_torch_a_pipeline_trains_and_is_declined_with_the_reason(torchrun):

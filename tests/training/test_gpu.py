@@ -13,9 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import CHECKPOINT_FILE
+from paceline.wire.records import Wait
 from paceline_torch import adapt_reduction, observe
 from pipelines import MICROBATCHES, Job, instrument, with_and_without, with_ddp, with_fsdp
 from ranks import STEPS_TO_AGREE, WIDTH, CheckedTraining, all_forwards_first, directive, publish
@@ -130,7 +132,25 @@ def test_watching_never_makes_the_host_wait_for_the_device(on_gpu):
         return ahead
 
     assert on_gpu.run(work, ranks=1) == [True]
-    assert written(on_gpu, 0, "heartbeats")[-1]["steps_done"] >= 5
+    assert written(on_gpu, 0, "pulses")[-1]["steps_done"] >= 5
+
+
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard], ids=["DDP", "FSDP"])
+def test_waits_are_timed_on_the_device_and_only_the_slow_rank_has_none(on_gpu, wrap):
+    def work(rank):
+        instrument()
+        model = wrap(nn.Linear(WIDTH, WIDTH, device=DEVICE))
+        if rank == 1:
+            model.register_forward_hook(lambda *_: keep_busy())
+        train(model, optimizer := torch.optim.SGD(model.parameters()), 6)
+        torch.cuda.synchronize()
+        train(model, optimizer, 1)
+
+    on_gpu.run(work, ranks=2)
+
+    beats = ([b for b in written(on_gpu, rank, "pulses") if b["waits"]][-1] for rank in range(2))
+    waiter_ms, slow_ms = (sum(Wait(*wait).total_ms for wait in beat["waits"]) for beat in beats)
+    assert waiter_ms > 50 + slow_ms
 
 
 def test_a_training_step_can_still_be_captured_in_a_cuda_graph(on_gpu):

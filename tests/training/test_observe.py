@@ -5,12 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import CHECKPOINT_FILE
 from paceline_lab.host import wait_until
-from paceline_torch import _heartbeat, _observe, observe
+from paceline_torch import _heartbeat, _steps, _waits, observe
 from ranks import WIDTH, CheckedTraining, directive, plain_layers, publish
 
 PAUSE_MS = 100
@@ -26,6 +25,10 @@ def train(wrap, steps, before_step=lambda step: None):
         optimizer.step()
 
 
+def waiting_ms(heartbeats):
+    return median(sum(w.total_ms for w in each.waits) for each in heartbeats if each.step_ms)
+
+
 def test_under_ddp_every_rank_has_the_step_time_and_only_the_late_one_does_not_wait(gang):
     def work(rank):
         train(DistributedDataParallel, 6, lambda _: time.sleep(PAUSE_MS / 1000 * (rank == 1)))
@@ -37,20 +40,10 @@ def test_under_ddp_every_rank_has_the_step_time_and_only_the_late_one_does_not_w
     ]
     assert [[heartbeat.steps_done for heartbeat in own] for own in timed] == [[2, 3, 4, 5, 6]] * 3
     assert all(median(heartbeat.step_ms for heartbeat in own) > 0.9 * PAUSE_MS for own in timed)
-    waits = [median(heartbeat.sync_ms for heartbeat in own) > PAUSE_MS / 2 for own in timed]
-    assert waits == [True, False, True]
+    assert [waiting_ms(own) > PAUSE_MS / 2 for own in timed] == [True, False, True]
 
 
-def test_under_fsdp_there_are_step_times_and_no_claim_about_waiting(gang):
-    gang.run(lambda _: train(fully_shard, 3))
-
-    assert [(p.steps_done, p.sync_ms) for p in gang.heartbeats(0) if p.step_ms] == [
-        (2, None),
-        (3, None),
-    ]
-
-
-def test_beside_a_pipeline_it_changes_no_gradient_and_claims_no_waiting(gang):
+def test_beside_a_pipeline_it_changes_no_gradient(gang):
     def work(_):
         training = CheckedTraining()
         observe(SimpleNamespace(optimizer=torch.optim.SGD(training.part.parameters(), lr=0)))
@@ -75,16 +68,17 @@ def test_a_stuck_rank_keeps_its_heartbeat_and_is_behind_in_collectives(gang, mon
 
         def get_stuck(step):
             if (rank, step) == (2, 3):
-                seen.extend(
-                    heartbeat.collectives for heartbeat in wait_until("all stall", stalled, 30)
-                )
+                seen.extend(wait_until("all stall", stalled, 30))
 
         train(DistributedDataParallel, 4, get_stuck)
         return seen
 
-    first, second, stuck = gang.run(work)[2]
+    heartbeats = gang.run(work)[2]
 
+    first, second, stuck = (heartbeat.progress[0].begun for heartbeat in heartbeats)
     assert first == second > stuck
+    assert [heartbeat.blocked for heartbeat in heartbeats] == [True, True, False]
+    assert heartbeats[0].progress[0].timeout_s > 0
 
 
 def test_a_step_is_reported_only_when_the_device_has_reached_it_and_nothing_waits(
@@ -102,7 +96,8 @@ def test_a_step_is_reported_only_when_the_device_has_reached_it_and_nothing_wait
         def ms_since(self, _):
             return 7.0
 
-    monkeypatch.setattr(_observe, "TimingEvent", LaggingMark)
+    for module in _steps, _waits:
+        monkeypatch.setattr(module, "TimingEvent", LaggingMark)
 
     def work(_):
         def catch_up(step):

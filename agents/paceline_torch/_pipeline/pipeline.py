@@ -11,8 +11,8 @@ from paceline.pipeline import Order, peak_activations, validate
 from paceline.wire.directive import Directive, DirectiveError
 from paceline_torch._agreement import Agreement, Change
 from paceline_torch._ballot import Ballot
-from paceline_torch._c10d import collectives_begun
 from paceline_torch._failsafe import guarded
+from paceline_torch._groups import collectives_begun
 from paceline_torch._pipeline import runtime
 from paceline_torch._pipeline.layout import Layout, group_of, stages_share_weights
 from paceline_torch._pipeline.link import Carrier, Link
@@ -77,7 +77,7 @@ class Pipeline:
             sample = Sample(layout.device, layout.shape.stages - 1)
         self._steps += 1
 
-        trace, collectives = Trace(layout.device), sum(collectives_begun(group_of(schedule)))
+        trace, collectives = Trace(layout.device), collectives_begun(group_of(schedule))
         timing = partial(trace.wrap, runtime.stages_of(schedule))
         stack.enter_context(runtime.wrapping_operations(schedule, timing))
         if sample:  # around the timing, so that it is not taken for the stage's own work
@@ -88,7 +88,7 @@ class Pipeline:
     @guarded
     def _end(self, schedule: Any, trace: Trace, sample: Sample | None, collectives: int) -> None:
         layout = self._layout
-        begun = sum(collectives_begun(group_of(schedule))) - collectives
+        begun = collectives_begun(group_of(schedule)) - collectives
         trace.synchronized = begun >= layout.shape.microbatches
         if sample:
             self._learn(schedule, trace, sample)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from paceline_torch._background import Background
+from paceline_torch._collectives import count_transfer, timed_transfer
 from paceline_torch._delegation.transport import DelegatedTransport
 from paceline_torch._failsafe import guarded
 from paceline_torch._pipeline.tracing import Receive, Trace
@@ -41,12 +42,15 @@ class Transfers:
         if trace and now and sends:
             trace.note_send(sends[0].peer, [send.tensor for send in sends], now)
 
+        group = operations[0].group
         if delegate := delegates.get(operations[0].peer):
             tensors, now = [operation.tensor for operation in operations], TimingEvent(self._device)
+            for operation in operations:
+                count_transfer(group, operation.peer, sends=bool(sends))
             if sends:
-                return [_Work(delegate.send(tensors, now).result)]
+                return [_Work(timed_transfer(group, delegate.send(tensors, now).result))]
             arrived = delegate.expect(tensors, now)
-            works: list[Any] = [_Work(arrived.result)]
+            works: list[Any] = [_Work(timed_transfer(group, arrived.result))]
         else:
             works = as_torch_would()
             if not (
@@ -83,7 +87,7 @@ class Transfers:
         incoming = [work for operation, work in pairs if operation.op is dist.irecv]
         outgoing = [work for operation, work in pairs if operation.op is dist.isend]
         arrived = self._watchers[peer].submit(lambda: self._await(incoming))
-        return arrived, [*outgoing, _Work(arrived.result)]
+        return arrived, [*outgoing, _Work(timed_transfer(operations[0].group, arrived.result))]
 
     def _await(self, works: list[Any]) -> TimingEvent:
         for work in works:

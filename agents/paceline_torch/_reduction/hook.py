@@ -20,8 +20,9 @@ from paceline.wire.directive import Directive
 from paceline_torch._agreement import Agreement, Change
 from paceline_torch._background import Background
 from paceline_torch._ballot import Ballot
-from paceline_torch._c10d import count_diverted_collective, from_every_rank, timeout_of
+from paceline_torch._c10d import from_every_rank, timeout_of
 from paceline_torch._failsafe import guarded
+from paceline_torch._groups import group_for
 from paceline_torch._heartbeat import HeartbeatSender
 from paceline_torch._observe import observe
 from paceline_torch._reduction.aggregation import Aggregation
@@ -146,6 +147,7 @@ class _Hook:
         if self is not _Hook._latest:
             return _all_reduce(gradients, self._ring, self._divisor).then(_value)
         if step is None or begins:
+            guarded(self._reporter.timer.end_step)()
             ended, step = step, self._begin_step(step)
         self._step = step
 
@@ -205,7 +207,8 @@ class _Hook:
         """The way rests only on what all ranks knew when the step began."""
         if step.mode == "ring" or step.trial or step.lost or not trace.fits_fixed_point:
             return _all_reduce(gradients, self._ring, self._divisor)
-        count_diverted_collective()
+        if ring := group_for(self._ring):
+            ring.diverted += 1
         if not (aggregation := self._config.aggregation):
             assert self._resources.collnet, "every rank has checked the directive"
             return _all_reduce(gradients, self._resources.collnet, self._divisor)

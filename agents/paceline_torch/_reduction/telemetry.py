@@ -17,8 +17,8 @@ from paceline.wire.records import (
     ReductionRecord,
     StepRecord,
 )
-from paceline_torch._c10d import collectives_begun
 from paceline_torch._heartbeat import HeartbeatSender
+from paceline_torch._steps import StepTimer
 from paceline_torch._timing import TimingEvent
 from paceline_torch._writer import TelemetryWriter, next_run_of_steps
 
@@ -52,7 +52,7 @@ class Reporter:
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._writer, self._run = TelemetryWriter(self._rank, STEPS_SUFFIX), next_run_of_steps()
         self._record = partial(ReductionRecord, nodes=nodes, bits=bits, has_collnet=has_collnet)
-        self._sender, self._began = HeartbeatSender(), TimingEvent(device)
+        self.timer, self._began = StepTimer(HeartbeatSender(), device), TimingEvent(device)
         self._unread = deque[StepTrace](maxlen=_MAX_STEPS_AHEAD)
 
     def report(self, step: StepTrace) -> None:
@@ -67,9 +67,6 @@ class Reporter:
             began = self._began
             self._began = ended = max(done, key=lambda mark: mark.ms_since(began))
             step_ms = max(0.001, _ms(began, ended))
-            # With other groups, ranks also wait where this cannot see, and would look busy.
-            alone = len(collectives_begun()) == 1
-            self._sender.step_done(step_ms, _ms(step.buckets[-1].ready, ended) if alone else None)
             self._writer.write(partial(self._line, step, began, step_ms))
 
     def _line(self, step: StepTrace, began: TimingEvent, step_ms: float) -> bytes:

@@ -1,12 +1,12 @@
 """Process to agent: one JSON line for each rank and training step.
 
 Every record stands alone, so a reader may start anywhere and lose any line. Records hold
-durations, each taken on one host's clock, and never timestamps.
+durations, each taken on one host's clock. No timestamp is compared with another host's.
 """
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 MAX_RECORD_BYTES = 16 * 1024
 MAX_TEXT_LENGTH = 256
@@ -15,6 +15,10 @@ MAX_MICROBATCHES = 512
 MAX_LINK_SAMPLES = 16
 MAX_BUCKET_SAMPLES = 32
 MAX_COUNT = 2**53
+MAX_WAITS, MAX_PROGRESS = 64, 128
+
+TRANSFERS = "send and recv"
+"""The one operation under which a group's transfers are timed."""
 
 FIRST_CAPABILITIES = "delegated_links", "pipeline_order", "reduction"
 """Those of a rank that reports none."""
@@ -217,6 +221,31 @@ class Checkpoint:
         _check_range("after_step", 0, MAX_COUNT, self.after_step)
 
 
+class Wait(NamedTuple):
+    """How long a rank waited in one step, for one kind of operation in one process group."""
+
+    group: str
+    operation: str
+    position: int
+    """Its rank within the group. Together, the ranks' positions give the group's members."""
+    ranks: int
+    total_ms: float
+    most_ms: float
+
+
+class Progress(NamedTuple):
+    """A count that ends up the same on every rank that takes part."""
+
+    group: str
+    link: str
+    """Empty for the group's collectives. For transfers, the sender's and receiver's positions."""
+    begun: int
+    operation: str
+    """The last that this rank began."""
+    timeout_s: float
+    """After which the group ends the job. 0 if that is unknown."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
     """One for each step, and one every few seconds while there is none."""
@@ -229,10 +258,19 @@ class Heartbeat:
     steps_done: int
     step_ms: float | None = None
     """Set if a step has just been done."""
+    ended_us: int = 0
+    """When that step ended, on the host's clock. It tells Inspector's records apart by step."""
+    waits: tuple[Wait, ...] | None = None
+    """That step's. None if they were not timed, or if some could not be seen."""
+    cpu_wait_ms: float = 0.0
+    """How long the training thread was ready to run in that step, and had no CPU."""
+    progress: tuple[Progress, ...] = ()
+    """Set once it has stalled."""
+    blocked: bool | None = None
+    """Whether it is inside a collective or transfer now. None where the host does not wait."""
     sync_ms: float | None = None
-    """That step's wait from its last gradient to the optimiser, if it waits nowhere else."""
     collectives: int | None = None
-    """How many this rank has begun, if there is only one process group."""
+    """The first release's `waits` and `progress`, for a job with one process group."""
     stalled_s: float = 0.0
     """Since the last step or collective."""
     exited: bool = False
@@ -251,11 +289,26 @@ class Heartbeat:
             and 0 <= (self.step_ms or 0) <= _MAX_MS
             and 0 <= (self.sync_ms or 0) <= _MAX_MS
             and 0 <= self.stalled_s <= _MAX_MS
+            and 0 <= self.ended_us <= MAX_COUNT
+            and 0 <= self.cpu_wait_ms <= _MAX_MS
+            and len(self.waits or ()) <= MAX_WAITS
+            and len(self.progress) <= MAX_PROGRESS
+            and all(map(_is_sound, self.waits or ()))
+            and all(len(each.group + each.operation) <= MAX_TEXT_LENGTH for each in self.progress)
         ):
             raise ValueError("a heartbeat has a rank, a count, a duration or a text out of range")
 
     def encode(self) -> bytes:
         return _line(self)
+
+
+def _is_sound(wait: Wait) -> bool:
+    group, operation, position, ranks, total_ms, most_ms = wait
+    return (
+        len(group) + len(operation) <= MAX_TEXT_LENGTH
+        and 0 <= position < ranks <= MAX_COUNT
+        and 0 <= total_ms <= _MAX_MS >= most_ms >= 0
+    )
 
 
 def _line(record: StepRecord | Heartbeat) -> bytes:

@@ -21,6 +21,19 @@ class StreamReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProcessReport:
+    """What Inspector logged of one process, summed by step. Tables are given row after row."""
+
+    host: str
+    pid: int
+    cadence: str = ""
+    steps: tuple[int, ...] = ()
+    streams: tuple[tuple[tuple[str, str, int, int, int, str, int], tuple[int, ...]], ...] = ()
+    lost: int = 0
+    """Records that were dropped on the node since the last report."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class NicAnomaly:
     """A sign of trouble on a port that carries traffic."""
 
@@ -37,7 +50,9 @@ class PodReport:
     """Taken from the volume's path, which the pod cannot choose."""
     records: tuple[StepRecord, ...] = ()
     pulses: tuple[Heartbeat, ...] = ()
+    sums: tuple[ProcessReport, ...] = ()
     operations: tuple[StreamReport, ...] = ()
+    """The first release's agent sends these in place of sums."""
 
 
 @dataclass(frozen=True, kw_only=True)

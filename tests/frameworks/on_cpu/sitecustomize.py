@@ -30,8 +30,8 @@ def print_weights_at_exit():
     atexit.register(report)
 
 
-def slow_down_later(slow_rank):
-    """Each feed-forward block takes 10 ms, and on one rank three times that from the 25th step."""
+def slow_down_each_rank_in_turn(healthy_steps, slow_steps):
+    """Each feed-forward block takes 10 ms, and four times that on the rank whose turn it is."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -40,17 +40,17 @@ def slow_down_later(slow_rank):
 
     def pause(module, *_):
         if type(module).__name__ in ("GPT2MLP", "FeedForward", "Stage"):
-            late = os.environ["RANK"] == slow_rank and max(steps.values(), default=0) >= 25
-            time.sleep(0.03 if late else 0.01)
+            turn, step = divmod(max(steps.values(), default=0), healthy_steps + slow_steps)
+            time.sleep(0.04 if turn == int(os.environ["RANK"]) and step >= healthy_steps else 0.01)
 
-    if slow_rank:
-        steps = collections.Counter()
-        register_optimizer_step_post_hook(count)
-        torch.nn.modules.module.register_module_forward_pre_hook(pause)
+    steps = collections.Counter()
+    register_optimizer_step_post_hook(count)
+    torch.nn.modules.module.register_module_forward_pre_hook(pause)
 
 
 # torchrun itself has no LOCAL_RANK, and a rank's helpers inherit no ON_CPU.
 if "LOCAL_RANK" in os.environ and (framework := os.environ.pop("ON_CPU", None)):
     importlib.import_module(f"{framework}_on_cpu")
     print_weights_at_exit()
-    slow_down_later(os.environ.get("SLOW_RANK"))
+    if "SLOW_STEPS" in os.environ:
+        slow_down_each_rank_in_turn(int(os.environ["HEALTHY_STEPS"]), int(os.environ["SLOW_STEPS"]))

@@ -1,0 +1,68 @@
+"""Measures each step of a rank, and reports it once the device has caught up."""
+
+import contextlib
+import time
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from paceline_torch._collectives import watch_collectives
+from paceline_torch._heartbeat import HeartbeatSender
+from paceline_torch._timing import TimingEvent
+from paceline_torch._waits import StepWaits
+
+_MAX_STEPS_AHEAD = 64
+
+
+class _Step(NamedTuple):
+    began: TimingEvent | None
+    ended: TimingEvent
+    given_us: int
+    """When the host got to its end. The device gets there later."""
+    waits: StepWaits
+    cpu_wait_ms: float
+
+
+class StepTimer:
+    def __init__(self, sender: HeartbeatSender, device: torch.device) -> None:
+        self._sender, self._device = sender, device
+        self._waits = sender.waits = watch_collectives(device)
+        self._unread = deque[_Step](maxlen=_MAX_STEPS_AHEAD)
+        self._last: TimingEvent | None = None
+        self._steps, self._ended_us, self._cpu_wait_ms = 0, 0, _cpu_wait_ms()
+
+    def end_step(self) -> None:
+        """On the training thread, at the same point of every step."""
+        began, self._last = self._last, TimingEvent(self._device)
+        before_ms, self._cpu_wait_ms = self._cpu_wait_ms, _cpu_wait_ms()
+        waits, cpu_wait_ms = self._waits.end_step(self._steps), self._cpu_wait_ms - before_ms
+        self._unread.append(_Step(began, self._last, _now_us(), waits, max(0.0, cpu_wait_ms)))
+        self._steps += 1
+        while self._unread and self._unread[0].ended.reached and self._unread[0].waits.reached:
+            self._report(self._unread.popleft())
+
+    def _report(self, step: _Step) -> None:
+        step_ms = round(step.ended.ms_since(step.began), 3) if step.began else None
+        by_the_device_us = min(self._ended_us + round(1000 * (step_ms or 0)), _now_us())
+        self._ended_us = max(step.given_us, by_the_device_us)
+        if step_ms:
+            self._waits.sampler.note(step_ms)
+        self._sender.step_done(
+            step_ms=step_ms,
+            ended_us=self._ended_us,
+            waits=step.waits.read(),
+            cpu_wait_ms=round(step.cpu_wait_ms, 3),
+        )
+
+
+def _now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def _cpu_wait_ms() -> float:
+    """All that this thread has spent on the run queue. Not every kernel says."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 10**6
+    return 0.0
