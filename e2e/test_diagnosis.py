@@ -66,7 +66,7 @@ def test_an_unmodified_ddp_job_has_each_culprit_named(kubectl, fault):
     signal_rank_3("CONT")
     job.wait_for_status(health="Healthy")
 
-    assert [finding.kind for finding in job.status.past_findings] == ["Compute", "Network"]
+    assert [finding.kind for finding in job.status.past_findings] == ["Compute", "Network", "Hang"]
     job.assert_never_interrupted()
 
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from paceline.tailing import FolderTail
+from paceline.tailing import MAX_FILES, FolderTail
 from paceline.telemetry.codec import decode_heartbeat, decode_record
-from paceline.telemetry.nccl.json_lines import LogDecoder
-from paceline.telemetry.nccl.operations import count, merge
-from paceline.telemetry.summary import PodTelemetry, summarize
+from paceline.telemetry.nccl.json_lines import LogDecoder, version_notice
+from paceline.telemetry.nccl.operations import Operations, count, merge
+from paceline.telemetry.nccl.pod_summer import PodSummer
+from paceline.telemetry.summary import PodTelemetry, Thinner, summarize
 from paceline.wire import channels
 from paceline.wire.paths import PathReport
 from paceline.wire.records import MAX_RECORD_BYTES
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 _VOLUME = Path("volumes/kubernetes.io~empty-dir", channels.TELEMETRY_VOLUME)
 _MAX_LINES_A_POLL = 8192
-_MAX_STREAMS = 4096
+_MAX_TABLES_A_POLL, _MAX_EXITS = 32768, 4096
 _STEPS_KEPT_FOR_RETRY = 8
 
 
@@ -29,26 +30,50 @@ class PodReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._tail = folder, FolderTail(folder)
         self._decoders: dict[str, LogDecoder] = {}
-        self._warned = False
+        self._summer, self._thinner = PodSummer(), Thinner()
+        self._warned: set[str] = set()
         self.undelivered = PodTelemetry()
 
     def poll(self) -> None:
         self._forget_old_news()
-        pending, blocks = self.undelivered, self._tail.poll()
-        self._decoders = {name: self._decoders.get(name) or LogDecoder() for name in blocks}
-        for name, block in blocks.items():
+        pending, known = self.undelivered, len(self.undelivered.heartbeats)
+        logged, logged_bytes, lost = list[Operations](), 0, 0
+        for name, block in self._tail.poll():
             if name.endswith(channels.STEPS_SUFFIX):
                 pending.records += self._decoded(block, decode_record)
+                del pending.records[:-_MAX_LINES_A_POLL]
             elif name.endswith(channels.PULSES_SUFFIX):
                 pending.heartbeats += self._decoded(block, decode_heartbeat)
-            elif len(pending.operations) < _MAX_STREAMS:
-                decoder = self._decoders[name]
-                operations = decoder.decode(block)
-                pending.operations = merge([pending.operations, operations])
-                metrics.LINES.labels("used").inc(count(operations))
-                for reason, lines in (+decoder.skipped).items():
-                    self._skip(lines, reason)
-                decoder.skipped.clear()
+                del pending.heartbeats[:-_MAX_LINES_A_POLL]
+            else:
+                operations, overwritten = self._logged(name, block)
+                fits = sum(map(len, logged)) + len(operations) <= _MAX_TABLES_A_POLL
+                logged += [operations] * fits
+                lost += overwritten + count(operations) * (not fits)
+                logged_bytes += len(block)
+        used = sum(map(count, logged))
+        lost += round(self._tail.skipped_bytes * used / max(1, logged_bytes))
+        self._tail.skipped_bytes = 0
+        self._summer.mark(pending.heartbeats[known:])
+        pending.sums = self._summer.add(merge(logged), lost)
+        metrics.LINES.labels("used").inc(used)
+        metrics.LINES.labels("lost").inc(sum(part.lost for part in pending.sums))
+        self.undelivered = self._thinner.thin(pending)
+
+    def _logged(self, name: str, block: bytes) -> tuple[Operations, int]:
+        """With how many records the plugin itself has lost."""
+        decoder = self._decoders.pop(name, None) or LogDecoder()
+        self._decoders[name] = decoder
+        if len(self._decoders) > MAX_FILES:
+            del self._decoders[next(iter(self._decoders))]
+        operations, overwritten = decoder.decode(block), decoder.overwritten
+        for reason, lines in (+decoder.skipped).items():
+            self._skip(lines, reason)
+        for version in decoder.unknown_versions:
+            self._warn_once("version", f"Inspector's logs are {version_notice(version)}")
+        decoder.skipped.clear()
+        decoder.overwritten = 0
+        return operations, overwritten
 
     def _decoded(self, block: bytes, decode: Callable[[bytes], T]) -> Iterator[T]:
         for line in block.splitlines()[-_MAX_LINES_A_POLL:]:
@@ -62,9 +87,12 @@ class PodReader:
 
     def _skip(self, lines: int, reason: str) -> None:
         metrics.LINES.labels("skipped").inc(lines)
-        if not self._warned:
-            log.warning("Skipping unusable lines in %s: %s", self._folder, reason)
-        self._warned = True
+        self._warn_once("unusable", f"Skipping unusable lines: {reason}")
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            log.warning("%s (in %s)", message, self._folder)
+        self._warned.add(kind)
 
     def _forget_old_news(self) -> None:
         """What an absent operator has missed for long is of no use to it when it returns.
@@ -80,7 +108,7 @@ class PodReader:
                 and record.step > records[-1].step - _STEPS_KEPT_FOR_RETRY
             ],
             heartbeats=[heartbeat for heartbeat in self.undelivered.heartbeats if heartbeat.exited][
-                -_MAX_STREAMS:
+                -_MAX_EXITS:
             ],
         )
 

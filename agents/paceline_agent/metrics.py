@@ -9,11 +9,14 @@ from paceline.wire.reports import NicAnomaly
 
 PODS = Gauge("paceline_agent_pods", "Training pods on this node.")
 REPORTS = Counter("paceline_agent_reports", "Reports, `delivered` or `failed`.", ["result"])
-LINES = Counter("paceline_agent_lines", "Lines of telemetry, `used` or `skipped`.", ["result"])
+LINES = Counter(
+    "paceline_agent_lines", "Lines of telemetry, `used`, `skipped` or `lost`.", ["result"]
+)
 PROBE_BYTES = Counter("paceline_agent_probe_bytes", "Probes and answers sent, with their framing.")
 # From zero, so that the first of either shows as a rise.
 REPORTS.labels("failed")
 LINES.labels("skipped")
+LINES.labels("lost")
 
 _TRAFFIC = Gauge("paceline_port_bytes_per_second", "Recent traffic.", ["port", "direction"])
 _RATE = Gauge("paceline_port_rate_gbps", "The link's rate.", ["port"])

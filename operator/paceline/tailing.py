@@ -9,15 +9,17 @@ import ctypes
 import itertools
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.wire.channels import INSPECTOR_SUFFIX, PULSES_SUFFIX, STEPS_SUFFIX
 
 MAX_FILES = 256
-MAX_READ_BYTES = 32 * 1024 * 1024
-"""For one poll, shared by the files. A longer backlog is skipped: only the latest steps matter."""
+MAX_READ_BYTES = 256 * 1024 * 1024
+"""For one poll. A longer backlog is skipped, since only the latest steps matter."""
 
+_BLOCK_BYTES = 1024 * 1024
 _SUFFIXES = STEPS_SUFFIX, PULSES_SUFFIX, INSPECTOR_SUFFIX
 _MAX_UNFINISHED_BYTES = 64 * 1024
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
@@ -35,13 +37,17 @@ class FolderTail:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._positions: dict[str, _Position] = {}
+        self.skipped_bytes = 0
 
-    def poll(self) -> dict[str, bytes]:
-        """For each file, the whole lines that are new since the last poll."""
+    def poll(self) -> Iterator[tuple[str, bytes]]:
+        """Blocks of the whole lines that are new since the last poll, each with its file's name.
+
+        Inspector's come last. A file that needs less than its share leaves the rest to the others.
+        """
         try:
             folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError:
-            return {}  # the pod is being deleted
+            return  # the pod is being deleted
         try:
             with os.scandir(folder) as entries:
                 names = [
@@ -50,15 +56,17 @@ class FolderTail:
                     if entry.name.endswith(_SUFFIXES) and entry.is_file(follow_symlinks=False)
                 ]
             self._positions = {n: at for n, at in self._positions.items() if n in names}
-            blocks = {}
-            for name in names:
+            names.sort(key=lambda name: name.endswith(INSPECTOR_SUFFIX))
+            left = MAX_READ_BYTES
+            for done, name in enumerate(names):
                 with contextlib.suppress(OSError):  # one bad file must not hide the others
-                    blocks[name] = self._read(folder, name, MAX_READ_BYTES // len(names))
-            return blocks
+                    for block in self._read(folder, name, left // (len(names) - done)):
+                        left -= len(block)
+                        yield name, block
         finally:
             os.close(folder)
 
-    def _read(self, folder: int, name: str, most: int) -> bytes:
+    def _read(self, folder: int, name: str, most: int) -> Iterator[bytes]:
         # The pod may have swapped the file for a link or a pipe since it was listed.
         flags = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         try:
@@ -68,23 +76,26 @@ class FolderTail:
         try:
             info = os.fstat(file)
             if not stat.S_ISREG(info.st_mode):
-                return b""
+                return
             at = self._positions.get(name)
             same_file = at and at.inode == info.st_ino and at.offset <= info.st_size
-            offset = at.offset if at and same_file else 0
+            # What an earlier agent has freed is a hole.
+            offset = at.offset if at and same_file else os.lseek(file, 0, os.SEEK_DATA)
             start = max(offset, info.st_size - most)
-
-            data = os.pread(file, info.st_size - start, start)
-            lines, newline, unfinished = data.rpartition(b"\n")
-            lines += newline
-            if start > offset and not data.startswith(b"\0"):
-                lines = lines.partition(b"\n")[2]  # the skip landed inside a line
-            held_back = len(unfinished.lstrip(b"\0"))
-            end = start + len(data) - (held_back if held_back <= _MAX_UNFINISHED_BYTES else 0)
-            self._positions[name] = _Position(info.st_ino, end)
-
-            # Free what was read. It reads as zeros afterwards, which a restarted agent skips.
-            _libc.fallocate(file, _KEEP_SIZE | _PUNCH_HOLE, 0, end)
-            return lines.lstrip(b"\0")
+            self.skipped_bytes += start - offset
+            inside_a_line = start > offset
+            while start < info.st_size:
+                data = os.pread(file, min(_BLOCK_BYTES, info.st_size - start), start)
+                whole = data.rfind(b"\n") + 1
+                held_back = len(data[whole:].lstrip(b"\0"))
+                if not (read := len(data) - held_back * (held_back <= _MAX_UNFINISHED_BYTES)):
+                    return
+                self._positions[name] = _Position(info.st_ino, start := start + read)
+                # Free what was read. It reads as zeros afterwards.
+                _libc.fallocate(file, _KEEP_SIZE | _PUNCH_HOLE, 0, start)
+                first = data.find(b"\n") + 1 if inside_a_line else 0
+                inside_a_line = inside_a_line and not whole
+                if lines := data[first:whole].lstrip(b"\0"):
+                    yield lines
         finally:
             os.close(file)

@@ -104,7 +104,7 @@ def test_logs_without_timestamps_are_judged_and_that_is_said(tmp_path):
     write_logs(tmp_path, edited(CAPTURE, untimed))
 
     assert verdict(tmp_path) == [LATE]
-    assert "tell no time" in analyze(tmp_path).stderr
+    assert "tell too little time" in analyze(tmp_path).stderr
 
 
 def test_a_log_that_ends_early_is_named(tmp_path):

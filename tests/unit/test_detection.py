@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from paceline.api.job import RELEARN_ANNOTATION
-from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.operations import Rows, Stream
+from paceline.telemetry.nccl.pod_summer import PodSummer
 from simulation import SimulatedJob, policy
 
 
@@ -208,6 +208,7 @@ class InspectedJob(SimulatedJob):
         super().__init__(replicas=2)
         self.job = self.job.replace(spec=self.job.spec.replace(nodes=8))
         self.policy, self.late_rank = policy("Off"), None
+        self.agents = [PodSummer() for _ in range(8)]
 
     def _train_one_step(self):
         super()._train_one_step()
@@ -222,7 +223,8 @@ class InspectedJob(SimulatedJob):
                 us,
             )
             stream = Stream("host", 7, "comm", "world", rank, 8, 8, "AllReduce")
-            self.report(rank, operations=pack({stream: Rows(np.array(row, np.int64)[:, None])}))
+            rows = Rows(np.array(row, np.int64)[:, None])
+            self.report(rank, sums=tuple(self.agents[rank].add({stream: rows})))
 
 
 @pytest.mark.parametrize("cannot_replan", ["", "a stock schedule"])

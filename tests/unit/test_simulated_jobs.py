@@ -6,7 +6,8 @@ import pytest
 
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective.search import find_faults
-from paceline.telemetry.nccl.timeline import build_timeline
+from paceline.telemetry.nccl.summing import sum_by_step
+from paceline.telemetry.timeline import build_timeline
 from simulated_logs import Logging, SimulatedLogs
 from simulator import MIB, Collective, Compute, Habits, Handover, Layout, Simulation, Trouble
 
@@ -29,7 +30,7 @@ LATER = range(30, 60)
 
 def faults(*troubles, steps=60, **habits):
     simulation = Simulation(LAYOUT, Habits(**habits), list(troubles), steps, seed=1)
-    timeline = build_timeline(SimulatedLogs(simulation, Logging(), seed=1).operations)
+    timeline = build_timeline(sum_by_step(SimulatedLogs(simulation, Logging(), seed=1).operations))
     assert len(timeline.steps) == pytest.approx(steps, abs=2)
     return find_faults(timeline, StragglerPolicySpec()).faults
 

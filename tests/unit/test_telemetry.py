@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
 
@@ -8,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from builders import NOW, link_ends, stage_record, step_record
+from paceline.analysis.report import analyze
+from paceline.api.policy import StragglerPolicySpec
 from paceline.telemetry.codec import encode_report
 from paceline.telemetry.links import link_timing
-from paceline.telemetry.nccl.exchanges import line_up
 from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.sources.base import Host
 from paceline.telemetry.sources.steps import StepSource
@@ -164,13 +164,13 @@ def test_nodes_that_thin_differently_keep_steps_in_common():
 
 
 def transfer_lines(rank, numbered):
-    """Each is a sequence number, an operation and its microseconds."""
+    """Each is a sequence number, an operation, its microseconds, and when it ended."""
     header = {"id": "c", "rank": rank, "n_ranks": 2, "nnodes": 2, "comm_name": "pp"}
     return b"".join(
         json.dumps(
             {
                 "header": header,
-                "metadata": {"hostname": f"host-{rank}", "pid": 1, "dump_timestamp_us": number},
+                "metadata": {"hostname": f"host-{rank}", "pid": 1, "dump_timestamp_us": ended_us},
                 "p2p_perf": {
                     "p2p": operation,
                     "p2p_sn": number,
@@ -181,34 +181,28 @@ def transfer_lines(rank, numbered):
             }
         ).encode()
         + b"\n"
-        for number, operation, us in numbered
+        for number, operation, us, ended_us in numbered
     )
 
 
-@pytest.mark.parametrize("before", [[], range(1, 84)], ids=["a restart", "lost lines"])
-def test_a_lone_stream_of_sends_is_numbered_exactly_after_a_gap(before):
-    decoder = LogDecoder()
-    decoder.decode(transfer_lines(0, ((n, "Send", 5) for n in before)))
-
-    (rows,) = decoder.decode(transfer_lines(0, ((n, "Send", 5) for n in range(101, 400)))).values()
-
-    assert rows.ordinal.tolist() == list(range(100, 399))
-
-
-@pytest.mark.parametrize("link_us", [1000, 60_000])
-def test_transfers_are_paired_again_after_a_gap_and_no_wait_passes_for_a_slow_link(link_us):
-    """Four microbatches are in flight, and each end waits for the other in turn."""
-    order = ["Send"] * 4 + ["Recv", "Send"] * 400
+def transfers(steps, slow_from, missed):
+    """Each end waits for the other in turn, and the link takes 1 ms until it takes 40."""
     logs = {}
-    for rank, missed in (0, 203), (1, 0):
-        own = order if rank == 0 else ["Recv", "Send"] * 402
-        seen = Counter()
-        lines = []
-        for number, operation in enumerate(own, 1):
-            seen[operation] += 1
-            lines.append((number, operation, link_us + 90_000 * (seen[operation] % 2 == rank)))
-        logs |= LogDecoder().decode(transfer_lines(rank, lines[missed:]))
+    for rank in 0, 1:
+        lines, now_us = [], 0
+        for step in range(steps):
+            link_us = 40_000 if step >= slow_from else 1000
+            for turn, operation in enumerate(("Send", "Recv")[:: 1 - 2 * rank] * 4):
+                now_us += 100_000 + link_us
+                us = link_us + 90_000 * (turn // 2 % 2 == rank)
+                lines.append((8 * step + turn + 1, operation, us, now_us))
+        logs |= LogDecoder().decode(transfer_lines(rank, lines[missed * (rank == 0) :]))
+    return analyze(logs, StragglerPolicySpec()).findings
 
-    for exchanges in line_up(logs):
-        assert exchanges.whole.sum() > 290
-        assert set(exchanges.transfer_ms[exchanges.whole]) == {link_us / 1000}
+
+@pytest.mark.parametrize("missed", [0, 203], ids=["whole logs", "after an agent's restart"])
+def test_no_wait_passes_for_a_slow_link_and_a_slow_link_is_found(missed):
+    assert transfers(100, 100, missed) == []
+    assert {(f.kind, *sorted(f.hosts)) for f in transfers(100, 70, missed)} == {
+        ("Network", "host-0", "host-1")
+    }

@@ -1,6 +1,7 @@
 """The live loop for jobs that are only watched, from agents' reports to the job's status."""
 
 import io
+from collections import defaultdict
 from datetime import timedelta
 from unittest.mock import patch
 
@@ -13,14 +14,14 @@ from paceline.detect.collective.search import find_faults
 from paceline.engine.in_memory import InMemoryJob
 from paceline.engine.job import JobEngine
 from paceline.recording import entries
+from paceline.telemetry import sum_log
 from paceline.telemetry.codec import decode_report, encode_report
 from paceline.telemetry.nccl.json_lines import LogDecoder
 from paceline.telemetry.nccl.operations import Rows, Stream
-from paceline.telemetry.sources import heartbeats as step_log
+from paceline.telemetry.nccl.pod_summer import PodSummer
 from paceline.telemetry.sources.base import Host
-from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
 from paceline.telemetry.summary import PodTelemetry, summarize
-from paceline.wire.records import Heartbeat
+from paceline.wire.records import Heartbeat, Progress, Wait
 from paceline.wire.reports import NicAnomaly, PodReport, StreamReport
 
 
@@ -28,6 +29,7 @@ class WatchedJob(InMemoryJob):
     def __init__(self, pods=4):
         super().__init__(training_job(status={"phase": "Running"}, nodes=pods))
         self.now, self.step, self.clock_us, self.anomalies = NOW, 0, 0, {}
+        self.agents = defaultdict(PodSummer)
 
     @property
     def story(self):
@@ -41,7 +43,8 @@ class WatchedJob(InMemoryJob):
     def places(self):
         return [(finding.kind, *finding.nodes) for finding in self.status.findings]
 
-    def report(self, node, budget=10**6, **telemetry):
+    def report(self, node, budget=10**6, operations=None, complete=False, **telemetry):
+        telemetry["sums"] = self.agents[node].add(operations or {}, complete=complete)
         summary = summarize(
             {"uid": PodTelemetry(**telemetry)}, self.anomalies.get(node, ()), budget
         )
@@ -59,11 +62,12 @@ class WatchedJob(InMemoryJob):
         heartbeat = Heartbeat(run="0", rank=rank, world_size=4, pid=7, steps_done=self.step, **news)
         self.report(rank, heartbeats=[heartbeat])
 
-    def train(self, steps, syncs=(10, 10, 10, 10)):
+    def train(self, steps, syncs=(10, 10, 10, 10), **news):
         for _ in range(steps):
             self.step += 1
             for rank, ms in enumerate(syncs):
-                self.heartbeat(rank, step_ms=200 + max(syncs), sync_ms=ms)
+                waits = (Wait("world", "all_reduce", rank, 4, ms, ms),)
+                self.heartbeat(rank, step_ms=200 + max(syncs), waits=waits, **news)
             self.look()
         return self
 
@@ -101,7 +105,8 @@ def test_a_capture_that_arrives_unevenly_tells_one_story(capture):
     for turn in range(1, 44):
         node = turn % 4
         until = len(logs[node]) * turn // 40
-        job.report(node, operations=decoders[node].decode(b"".join(logs[node][done[node] : until])))
+        news = decoders[node].decode(b"".join(logs[node][done[node] : until]))
+        job.report(node, operations=news, complete=turn >= 40)
         done[node] = until
         job.look()
 
@@ -110,14 +115,14 @@ def test_a_capture_that_arrives_unevenly_tells_one_story(capture):
     assert sum(reason.startswith("Slow") for reason in job.story) == len(said)
 
 
-@pytest.mark.parametrize(("budget", "thinned"), [(10**6, False), (16_000, True)])
-def test_one_pod_may_hold_all_ranks_and_a_tight_budget_keeps_them_comparable(budget, thinned):
+@pytest.mark.parametrize("budget", [10**6, 12_000], ids=["whole", "every other step"])
+def test_one_pod_may_hold_all_ranks_and_a_tight_budget_keeps_them_comparable(budget):
     job = WatchedJob(pods=1)
     for log in logs_of("st-230-late-verbose").values():
         job.report(0, budget, operations=LogDecoder().decode(log))
 
     (finding,) = job.look().status.past_findings
-    assert (finding.kind, finding.ranks, bool(finding.likely)) == ("Compute", (2,), thinned)
+    assert (finding.kind, finding.ranks) == ("Compute", (2,))
 
 
 def test_a_finding_opens_closes_and_is_then_forgotten(job):
@@ -132,12 +137,11 @@ def test_a_finding_opens_closes_and_is_then_forgotten(job):
 
 
 @pytest.mark.parametrize("syncs", [(110, 10, 110, 110), (110,) * 4], ids=["a rank", "a link"])
-def test_a_lasting_fault_outlives_the_window_and_the_operator(job, syncs, monkeypatch):
-    monkeypatch.setattr(step_log, "KEPT_STEPS", 24)
+def test_a_lasting_fault_outlives_the_window_and_the_operator(job, syncs):
     before = job.train(6, syncs).status
     job.engine = JobEngine()
 
-    after = job.train(40, syncs).status
+    after = job.train(2 * sum_log.KEPT_STEPS, syncs).status
 
     assert (after.health, after.baseline) == ("Degraded", before.baseline)
     assert [f.identity for f in after.findings] == [f.identity for f in before.findings]
@@ -203,32 +207,34 @@ def test_ranks_that_have_finished_are_not_frozen(job):
     assert job.stall(60, silent=[3]).places == []
 
 
+def first_releases(pid, steps):
+    """As its agent sends them, an operation at a time."""
+    numbers = np.arange(steps)
+    ended = 10**6 * (numbers + 1)
+    columns = numbers, numbers, 0 * numbers + 2**20, 0 * numbers + 5, ended, ended
+    stream = "host", pid, "comm", "", 0, 2, 2, "AllReduce", -1
+    return StreamReport(stream=stream, columns=tuple(tuple(c.tolist()) for c in columns))
+
+
 def test_memory_is_bounded_and_a_misshapen_table_is_dropped():
-    def part(pid, columns):
-        stream = "host", pid, "comm", "", 0, 2, 2, "AllReduce", -1
-        return StreamReport(stream=stream, columns=columns)
-
-    engine, long = JobEngine(), (tuple(range(3 * KEPT_OPERATIONS)),) * 6
-    parts = [
-        part(0, long),
-        part(1, ((1,), (1, 2))),
-        *(part(n, ((3 * KEPT_OPERATIONS - 1,),) * 6) for n in range(1, 100)),
-    ]
-
-    ingested = engine.ingest(
-        PodReport(pod_uid="", operations=tuple(parts)), (), Host("p", "n"), NOW
+    engine, misshapen = (
+        JobEngine(),
+        StreamReport(stream=first_releases(1, 1).stream, columns=((1,), (1, 2))),
     )
+    parts = first_releases(0, 5000), misshapen, *(first_releases(n, 10) for n in range(1, 100))
 
-    kept = engine.store.view(1, NOW).operations
-    assert (ingested.unsound, len(kept), max(map(len, kept.values()))) == (37, 64, KEPT_OPERATIONS)
+    ingested = engine.ingest(PodReport(pod_uid="", operations=parts), (), Host("p", "n"), NOW)
+
+    kept = [len(log.step_table.number) for log in engine.store.view(1, NOW).inspector.logs.values()]
+    assert (ingested.unsound, len(kept), max(kept)) == (37, 64, sum_log.KEPT_STEPS)
 
 
 @pytest.mark.parametrize("late", [0, 1, 3])
-def test_steady_logs_are_compared_once_a_minute_and_a_late_rank_at_once(late):
-    job = WatchedJob().log(20)
+def test_steady_logs_are_compared_every_64_steps_and_a_late_rank_at_once(late):
+    job = WatchedJob().log(30)
 
     with patch("paceline.detect.collective.detector.find_faults", wraps=find_faults) as compared:
-        job.log(60)
+        job.log(64)
     assert (compared.call_count, job.status.health) == (1, "Healthy")
 
     waits = [10 if rank == late else 210 for rank in range(4)]
@@ -236,16 +242,17 @@ def test_steady_logs_are_compared_once_a_minute_and_a_late_rank_at_once(late):
     assert job.log(20, waits).log(5).places == []
 
 
-def test_a_restored_store_knows_which_operations_are_new():
-    job = WatchedJob().log(3)
-    stream = Stream("host", 7, "comm", "world", 0, 4, 4, "AllReduce")
-    job.report(0, operations={stream: Rows(np.arange(4, 16).reshape(6, 2))})
+def test_a_restored_store_holds_what_the_first_did():
+    job = WatchedJob().log(12).train(5)
 
     (memory,) = entries.read(io.BytesIO(entries.memory_of(job.engine.store)()))
-    restored = entries.from_memory(memory).view(4, job.now)
+    restored, first = (
+        entries.from_memory(memory).view(4, job.now),
+        job.engine.store.view(4, job.now),
+    )
 
-    assert restored.inspector.new == {stream._replace(host="pod0/host"): 2}
-    assert list(map(len, restored.operations.values())) == [5, 3, 3, 3]
+    assert len(first.inspector.logs) == len(first.heartbeats.logs) == 4
+    assert restored == first
 
 
 def test_a_hang_is_blamed_on_the_rank_that_is_silent_now(job):
@@ -279,16 +286,61 @@ def test_longer_steps_become_the_baseline_only_where_waits_are_timed(sync_ms, he
 
 
 def test_workers_that_restart_inside_their_pods_keep_their_ranks_and_their_room():
-    job = WatchedJob(pods=2)
+    job, steps = WatchedJob(pods=2), np.arange(10)
     for restart in range(12):
-        row = Rows(np.array([[1], [1], [1024], [5], [restart + 1], [0]]))
+        ended = 10**6 * (30 * restart + steps + 1)
+        rows = Rows(np.array([steps, steps, 0 * steps + 1024, 0 * steps + 5, ended, ended]))
         for pod in range(2):
             places = ((100 * restart + n, f"c{restart}", "world", 8 * pod + n) for n in range(8))
-            job.report(
-                pod, operations={Stream("h", *place, 16, 2, "AllReduce"): row for place in places}
-            )
+            logged = {Stream("h", *place, 16, 2, "AllReduce"): rows for place in places}
+            job.report(pod, operations=logged)
 
         ranks = job.engine.store.view(2, NOW).ranks
-        assert sorted(rank for (_, pid), rank in ranks.items() if pid // 100 == restart) == [
-            *range(16)
-        ]
+        assert {pid // 100 for _, pid in ranks} == {restart}
+        assert sorted(ranks.values()) == [*range(16)]
+
+
+def progress(timeout_s=0, **begun):
+    return {
+        "collectives": None,
+        "progress": tuple(Progress(g, "", n, "all_gather", timeout_s) for g, n in begun.items()),
+    }
+
+
+@pytest.mark.parametrize("on_cuda", [False, True])
+def test_a_hang_is_traced_through_groups_well_before_they_time_out(job, on_cuda):
+    """Rank 3 waits for rank 2 in their shard, and so keeps rank 1 waiting among the replicas."""
+    counts = {
+        "rank0": progress(600, shard0=8, replicas0=5),
+        "rank1": progress(600, shard0=8, replicas1=5),
+        "rank2": progress(600, shard1=6, replicas0=4),
+        "rank3": progress(600, shard1=7, replicas1=4),
+    }
+    for name, news in counts.items():
+        news["blocked"] = None if on_cuda else name != "rank2"
+
+    assert job.stall(390, **counts).places == []
+    assert job.stall(410, **counts).places == [("Hang", "node2")]
+    assert "(all_gather) of process group" in job.status.findings[0].evidence
+
+
+def test_a_rank_whose_device_has_reported_fewer_steps_is_not_blamed_for_a_hang(job):
+    for rank in range(4):
+        job.step -= rank == 1
+        job.heartbeat(rank, stalled_s=700, **progress(world=5000))
+
+    assert job.look().places == [("Hang",)]
+
+
+def test_ranks_that_wait_for_a_cpu_are_not_blamed_and_the_status_says_why(job):
+    job.train(12, (110, 10, 110, 110), cpu_wait_ms=80)
+
+    assert (job.places, job.status.condition("Healthy").reason) == ([], "ShortOfCpu")
+
+
+def test_the_status_says_on_which_node_records_were_lost(job):
+    stream = Stream("host", 7, "comm", "world", 0, 4, 4, "AllReduce")
+    sums = PodSummer().add({stream: Rows(np.ones((6, 1), np.int64))}, lost=40)
+    job.engine.ingest(PodReport(pod_uid="", sums=tuple(sums)), (), Host("pod2", "node2"), job.now)
+
+    assert "lost on node2" in job.train(1).status.condition("TelemetryComplete").message

@@ -1,4 +1,4 @@
-"""Reads one file of Inspector output, whatever state it is in."""
+"""Reads one file of Inspector's or the flight recorder's output, whatever state it is in."""
 
 import gzip
 import io
@@ -9,12 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.telemetry.nccl.json_lines import MAX_LINE_BYTES, LogDecoder
+from paceline.analysis.flight_recorder import (
+    MAX_DUMP_BYTES,
+    FlightDump,
+    decode_dump,
+    looks_like_a_dump,
+)
+from paceline.telemetry.nccl.json_lines import MAX_LINE_BYTES, LogDecoder, version_notice
 from paceline.telemetry.nccl.operations import Operations, count, merge
 from paceline.telemetry.nccl.prometheus_text import decode_snapshot
 
 _LOG_NAME = re.compile(r"\.(log|jsonl)(\.gz)?$", re.IGNORECASE)
 _METRIC = re.compile(rb"nccl_\w+\{")
+_ENOUGH_TO_TELL = 8192
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -23,6 +30,8 @@ class FileContent:
     operations: Operations = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
     """Lines, by reason."""
+    overwritten: int = 0
+    dump: FlightDump | None = None
     problem: str = ""
     """Why some or all of the file was not read."""
 
@@ -31,8 +40,10 @@ def read_file(path: Path) -> FileContent:
     content, decoder, parts = FileContent(), LogDecoder(), []
     content.skipped = decoder.skipped
     try:
-        with path.open("rb") as raw:
+        with io.BufferedReader(io.FileIO(path), _ENOUGH_TO_TELL) as raw:
             zipped = raw.peek(2).startswith(_GZIP_MAGIC)
+            if not zipped and looks_like_a_dump(raw.peek(_ENOUGH_TO_TELL)):
+                return _read_dump(path)
             is_log = None
             for block in _blocks(gzip.GzipFile(fileobj=raw) if zipped else raw, decoder.skipped):
                 if is_log is None:
@@ -51,9 +62,21 @@ def read_file(path: Path) -> FileContent:
     content.operations = merge(parts)
     if repeated := sum(map(count, parts)) - count(content.operations):
         content.skipped["a repeat of another"] += repeated
+    content.overwritten = decoder.overwritten
+    if decoder.unknown_versions and not content.problem:
+        content.problem = version_notice(min(decoder.unknown_versions))
     if not content.operations and not content.problem:
         content.problem = "holds no Inspector record"
     return content
+
+
+def _read_dump(path: Path) -> FileContent:
+    if path.stat().st_size > MAX_DUMP_BYTES:
+        return FileContent(problem=f"a flight recorder's dump may have {MAX_DUMP_BYTES >> 20} MiB")
+    try:
+        return FileContent(dump=decode_dump(path.name, path.read_bytes()))
+    except ValueError as error:
+        return FileContent(problem=f"a flight recorder's dump, but {error}")
 
 
 def _blocks(file: io.BufferedIOBase, skipped: Counter[str]) -> Iterator[bytes]:

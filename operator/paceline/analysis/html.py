@@ -8,7 +8,6 @@ from jinja2 import Environment, StrictUndefined
 
 from paceline.analysis.report import Attempt, OfflineFinding, Report
 from paceline.analysis.terminal import label
-from paceline.detect.collective.reference import excess_ms
 from paceline.detect.collective.series import ranked
 from paceline.telemetry.nccl.operations import Floats
 
@@ -52,8 +51,8 @@ def render_html(report: Report) -> str:
 
 
 def _charts(attempt: Attempt, findings: list[OfflineFinding]) -> _Charts:
-    timeline = attempt.timeline
-    waiting = excess_ms(timeline, [ranked(series.time_ms, 0.2) for series in timeline.series])
+    timeline, verdict = attempt.timeline, attempt.verdict
+    waiting = verdict.waits_ms - ranked(verdict.waits_ms, 0.2)[:, None]
     processes = timeline.processes
     hosts = [process.host for process in processes]
     if len(processes) > _MAX_ROWS:
@@ -80,16 +79,16 @@ def _charts(attempt: Attempt, findings: list[OfflineFinding]) -> _Charts:
             shares = left / len(steps), (right - left) / len(steps)
             marks.append(_Mark(number, finding, *shares, rows_of(finding)))
 
-    step_ms = _binned((timeline.ended_us - timeline.began_us) / 1000 / timeline.steps_per_column)
+    step_ms = _binned(verdict.steps_ms)
     waiting = np.maximum(_binned(waiting), 0)
     # A healthy job's noise must not fill the scale, nor one pause flatten it.
-    most_ms = max(float(np.quantile(waiting, 0.98)), attempt.healthy_step_ms / 4, 0.001)
+    most_ms = max(float(np.quantile(waiting, 0.98)), verdict.healthy_step_ms / 4, 0.001)
     return _Charts(
         attempt=attempt,
         first_step=int(steps[0]),
         last_step=int(steps[-1]),
         step_ms=step_ms.tolist(),
-        top_ms=1.15 * max(float(np.quantile(step_ms, 0.99)), attempt.healthy_step_ms, 0.001),
+        top_ms=1.15 * max(float(np.quantile(step_ms, 0.99)), verdict.healthy_step_ms, 0.001),
         row_names=row_names,
         waiting=np.minimum(waiting / most_ms, 1).astype(float).round(2).tolist(),
         most_waiting_ms=most_ms,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paceline.analysis.errors import AnalysisError
 from paceline.analysis.files import FileContent, read_file
+from paceline.analysis.flight_recorder import FlightDump, timed_operations
 from paceline.analysis.store import STORE_FILE, read_store
 from paceline.telemetry.nccl.operations import Operations, count, merge
 
@@ -21,6 +22,8 @@ _NAMES_SHOWN = 3
 class Loaded:
     operations: Operations
     notices: list[str]
+    dumps: dict[Path, dict[int, FlightDump]]
+    """By folder and rank."""
 
 
 def load(paths: Sequence[Path], progress: Callable[[int, int], None]) -> Loaded:
@@ -28,7 +31,8 @@ def load(paths: Sequence[Path], progress: Callable[[int, int], None]) -> Loaded:
     problems: defaultdict[str, list[Path]] = defaultdict(list)
     sizes = {file: file.stat().st_size for path in paths for file in _files_under(path, problems)}
     total, done = sum(sizes.values()), 0
-    parts, skipped = [], Counter[str]()
+    parts, skipped, overwritten = [], Counter[str](), 0
+    dumps = defaultdict[Path, dict[int, FlightDump]](dict)
     with ExitStack() as stack:
         contents: Iterator[FileContent] = map(_read, sizes)
         if total > _WORTH_MORE_PROCESSES_BYTES and len(sizes) > 1:
@@ -38,21 +42,30 @@ def load(paths: Sequence[Path], progress: Callable[[int, int], None]) -> Loaded:
         for file, content in zip(sizes, contents, strict=True):
             parts.append(content.operations)
             skipped += content.skipped
+            overwritten += content.overwritten
+            if content.dump:
+                dumps[file.parent][content.dump.rank] = content.dump
             if content.problem:
                 problems[content.problem].append(file)
             progress(done := done + sizes[file], total)
 
     operations = merge(parts)
     skipped["a repeat of another"] += sum(map(count, parts)) - count(operations)
+    if not operations:
+        operations = merge(timed_operations(each, folder.name) for folder, each in dumps.items())
     notices = [f"{_names(files)}: {problem}" for problem, files in problems.items()]
     notices += [f"skipped {n:,} line{'s' * (n > 1)}: {why}" for why, n in (+skipped).items()]
-    if not operations:
+    if overwritten:
+        notices.append(
+            f"Inspector lost {overwritten:,} records, since its ring filled between dumps"
+        )
+    if not (operations or dumps):
         reasons = "".join(f"\n  {notice}" for notice in notices) or " There are no files."
         raise AnalysisError(
             "found no NCCL Inspector record. It writes .log or .prom files to the folder "
             f"in NCCL_INSPECTOR_DUMP_DIR.{reasons}"
         )
-    return Loaded(operations, notices)
+    return Loaded(operations, notices, dict(dumps))
 
 
 def _read(file: Path) -> FileContent:

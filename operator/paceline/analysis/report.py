@@ -1,25 +1,28 @@
 """Runs the engine over each attempt in the logs, and collects what there is to say."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+
+from paceline.analysis.flight_recorder import RANK_PREFIX, FlightDump, explain
 from paceline.analysis.views import Views, make_views
 from paceline.api.diagnosis import FindingKind, Loss
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective.faults import Fault
-from paceline.detect.collective.search import LEAST_STEPS
+from paceline.detect.collective.search import LEAST_STEPS, Verdict
 from paceline.detect.collective.snapshot import snapshot_faults
 from paceline.engine.logs import compare_ranks
 from paceline.telemetry.nccl.attempts import split_attempts
 from paceline.telemetry.nccl.operations import LogFormat, Operations, count
-from paceline.telemetry.nccl.timeline import Timeline
+from paceline.telemetry.timeline import Timeline
 
 _LAST_DATE_US = 2**57
-_ENDS_EARLY = 0.9
+_ENDS_EARLY, _MOSTLY_LOGGED = 0.9, 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class OfflineFinding:
     kind: FindingKind
     hosts: tuple[str, ...]
     pids: tuple[int, ...]
+    ranks: tuple[int, ...] = ()
     likely: bool
     loss: Loss | None
     cost_ms: float
@@ -41,6 +45,8 @@ class OfflineFinding:
 
     @property
     def place(self) -> str:
+        if self.ranks and not self.hosts:
+            return f"rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}"
         if not self.hosts:
             return "place unknown"
         link = self.kind is FindingKind.NETWORK and len(self.hosts) == 2
@@ -49,6 +55,8 @@ class OfflineFinding:
 
     @property
     def when(self) -> str:
+        if self.kind is FindingKind.HANG:
+            return "when the dumps were written"
         if self.first_step is None:
             return "when the metrics were written"
         return f"steps {self.first_step} to {self.last_step if self.ended else 'the end'}"
@@ -58,7 +66,7 @@ class OfflineFinding:
 class Attempt:
     number: int
     timeline: Timeline
-    healthy_step_ms: float
+    verdict: Verdict
 
 
 @dataclass
@@ -87,10 +95,19 @@ class Report:
         }
 
 
-def analyze(operations: Operations, policy: StragglerPolicySpec) -> Report:
+def analyze(
+    operations: Operations,
+    policy: StragglerPolicySpec,
+    dumps: Iterable[Mapping[int, FlightDump]] = (),
+) -> Report:
     with ThreadPoolExecutor(1) as background:  # numpy lets go of the interpreter
         views = background.submit(make_views, operations)
         findings, attempts, notices = _diagnose(operations, policy)
+    for each in dumps:
+        if hang := explain(each):
+            findings.append(_hang(*hang, attempt=max(1, len(attempts))))
+        else:
+            notices.append(f"the flight recorder's dumps of {len(each)} ranks show no hang")
     hosts = len({stream.host for stream in operations})
     return Report(count(operations), hosts, views.result(), findings, attempts, notices)
 
@@ -114,9 +131,12 @@ def _diagnose(
             )
         elif compared := compare_ranks(attempt, policy):
             timeline, verdict = compared.timeline, compared.verdict
-            judged.append(Attempt(number, timeline, verdict.healthy_step_ms))
+            judged.append(Attempt(number, timeline, verdict))
             findings += (_finding(fault, number, timeline) for fault in verdict.faults)
             notices += _gaps(attempt, timeline)
+            notices += (
+                f"{t.description}; no host is at fault for that" for t in sorted(verdict.traits)
+            )
         else:
             unjudged += count(attempt)
     if unjudged:
@@ -143,23 +163,40 @@ def _gaps(attempt: Operations, timeline: Timeline) -> Iterator[str]:
         for host, last in by_host.items()
         if last < _ENDS_EARLY * max(by_host.values()) - 2
     }
-    if short and timeline.steps_per_column == 1:
+    sparse = timeline.logged.mean() < _MOSTLY_LOGGED
+    if short and not sparse:
         yield f"the logs of {', '.join(sorted(short)[:5])} end early, so a culprit may go unnamed"
-    if timeline.steps_per_column > 1:
-        yield "the plugin kept only some operations, as versions before 2.30 do"
+    if sparse:
+        yield "the plugin kept only some operations, as versions before 2.30 or a full ring do"
     if not timeline.tells_time:
-        yield "the logs tell no time, so the step time is taken as twice the time in operations"
+        yield "the logs tell too little time, so a step is taken as twice its time in operations"
+
+
+def _hang(ranks: tuple[int, ...], evidence: str, attempt: int) -> OfflineFinding:
+    return OfflineFinding(
+        kind=FindingKind.HANG,
+        hosts=(),
+        pids=(),
+        ranks=ranks,
+        likely=False,
+        loss=None,
+        cost_ms=0,
+        evidence=evidence,
+        attempt=attempt,
+    )
 
 
 def _finding(fault: Fault, attempt: int, timeline: Timeline | None) -> OfflineFinding:
     when: dict[str, Any] = {}
     if timeline and (span := fault.span):
-        began_us = timeline.began_us[span.start]
+        began_us = timeline.ended_us[span.start] - 1000 * np.nan_to_num(
+            timeline.step_ms[span.start]
+        )
         dated = timeline.tells_time and 0 < began_us < _LAST_DATE_US
         started = datetime.fromtimestamp(began_us / 1e6, UTC) if dated else None
         when = {
             "first_step": int(timeline.steps[span.start]),
-            "last_step": int(timeline.steps[span.stop - 1]) + timeline.steps_per_column - 1,
+            "last_step": int(timeline.steps[span.stop - 1]),
             "started_at": started and started.isoformat(timespec="milliseconds"),
             "ended": fault.ended,
         }
@@ -167,6 +204,7 @@ def _finding(fault: Fault, attempt: int, timeline: Timeline | None) -> OfflineFi
         kind=fault.kind,
         hosts=fault.hosts,
         pids=tuple(process.pid for process in fault.processes),
+        ranks=tuple(p.pid for p in fault.processes if p.host == f"{RANK_PREFIX}{p.pid}"),
         likely=fault.likely,
         loss=fault.loss,
         cost_ms=round(fault.cost_ms, 1),

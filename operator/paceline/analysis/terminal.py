@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline.analysis.report import Report
-from paceline.analysis.views import Bucket, Spread
+from paceline.analysis.views import Bucket, Spread, Views
 from paceline.detect.collective.faults import size_text
 
 _BUCKETS_SHOWN, _BUCKETS_IN_DETAIL, _HOSTS_SHOWN = 12, 4, 8
@@ -31,26 +31,32 @@ def sparkline(values: Sequence[float], usual: float | None) -> str:
 
 
 def print_report(report: Report, console: Console) -> None:
-    console.print(f"{report.records:,} operations from {report.hosts} hosts", style="dim")
+    if report.records:
+        console.print(f"{report.records:,} operations from {report.hosts} hosts", style="dim")
     for attempt in report.attempts:
         timeline = attempt.timeline
         console.print(
             f"Attempt {attempt.number}: {len(timeline.processes)} processes, "
             f"{timeline.steps[-1] - timeline.steps[0] + 1:,} steps, "
-            f"about {attempt.healthy_step_ms:,.0f} ms each when healthy",
+            f"about {attempt.verdict.healthy_step_ms:,.0f} ms each when healthy",
             style="dim",
         )
     console.print("\nFindings", style="bold")
     for finding in report.findings:
         attempt_name = f"attempt {finding.attempt}, " * (len(report.attempts) > 1)
         heading = plain(f"{finding.kind}: {finding.place}", "bold red")
-        cost = f" ({attempt_name}{finding.when}; about {finding.cost_ms:,.0f} ms a step)"
+        price = f"; about {finding.cost_ms:,.0f} ms a step" * bool(finding.cost_ms)
+        cost = f" ({attempt_name}{finding.when}{price})"
         console.print(Padding(heading + Text(cost, "not bold default"), (0, 2), expand=False))
         console.print(Padding(plain(f"{finding.evidence}."), (0, 4), expand=False))
     if not report.findings:
         console.print(f"  {report.all_clear}", style="green" if report.attempts else "yellow")
 
-    views = report.views
+    if report.records:
+        _print_views(report.views, console)
+
+
+def _print_views(views: Views, console: Console) -> None:
     shown, detailed = views.buckets[:_BUCKETS_SHOWN], views.buckets[:_BUCKETS_IN_DETAIL]
     more = len(views.buckets) - len(shown) + views.buckets_left_out
     _section(

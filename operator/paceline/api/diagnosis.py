@@ -35,6 +35,22 @@ class PathTrouble(StrEnum):
     COLLISION = "Collision"
 
 
+class Trait(StrEnum):
+    PAUSES = "Pauses"
+    UNEVEN_BATCHES = "UnevenBatches"
+    HEAVY_STAGE = "HeavyStage"
+
+    @property
+    def description(self) -> str:
+        return {
+            Trait.PAUSES: "single steps take far longer, as they do with evaluation, "
+            "checkpoints or garbage collection",
+            Trait.UNEVEN_BATCHES: "ranks take turns at being last, as they do with sequences "
+            "of uneven length",
+            Trait.HEAVY_STAGE: "one pipeline stage has more work than the others",
+        }[self]
+
+
 class Finding(Model):
     kind: FindingKind
     """`Network` for slow transfers, `Compute` for a late rank, `Hang` for a standstill."""
@@ -123,6 +139,12 @@ class Finding(Model):
 class Baseline(Model):
     step_ms: float
     """The healthy step time."""
+    spread_ms: float | None = None
+    """How much healthy steps vary, if that is much. It is tolerated on top of the threshold."""
+    traits: tuple[Trait, ...] = ()
+    """What the job does by itself that makes its steps or ranks uneven. No host is at fault."""
+    cadence: str | None = None
+    """The operations that mark a step, if the job does not report its steps."""
     forward_ms: tuple[float, ...] = ()
     """Each stage's forward time for one microbatch."""
     backward_ms: tuple[float, ...] = ()
@@ -134,4 +156,4 @@ class Baseline(Model):
     link_gap_ms: tuple[float, ...] = ()
     """The least time between two arrivals, on each link whose bandwidth sets it; else 0."""
     operation_ms: dict[str, float] | None = None
-    """Outside a pipeline: the transfer time of each kind of operation."""
+    """Unused. The first release stored the time of each kind of operation here."""

@@ -13,7 +13,10 @@ from paceline.cli.failure import fail
 
 def analyze(
     paths: Annotated[
-        list[Path], typer.Argument(help="NCCL Inspector files, folders of them, or a store.")
+        list[Path],
+        typer.Argument(
+            help="NCCL Inspector files, flight recorder dumps, folders of them, or a store."
+        ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[
@@ -38,7 +41,7 @@ def analyze(
         if parquet:
             store.write_store(loaded.operations, parquet)
         if sql is None or html:
-            result = report.analyze(loaded.operations, StragglerPolicySpec())
+            result = report.analyze(loaded.operations, StragglerPolicySpec(), loaded.dumps.values())
             tell(result.notices)
             result.notices[:0] = loaded.notices
         if html:

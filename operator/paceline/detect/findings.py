@@ -9,6 +9,7 @@ from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.base import Candidate, Detector, Pace, Prior
 from paceline.detect.collective.detector import CollectiveDetector
+from paceline.detect.contention import explains, short_of_cpu
 from paceline.detect.hang import HangDetector
 from paceline.detect.pipeline.detector import PipelineDetector
 from paceline.telemetry.store import Telemetry
@@ -31,6 +32,8 @@ class Diagnosis:
     pace: Pace | None = None
     """None while there are too few steps to judge, and in a hang."""
     workings: object = None
+    short_of_cpu: tuple[str, ...] = ()
+    """The nodes whose ranks wait for a CPU, if that is why steps are slow."""
 
 
 def diagnose(
@@ -44,10 +47,11 @@ def diagnose(
         if not (seen := detector.detect(telemetry, Prior(diagnosis.baseline, own), policy, now)):
             diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *own))
             continue
-        found, ended = _tracked(list(_adding_to(diagnosis, seen.candidates)), own, now)
+        candidates = list(_adding_to(diagnosis, seen.candidates))
+        found, ended = _tracked(candidates, own, telemetry, now)
         diagnosis = Diagnosis(
             seen.baseline,
-            (*diagnosis.findings, *found),
+            _most_precise((*diagnosis.findings, *found)),
             (*diagnosis.past, *(f for f in ended if not _recorded(f, past)))[-_PAST_STORED:],
             diagnosis.heard or seen.heard,
             diagnosis.pace or seen.pace,
@@ -57,7 +61,19 @@ def diagnose(
     if not diagnosis.heard:
         return Diagnosis(status.baseline, () if _expired(status, now) else known, past)
     hangs = any(finding.kind is FindingKind.HANG for finding in diagnosis.findings)
-    return replace(diagnosis, pace=None) if hangs else diagnosis
+    if hangs:
+        return replace(diagnosis, pace=None)
+    pace, baseline = diagnosis.pace, diagnosis.baseline
+    if pace and baseline and pace.slow_at_times and not diagnosis.findings:
+        lost_ms = max(pace.step_ms - baseline.step_ms, baseline.step_ms * policy.slowdown_share)
+        return replace(diagnosis, short_of_cpu=short_of_cpu(telemetry.heartbeats, lost_ms))
+    return diagnosis
+
+
+def _most_precise(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    """A pipeline cannot tell apart the ranks that share a stage's work, and their waits can."""
+    named = any(f.kind is FindingKind.COMPUTE and f.pods and f.first_step for f in findings)
+    return tuple(f for f in findings if f.pods or not (named and f.kind is FindingKind.COMPUTE))
 
 
 def _adding_to(earlier: Diagnosis, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
@@ -69,29 +85,38 @@ def _adding_to(earlier: Diagnosis, candidates: Sequence[Candidate]) -> Iterator[
         if slowing and (finding.likely or not finding.pods or named & set(finding.pods)):
             continue
         if earlier.pace and earlier.baseline:
-            explained_ms = earlier.baseline.step_ms + sum(f.cost_ms or 0 for f in slowing)
+            placed = (f for f in slowing if f.pods or finding.kind is not FindingKind.COMPUTE)
+            explained_ms = earlier.baseline.step_ms + sum(f.cost_ms or 0 for f in placed)
             if finding.until or earlier.pace.step_ms < explained_ms + (finding.cost_ms or 0) / 2:
                 candidate = replace(candidate, opens=False)
         yield candidate
 
 
 def _tracked(
-    candidates: Sequence[Candidate], known: Sequence[Finding], now: datetime
+    candidates: Sequence[Candidate], known: Sequence[Finding], telemetry: Telemetry, now: datetime
 ) -> tuple[list[Finding], list[Finding]]:
     """One detector's open findings, and those that have ended."""
     found, ended = dict[object, Finding](), dict[object, Finding]()
+    continued: list[Finding] = []
     for candidate in candidates:
         old = next((f for f in known if _same_fault(f, candidate.finding)), None)
-        if old or candidate.opens:
+        continued += [old] if old else []
+        if old or (candidate.opens and not _for_want_of_cpu(candidate.finding, telemetry)):
             finding = _continued(old, candidate) if old else candidate.finding
             (ended if finding.until else found)[finding.identity] = finding
-    gone = (f.replace(until=now) for f in known if f.identity not in found | ended)
+    gone = (f.replace(until=now) for f in known if f not in continued)
     return list(found.values()), [*(f for key, f in ended.items() if key not in found), *gone]
+
+
+def _for_want_of_cpu(finding: Finding, telemetry: Telemetry) -> bool:
+    return finding.kind is not FindingKind.HANG and explains(finding, telemetry.heartbeats)
 
 
 def _same_fault(known: Finding, seen: Finding) -> bool:
     # Counters may fall quiet for a moment. That does not make a known place unknown.
-    unplaced = seen.kind is known.kind is FindingKind.NETWORK and not seen.pods
+    # And a place that is found later belongs to the fault that had none.
+    unplaced = seen.kind is known.kind is not FindingKind.HANG and not (seen.pods and known.pods)
+    unplaced &= seen.kind is FindingKind.NETWORK or seen.first_step is not None
     # An ended fault stays in the window for a while, and a new one may begin at its place.
     earlier = seen.last_step is not None and seen.last_step < (known.first_step or 0)
     return not earlier and (unplaced or seen.replace(since=known.since).identity == known.identity)
@@ -100,7 +125,7 @@ def _same_fault(known: Finding, seen: Finding) -> bool:
 def _continued(known: Finding, candidate: Candidate) -> Finding:
     seen = candidate.finding
     moved = not known.cost_is_near(seen.cost_ms or 0, _UPDATED_AT) and known.pods == seen.pods
-    surer = seen.pods and known.likely and not seen.likely
+    surer = seen.pods and (not known.pods or (known.likely and not seen.likely))
     return (seen if candidate.updates and (moved or surer) else known).replace(
         since=known.since,
         found_after_ms=known.found_after_ms,

@@ -7,12 +7,14 @@ from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.units import span
 from paceline.detect.base import Candidate, Detection, Prior, unchanged
+from paceline.detect.laggards import find_lag
 from paceline.telemetry.sources.heartbeats import Received
 from paceline.telemetry.store import Telemetry
+from paceline.wire.records import Heartbeat, Progress
 
 # A live rank sends a heartbeat every two seconds, whatever its main thread is doing.
 _ALIVE, _FROZEN = timedelta(seconds=8), timedelta(seconds=20)
-_PLACES_STORED = 16
+_SHARE_OF_A_TIMEOUT, _PLACES_STORED = 2 / 3, 16
 
 
 class HangDetector:
@@ -54,17 +56,29 @@ def _find_hang(
         silent_s = (now - max(r.at for r in frozen)).total_seconds()
         why = f"its process has given no sign of life for {silent_s:.0f} s, though its node reports"
         return _finding(frozen, why, stalled_s, now)
-    if stalled_s < span(policy.hang_timeout).total_seconds():
+    progress = {received.heartbeat.rank: _progress(received.heartbeat) for received in alive}
+    lag = None
+    if len(alive) == alive[0].heartbeat.world_size and all(progress.values()):
+        blocked = {received.heartbeat.rank: received.heartbeat.blocked for received in alive}
+        running = [rank for rank in blocked if not blocked[rank]]
+        lag = find_lag(progress, None if None in blocked.values() else running)
+    # A process group ends the job at its own time-out, and takes the evidence with it.
+    groups = [lag.awaited] if lag else [each for own in progress.values() for each in own]
+    timeouts_s = (_SHARE_OF_A_TIMEOUT * each.timeout_s for each in groups if each.timeout_s)
+    if stalled_s < min([span(policy.hang_timeout).total_seconds(), *timeouts_s]):
         return None
-
-    progress = [(r.heartbeat.steps_done, r.heartbeat.collectives) for r in alive]
-    whole = len(alive) == alive[0].heartbeat.world_size and all(n is not None for _, n in progress)
-    if not whole or len(set(progress)) == 1:
+    if not lag:
         return _finding([], "no rank is known to be behind the others", stalled_s, now)
-    least, most = min(progress), max(progress)
-    behind = [r for r, own in zip(alive, progress, strict=True) if own == least]
-    why = f"it is alive, but has begun {least[1]} collectives where its peers have begun {most[1]}"
-    return _finding(behind, why, stalled_s, now)
+    behind = [received for received in alive if received.heartbeat.rank in lag.ranks]
+    if len({received.host.node for received in behind}) > 1 and 2 * len(behind) > len(alive):
+        return _finding([], f"most ranks are behind; of the first, {lag.evidence}", stalled_s, now)
+    return _finding(behind, f"it is alive, but {lag.evidence}", stalled_s, now)
+
+
+def _progress(heartbeat: Heartbeat) -> Sequence[Progress]:
+    if heartbeat.collectives is None:
+        return heartbeat.progress
+    return [Progress("world", "", heartbeat.collectives, "", 0)]
 
 
 def _finding(culprits: Sequence[Received], why: str, stalled_s: float, now: datetime) -> Finding:

@@ -26,6 +26,8 @@ _ANNOUNCED = {
     ("Failed", "RestartLimitReached"): True,
     ("Failed", "InvalidTemplate"): True,
     ("Healthy", "PlaceUnknown"): True,
+    ("Healthy", "ShortOfCpu"): False,
+    ("TelemetryComplete", "RecordsLost"): True,
     ("PolicyFound", "PolicyMissing"): True,
     ("PolicyFound", "PolicyForbidden"): True,
     ("InspectorOn", "OtherProfiler"): True,
@@ -47,7 +49,7 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
 
     if old.step_time and any(c.reason == "NoTelemetry" for c in new.conditions):
         yield Event("TelemetryLost", "Telemetry has stopped, so health is Unknown.", warning=True)
-    if new.baseline and new.baseline != old.baseline:
+    if new.baseline and new.baseline.step_ms != (old.baseline and old.baseline.step_ms):
         yield Event("BaselineLearned", f"A healthy step takes {new.baseline.step_ms:.0f} ms.")
 
     before, after = ({f.identity for f in status.findings} for status in (old, new))

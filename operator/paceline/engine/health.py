@@ -29,6 +29,7 @@ _PLACE_UNKNOWN = Verdict(
     "PlaceUnknown",
     "Steps are slow, and no measured link or stage accounts for it.",
 )
+_SHORT_OF_CPU, _NODES_NAMED = "ShortOfCpu", 4
 
 
 def judge(
@@ -53,10 +54,19 @@ def judge(
             Health.MITIGATED, "Mitigated", f"A verified remedy answers the fault on {places}."
         )
 
-    already = any(condition.reason == _PLACE_UNKNOWN.reason for condition in status.conditions)
+    already = any(c.reason in (_PLACE_UNKNOWN.reason, _SHORT_OF_CPU) for c in status.conditions)
     if (pace := diagnosis.pace) and (pace.slow_at_times if already else pace.slow_throughout):
-        return _PLACE_UNKNOWN
-    return Verdict(Health.HEALTHY, "OnPace", "Steps take their healthy time.")
+        said = next((c for c in status.conditions if c.reason == _SHORT_OF_CPU), None)
+        if not (nodes := diagnosis.short_of_cpu) and not said:
+            return _PLACE_UNKNOWN
+        where = ", ".join(nodes[:_NODES_NAMED]) + " and others" * (len(nodes) > _NODES_NAMED)
+        message = f"Steps are slow, since ranks wait for a CPU on {where}. Is something else busy?"
+        return Verdict(Health.DEGRADED, _SHORT_OF_CPU, said.message if said else message)
+    traits = (
+        "; ".join(trait.description for trait in status.baseline.traits) if status.baseline else ""
+    )
+    own = f" No host is at fault for this: {traits}." if traits else ""
+    return Verdict(Health.HEALTHY, "OnPace", f"Steps take their healthy time.{own}")
 
 
 def with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:

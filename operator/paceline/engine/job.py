@@ -150,9 +150,10 @@ class JobEngine:
     def ingest(
         self, report: PodReport, anomalies: Sequence[NicAnomaly], host: Host, now: datetime
     ) -> Ingested:
-        delivery, steps, contradictory = Delivery(report, anomalies, host, now), 0, 0
+        delivery, unsound = self.store.summed(Delivery(report, anomalies, host, now))
+        steps = contradictory = 0
         self.recorder.record_delivery(delivery)
-        unsound = self.store.add(delivery)
+        unsound += self.store.add(delivery)
         for record in report.records:
             try:
                 if joined := self.store.steps.add(record, host, now):
@@ -168,7 +169,6 @@ class JobEngine:
         self._attempt = inputs.job.status.attempt
         self.recorder.record_inputs(inputs, self.store, now)
         telemetry = self.store.view(inputs.job.pods, now)
-        self.store.mark_seen()
         return Snapshot(inputs, telemetry, now, self._step_time_shown)
 
     def commit(self, snapshot: Snapshot, outcome: Outcome) -> None:

@@ -61,12 +61,11 @@ def play(
     for entry in recording:
         match entry:
             case format_v1.Reported():
-                store.add(entries.from_reported(entry))
+                store.add(store.summed(entries.from_reported(entry))[0])
             case format_v1.Stepped():
                 store.steps.adopt(entries.from_stepped(entry))
             case format_v1.Turn():
                 telemetry = store.view(players[0].pods, entry.at)
-                store.mark_seen()
                 for player in players:
                     player.reconcile(telemetry, entry.at)
             case format_v1.Outcome():
@@ -165,6 +164,12 @@ class _Player:
         for finding in (*status.past_findings, *status.findings):
             key, ended = (status.attempt, finding.identity), finding not in status.findings
             pids = episodes[key].pids if key in episodes else _pids(finding, telemetry)
+            if finding.pods:  # it may have been found with no place
+                unplaced = finding.replace(pods=(), stages=())
+                if unplaced.identity not in {
+                    f.identity for f in (*status.past_findings, *status.findings)
+                }:
+                    episodes.pop((status.attempt, unplaced.identity), None)
             episodes[key] = Episode(finding, status.attempt, pids, ended)
 
     def _for_dry_run(
@@ -215,10 +220,14 @@ def _in_step_with(recorded: Stored, own: Stored) -> Stored:
 
 
 def _unworded(outcome: format_v1.Outcome | None) -> object:
-    """A later release may put the same decision in other words."""
-    return outcome and ([made | {"message": ""} for made in outcome.decisions], outcome.findings)
+    """A later release may put the same decision in other words, or date a fault more exactly."""
+    if not outcome:
+        return None
+    decisions = [made | {"message": ""} for made in outcome.decisions]
+    return decisions, [
+        finding | {"evidence": "", "foundAfterMs": 0} for finding in outcome.findings
+    ]
 
 
 def _pids(finding: Finding, telemetry: Telemetry) -> tuple[int, ...]:
-    by_rank = {rank: process.pid for process, rank in telemetry.ranks.items()}
-    return tuple(by_rank[rank] for rank in finding.ranks if rank in by_rank)
+    return tuple(telemetry.pids[rank] for rank in finding.ranks if rank in telemetry.pids)

@@ -1,7 +1,7 @@
 """Fills a job's status with what was found, what its ranks report, and what could be done."""
 
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from paceline.api.account import Signal
@@ -15,7 +15,8 @@ from paceline.telemetry.steps import Step
 from paceline.telemetry.store import Telemetry
 from paceline.wire.records import Delegation, DirectiveState, Heartbeat
 
-_DELEGATED = "LinksDelegated"
+_DELEGATED, _COMPLETE = "LinksDelegated", "TelemetryComplete"
+_LOSS_SHOWN_FOR = timedelta(minutes=10)
 # The most pressing first.
 _DELEGATION_MESSAGES: dict[Delegation, str] = {
     "FailedOver": "A delegated link has lost an interface, and so stays delegated",
@@ -42,7 +43,7 @@ def with_diagnosis(
     heartbeats = [received.heartbeat for received in telemetry.heartbeats.latest]
     signals = {
         Signal.STEP_TIMES: step or heartbeats,
-        Signal.INSPECTOR: telemetry.inspector.operations,
+        Signal.INSPECTOR: telemetry.inspector.hosts,
         Signal.PIPELINE: step and step.pipeline,
         Signal.BUCKETS: step and step.reduction,
         Signal.PATH_PROBES: placement and placement.fabric.spec.paths,
@@ -50,6 +51,7 @@ def with_diagnosis(
     }
     states = {
         "LibraryOn": _library(heartbeats),
+        _COMPLETE: _completeness(telemetry, status.condition(_COMPLETE) is not None, now),
         "DirectiveAccepted": step and _acceptance(step.directive),
         _DELEGATED: step and _delegation(step, ever=status.condition(_DELEGATED) is not None),
     }
@@ -84,6 +86,15 @@ def _library(heartbeats: Iterable[Heartbeat]) -> _State | None:
         return None
     message = f"Paceline has turned itself off on rank {failed.rank} ({failed.failure})."
     return _State(False, "TurnedOff", f"{message} Training goes on.")
+
+
+def _completeness(telemetry: Telemetry, ever: bool, now: datetime) -> _State | None:
+    lost = telemetry.inspector.lost
+    if nodes := sorted(node for node, at in lost.items() if now - at < _LOSS_SHOWN_FOR):
+        where = ", ".join(nodes[:_RANKS_NAMED]) + " and others" * (len(nodes) > _RANKS_NAMED)
+        message = f"Some of Inspector's records were lost on {where}, so a culprit may go unnamed."
+        return _State(False, "RecordsLost", message)
+    return _State(True, "Complete", "No record has been lost lately.") if ever else None
 
 
 def _acceptance(state: DirectiveState) -> _State | None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -60,7 +60,7 @@ class LocalJob(InMemoryJob):
             self.publish(self.published)
 
     def listen(self) -> None:
-        now, blocks = datetime.now(UTC), self._telemetry.poll()
+        now, blocks = datetime.now(UTC), list(self._telemetry.poll())
         records = defaultdict[int, list[StepRecord]](list)
         for record in _decoded(blocks, channels.STEPS_SUFFIX, decode_record):
             self._note_rank(record.rank, record.world_size, 0)
@@ -91,8 +91,10 @@ def host_of(rank: int) -> Host:
     return Host(pod=f"rank-{rank}", node=f"rank-{rank}")
 
 
-def _decoded(blocks: Mapping[str, bytes], suffix: str, decode: Callable[[bytes], T]) -> Iterator[T]:
-    for name, block in blocks.items():
+def _decoded(
+    blocks: Iterable[tuple[str, bytes]], suffix: str, decode: Callable[[bytes], T]
+) -> Iterator[T]:
+    for name, block in blocks:
         for line in block.splitlines() if name.endswith(suffix) else ():
             with contextlib.suppress(ValueError):  # a full disk cuts a line short
                 yield decode(line)

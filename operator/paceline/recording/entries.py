@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 _OPENING = re.compile(rb'\s*\{[^{]*"entry"\s*:\s*"Start"')
 _MAX_LINE_BYTES = 2**30
-# Arrays become lists one at a time, so other threads get their turns while a Memory is encoded.
-_ENCODER = msgspec.json.Encoder(enc_hook=lambda numbers: numbers.tolist())
+# A source dumps its large parts as calls, so other threads get their turns while they are encoded.
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda part: part())
 _DECODER = msgspec.json.Decoder(Entry)
 
 

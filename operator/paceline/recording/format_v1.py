@@ -19,7 +19,7 @@ from paceline.wire.records import (
     Heartbeat,
     ReductionRecord,
 )
-from paceline.wire.reports import NicAnomaly, PodReport, StreamReport
+from paceline.wire.reports import NicAnomaly, PodReport, ProcessReport, StreamReport
 
 VERSION = 1
 
@@ -90,14 +90,21 @@ class AnomalyLog(msgspec.Struct):
 class GangSnapshot(msgspec.Struct, kw_only=True):
     """The fields of every source but the steps."""
 
-    operations: tuple[StreamReport, ...] = ()
-    new_operations: tuple[tuple[_Stream, int], ...] = ()
+    sums: tuple[ProcessReport, ...] = ()
+    lost: dict[str, datetime] = {}
     hosts: dict[str, Host] = {}
     pulses: tuple[HeardPulse, ...] = ()
-    steps: tuple[tuple[int, _Times], ...] = ()
-    new_steps: int = 0
+    waits: tuple[ProcessReport, ...] = ()
+    """With each rank in place of a pid."""
+    judged: tuple[tuple[tuple[str, int], int], ...] = ()
     heard: dict[str, datetime] = {}
     symptoms: tuple[tuple[Host, AnomalyLog], ...] = ()
+
+    # The first release wrote these in place of `sums`, `waits` and `judged`.
+    operations: tuple[StreamReport, ...] = ()
+    steps: tuple[tuple[int, _Times], ...] = ()
+    new_operations: tuple[tuple[_Stream, int], ...] = ()
+    new_steps: int = 0
 
 
 class _Entry(msgspec.Struct, tag_field="entry", tag=True, frozen=True, omit_defaults=True):

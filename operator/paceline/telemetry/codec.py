@@ -4,9 +4,8 @@ from typing import TypeVar
 
 from msgspec import DecodeError, json
 
-from paceline.telemetry.nccl.operations import Operations
 from paceline.wire.records import Heartbeat, StepRecord
-from paceline.wire.reports import Report, StreamReport
+from paceline.wire.reports import Report
 
 T = TypeVar("T")
 
@@ -30,14 +29,6 @@ def decode_report(body: bytes) -> Report:
 
 def encode_report(report: Report) -> bytes:
     return json.encode(report)
-
-
-def pack(operations: Operations) -> tuple[StreamReport, ...]:
-    return tuple(
-        StreamReport(stream=stream[:-1], columns=tuple(map(tuple, rows.table.tolist())))
-        for stream, rows in operations.items()
-        if len(rows)
-    )
 
 
 def _decoded(decoder: json.Decoder[T], data: bytes) -> T:

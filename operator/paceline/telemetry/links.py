@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import sub
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -40,12 +41,8 @@ def link_timing(upstream: StageRecord, downstream: StageRecord) -> LinkTiming:
     return LinkTiming(min(delay, max(first_both_ways, sum(gaps)) / 2), gaps)
 
 
-class _Transfer(NamedTuple):
-    """On the receiver's clock."""
-
-    sent: float
-    posted: float
-    arrived: float
+_Transfer = tuple[float, float, float]
+"""When it was sent, when its receive was posted, and when it arrived, on the receiver's clock."""
 
 
 def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
@@ -56,16 +53,15 @@ def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
     measure can only overstate the delay, when the other end was late, and so the lesser is taken.
     A slow rank is thus never taken for a slow link.
     """
-    there, back = _transfers(near, far, 0), _transfers(far, near, 0)
-    offset = (min(t.arrived - t.sent for t in there) - min(t.arrived - t.sent for t in back)) / 2
+    there = min(map(sub, far.arrived_ms, near.sent_ms))
+    back = min(map(sub, near.arrived_ms, far.sent_ms))
+    offset = (there - back) / 2
     ways = _transfers(near, far, offset), _transfers(far, near, -offset)
-    transfers = [*ways[0], *ways[1]]
     samples = sorted(
-        min(t.arrived - t.sent, (t.arrived - t.posted) / 2 if direct else math.inf)
-        for t in transfers
+        min(arrived - sent, (arrived - posted) / 2 if direct else math.inf)
+        for sent, posted, arrived in (*ways[0], *ways[1])
     )
-    delay = max(0.0, samples[len(samples) // 4])
-    quickest = max(0.0, min(t.arrived - t.sent for t in transfers))
+    delay, quickest = max(0.0, samples[len(samples) // 4]), max(0.0, there - offset)
 
     gaps = Gaps(*(_queue_gap_ms(w, direct * delay) or direct * _carry_ms(w, delay) for w in ways))
     if any(gaps):
@@ -75,13 +71,13 @@ def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
 
 
 def _transfers(sender: LinkEnd, receiver: LinkEnd, offset: float) -> list[_Transfer]:
-    sent = (ms + offset for ms in sender.sent_ms)
-    return [_Transfer(*t) for t in zip(sent, receiver.posted_ms, receiver.arrived_ms, strict=True)]
+    sent = [ms + offset for ms in sender.sent_ms]
+    return list(zip(sent, receiver.posted_ms, receiver.arrived_ms, strict=True))
 
 
 def _queue_gap_ms(transfers: list[_Transfer], handshake_ms: float) -> float:
-    started = [max(t.sent, t.posted + handshake_ms) for t in transfers]
-    return _gap_ms(started, [t.arrived for t in transfers])
+    started = [max(sent, posted + handshake_ms) for sent, posted, _ in transfers]
+    return _gap_ms(started, [arrived for _, _, arrived in transfers])
 
 
 def _carry_ms(transfers: list[_Transfer], latency_ms: float) -> float:
@@ -89,8 +85,8 @@ def _carry_ms(transfers: list[_Transfer], latency_ms: float) -> float:
 
     One that took longer than the quickest had a late receive, and so can be timed from that.
     """
-    quickest = min(t.arrived - t.sent for t in transfers)
-    beyond = median(min(t.arrived - t.sent - quickest, t.arrived - t.posted) for t in transfers)
+    quickest = min([arrived - sent for sent, _, arrived in transfers])
+    beyond = median([min(end - sent - quickest, end - posted) for sent, posted, end in transfers])
     carry = beyond - 2 * latency_ms
     return carry if carry > max(_NOISE_MS, latency_ms) else 0.0
 
@@ -119,9 +115,10 @@ def _gap_ms(starts: Sequence[float], arrivals: Sequence[float]) -> float:
     same in every crossing, and so drops out.
     """
     crossings = [arrived - sent for sent, arrived in zip(starts, arrivals, strict=True)]
+    quickest = min(crossings)
     gaps = [
         gap
         for n in range(2, len(arrivals))  # the first arrival may have been noticed late
-        if crossings[n] - min(crossings) > (gap := arrivals[n] - arrivals[n - 1]) / 2 + _NOISE_MS
+        if crossings[n] - quickest > (gap := arrivals[n] - arrivals[n - 1]) / 2 + _NOISE_MS
     ]
     return max(0.0, mean(gaps)) if gaps else 0.0

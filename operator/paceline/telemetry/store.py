@@ -1,21 +1,22 @@
 """All of one job's recent telemetry, and the view of it that detectors read."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from msgspec import convert
 
-from paceline.telemetry.nccl.attempts import split_attempts
-from paceline.telemetry.nccl.operations import Operations, Process, Rows, Stream, merge
+from paceline.telemetry.nccl.operations import Process
+from paceline.telemetry.nccl.pod_summer import PodSummer, unpack
 from paceline.telemetry.sources.base import Delivery, Host, Source
-from paceline.telemetry.sources.heartbeats import Heartbeats, HeartbeatSource, Received
+from paceline.telemetry.sources.heartbeats import Heartbeats, HeartbeatSource
 from paceline.telemetry.sources.inspector import InspectorLogs, InspectorSource
 from paceline.telemetry.sources.nics import NicSource, NodeAnomalies
 from paceline.telemetry.sources.steps import StepSource, Window
+from paceline.wire.reports import PodReport, StreamReport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,43 +30,39 @@ class Telemetry:
     """For the pods whose agents are reporting."""
     last_heard: datetime | None = None
     """The last heartbeat or operation of the quietest pod. None if one has sent none."""
+    judged: Mapping[Process, int] = field(default_factory=dict)
+    """The last step that the pass before had, of the first process of each source."""
     complete: bool = False
     """These are a finished job's whole logs, so no more will come."""
 
     @cached_property
-    def operations(self) -> Operations:
-        """Those logged; or, with none, each step's gradient sync as one operation."""
-        stepped = (r for r in self.heartbeats.latest if r.heartbeat.rank in self.heartbeats.steps)
-        return merge([self.inspector.operations]) or dict(map(self._gradient_syncs, stepped))
-
-    @cached_property
     def hosts(self) -> Mapping[str, Host]:
-        """By the host names in `operations`."""
+        """By the host names in the sources' logs."""
         return {r.host.pod: r.host for r in self.heartbeats.latest} | dict(self.inspector.hosts)
 
     @cached_property
     def ranks(self) -> Mapping[Process, int]:
         """Inspector logs no global rank, but a communicator of all processes has them."""
-        ranks: dict[Process, int] = {}
-        logging_pods = set(self.inspector.hosts.values())
-        for attempt in split_attempts(self.inspector.operations):
-            if {self.hosts[stream.host] for stream in attempt} == logging_pods:
-                world = len({stream.process for stream in attempt})
-                ranks |= {s.process: s.rank for s in attempt if s.ranks == world}
-        by_pid = {(r.host.pod, r.heartbeat.pid): r.heartbeat.rank for r in self.heartbeats.latest}
-        for process in {stream.process for stream in self.operations}:
-            if (rank := by_pid.get((self.hosts[process.host].pod, process.pid))) is not None:
+        logs, latest = self.inspector.logs, self.heartbeats.latest
+        everywhere = {self.hosts[p.host] for p in logs} == set(self.inspector.hosts.values())
+        ranks = {
+            process: stream.rank
+            for process, log in logs.items()
+            for stream in log.streams
+            if everywhere and stream.ranks == len(logs)
+        }
+        by_pid = {(r.host, r.heartbeat.pid): r.heartbeat.rank for r in latest}
+        for process in logs:
+            if (rank := by_pid.get((self.hosts[process.host], process.pid))) is not None:
                 ranks[process] = rank
-        return ranks
+        return ranks | {received.process: received.heartbeat.rank for received in latest}
 
-    def _gradient_syncs(self, received: Received) -> tuple[Stream, Rows]:
-        heartbeat = received.heartbeat
-        place = "world", "observed", heartbeat.rank, heartbeat.world_size, self.pods
-        done, step_ms, sync_ms = self.heartbeats.steps[heartbeat.rank].columns()
-        numbers, step_us, sync_us = done - 1, 1000 * step_ms, 1000 * sync_ms
-        ended = 1 + np.cumsum(step_us * np.diff(numbers, prepend=numbers[0] - 1))
-        table = np.array([numbers, numbers, 0 * numbers, sync_us, ended, ended]).astype(np.int64)
-        return Stream(received.host.pod, heartbeat.pid, *place, "Gradient sync"), Rows(table)
+    @cached_property
+    def pids(self) -> Mapping[int, int]:
+        """By rank."""
+        logged = {self.ranks[p]: p.pid for p in self.inspector.logs if p in self.ranks}
+        stepped = (r.heartbeat for r in self.heartbeats.latest if r.process in self.heartbeats.logs)
+        return logged | {heartbeat.rank: heartbeat.pid for heartbeat in stepped}
 
 
 class TelemetryStore:
@@ -74,39 +71,64 @@ class TelemetryStore:
         self._heartbeats, self._inspector = HeartbeatSource(), InspectorSource()
         self._nics = NicSource()
         self._sources: list[Source[object]] = [self._heartbeats, self._inspector, self._nics]
+        self._summers = defaultdict[str, PodSummer](PodSummer)
         self._heard: dict[str, datetime] = {}
-        """By pod."""
+        """These two are by pod."""
+        self._judged: dict[Process, int] = {}
 
     @property
     def step_ms(self) -> tuple[float, ...]:
         return self.steps.step_ms or self._heartbeats.step_ms
 
+    def summed(self, delivery: Delivery) -> tuple[Delivery, int]:
+        """Does for the first release's agent what a later one does on its node.
+
+        Also returns how many items were dropped.
+        """
+        report = delivery.report
+        if not report.operations:
+            return delivery, 0
+        operations, dropped = unpack(report.operations)
+        sums = self._summers[delivery.host.pod].add(operations)
+        return delivery._replace(report=replace(report, operations=(), sums=tuple(sums))), dropped
+
     def add(self, delivery: Delivery) -> int:
         """All but its step records. Returns how many items were dropped."""
-        if delivery.report.pulses or delivery.report.operations:
+        if delivery.report.pulses or delivery.report.sums:
             self._heard[delivery.host.pod] = delivery.at
         return sum([source.add(delivery) for source in self._sources])
 
     def view(self, pods: int, now: datetime) -> Telemetry:
+        """For one pass. The next one is told how far this one has got."""
         heard = self._heard.values()
-        return Telemetry(
+        telemetry = Telemetry(
             pods=pods,
             window=self.steps.view(now),
             heartbeats=self._heartbeats.view(now),
             inspector=self._inspector.view(now),
             nics=self._nics.view(now),
             last_heard=min(heard) if len(heard) >= max(1, pods) else None,
+            judged=self._judged,
         )
-
-    def mark_seen(self) -> None:
-        self._heartbeats.mark_seen()
-        self._inspector.mark_seen()
+        sources = filter(None, (telemetry.heartbeats.logs, telemetry.inspector.logs))
+        self._judged = {(first := min(logs)): logs[first].last_step for logs in sources}
+        return telemetry
 
     def dump(self) -> dict[str, Any]:
         fields = {name: part for source in self._sources for name, part in source.dump().items()}
-        return fields | {"heard": dict(self._heard)}
+        return fields | {"heard": dict(self._heard), "judged": list(self._judged.items())}
 
     def load(self, fields: dict[str, Any]) -> None:
         self._heard = convert(fields["heard"], dict[str, datetime])
+        self._judged = dict(convert(fields["judged"], list[tuple[Process, int]]))
         for source in self._sources:
             source.load(fields)
+        hosts = convert(fields["hosts"], dict[str, Host])
+        unsummed = defaultdict(list)
+        for part in convert(fields["operations"], list[StreamReport]):  # of the first release
+            name = part.stream[0]
+            stream = name.removeprefix(f"{hosts[name].pod}/"), *part.stream[1:]
+            unsummed[hosts[name]].append(replace(part, stream=stream))
+        for host, parts in unsummed.items():
+            report = PodReport(pod_uid="", operations=tuple(parts))
+            self._inspector.add(self.summed(Delivery(report, (), host, self._heard[host.pod]))[0])

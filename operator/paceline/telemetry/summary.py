@@ -1,26 +1,73 @@
-"""Cuts a node's telemetry down to a report's byte budget."""
+"""Cuts a node's telemetry down: to the steps that tell something, and to a report's byte budget."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-import numpy as np
-
-from paceline.telemetry.codec import encode_report, pack
-from paceline.telemetry.nccl.operations import Operations, Rows, count
+from paceline.telemetry.codec import encode_report
+from paceline.telemetry.sums import REPORTED, Steps, Sums
 from paceline.wire.paths import PathReport
-from paceline.wire.records import Heartbeat, StepRecord
-from paceline.wire.reports import MAX_REPORT_BYTES, NicAnomaly, PodReport, Report
+from paceline.wire.records import DirectiveState, Heartbeat, StepRecord
+from paceline.wire.reports import MAX_REPORT_BYTES, NicAnomaly, PodReport, ProcessReport, Report
+from paceline.wire.sampling import LARGE_JOB_RANKS, LARGE_JOB_STRIDE, StepSampler
 
 STEPS_PER_REPORT = 16
-_LEAST_BYTES_AN_OPERATION = 32
-_HALVINGS = 40
+_HALVINGS, _REMEMBERED_STEPS = 40, 256
 
 
 @dataclass
 class PodTelemetry:
     records: list[StepRecord] = field(default_factory=list)
     heartbeats: list[Heartbeat] = field(default_factory=list)
-    operations: Operations = field(default_factory=dict)
+    sums: list[ProcessReport] = field(default_factory=list)
+
+
+class Thinner:
+    """While a large job keeps its pace, the operator needs only every few steps of each rank."""
+
+    def __init__(self) -> None:
+        self._sampler, self._run = StepSampler(LARGE_JOB_STRIDE), ""
+        self._unwanted = deque[int](maxlen=_REMEMBERED_STEPS)
+        self._last_step = -1
+
+    def thin(self, telemetry: PodTelemetry) -> PodTelemetry:
+        if any(record.directive != DirectiveState() for record in telemetry.records):
+            self._sampler.stay_alert()  # a remedy is judged by every step
+        for heartbeat in telemetry.heartbeats:
+            self._note(heartbeat)
+        if not self._unwanted:
+            return telemetry
+        unwanted = set(self._unwanted)
+        heartbeats = [
+            h for h in telemetry.heartbeats if h.step_ms is None or h.steps_done - 1 not in unwanted
+        ]
+        if telemetry.heartbeats and not heartbeats:  # a sign of life
+            heartbeats = [replace(telemetry.heartbeats[-1], step_ms=None, waits=None)]
+        sums = (
+            _kept(part, lambda step: step not in unwanted) if part.cadence == REPORTED else part
+            for part in telemetry.sums
+        )
+        return PodTelemetry(
+            records=[record for record in telemetry.records if record.step not in unwanted],
+            heartbeats=heartbeats,
+            sums=[part for part in sums if part.steps or part.lost or part.cadence != REPORTED],
+        )
+
+    def _note(self, heartbeat: Heartbeat) -> None:
+        step = heartbeat.steps_done - 1
+        if heartbeat.run != self._run:
+            self._sampler, self._run, self._last_step = (
+                StepSampler(LARGE_JOB_STRIDE),
+                heartbeat.run,
+                -1,
+            )
+            self._unwanted.clear()
+        if heartbeat.step_ms and step > self._last_step:
+            self._last_step = step
+            self._sampler.note(heartbeat.step_ms)
+            if heartbeat.world_size >= LARGE_JOB_RANKS and not self._sampler.wants(step):
+                self._unwanted.append(step)
 
 
 def summarize(
@@ -37,7 +84,7 @@ def summarize(
 
 
 def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
-    """Keep one step or operation in 2^k, for the least k that fits.
+    """Keep one step in 2^k, for the least k that fits.
 
     The cut goes by number, never by time. Nodes that thin by different amounts then still have
     numbers in common, and their ranks can be compared.
@@ -48,25 +95,36 @@ def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
         records = [record for record in records if record.step % (2 * finest) == 0]
 
     for stride in (2**k for k in range(_HALVINGS)):
-        operations = {s: _thinned(rows, stride) for s, rows in telemetry.operations.items()}
-        if count(operations) * _LEAST_BYTES_AN_OPERATION > budget:
-            continue
         pod = PodReport(
             pod_uid=pod_uid,
             records=tuple(record for record in records if record.step % stride == 0),
             pulses=tuple(
-                p for p in telemetry.heartbeats if p.step_ms is None or p.steps_done % stride == 0
+                p
+                for p in telemetry.heartbeats
+                if p.step_ms is None or (p.steps_done - 1) % stride == 0
             ),
-            operations=pack(operations),
+            sums=tuple(
+                _kept(part, partial(_is_multiple, stride)) if stride > 1 else part
+                for part in telemetry.sums
+            ),
         )
         if len(encode_report(Report(pods=(pod,)))) <= budget:
             return pod
     return PodReport(pod_uid=pod_uid)
 
 
-def _thinned(rows: Rows, stride: int) -> Rows:
-    """By a hash, since every 2^k-th might always be the same one of a step's operations."""
-    numbers = np.maximum(rows.ordinal, -2 - rows.ordinal)
-    numbers = np.where(numbers >= 0, numbers, rows.sequence).astype(np.uint64)
-    hashes = (numbers * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _HALVINGS)
-    return rows[hashes < 2**_HALVINGS // stride]
+def _is_multiple(stride: int, step: int) -> bool:
+    return step % stride == 0
+
+
+def _kept(part: ProcessReport, wanted: Callable[[int], bool]) -> ProcessReport:
+    def kept(table: tuple[int, ...], columns: int) -> tuple[int, ...]:
+        starts = (at for at in range(0, len(table), columns) if wanted(table[at]))
+        return tuple(number for at in starts for number in table[at : at + columns])
+
+    streams = ((stream, kept(rows, Sums.COLUMNS)) for stream, rows in part.streams)
+    return replace(
+        part,
+        steps=kept(part.steps, Steps.COLUMNS),
+        streams=tuple((stream, rows) for stream, rows in streams if rows),
+    )

@@ -45,7 +45,7 @@ def volumes(plugin: str | None) -> dict[str, Manifest]:
         # A full memory volume refuses writes. A full disk volume would get the pod evicted.
         _TELEMETRY_DIR: {
             "name": channels.TELEMETRY_VOLUME,
-            "emptyDir": {"medium": "Memory", "sizeLimit": "128Mi" if plugin else "16Mi"},
+            "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi" if plugin else "16Mi"},
         },
         _DIRECTIVE_DIR: {"name": "paceline-directive", "downwardAPI": {"items": orders}},
     }

@@ -619,6 +619,23 @@ spec:
                   stepMs:
                     description: The healthy step time.
                     type: number
+                  spreadMs:
+                    type: number
+                    description: How much healthy steps vary, if that is much. It is tolerated on top
+                      of the threshold.
+                  traits:
+                    description: What the job does by itself that makes its steps or ranks uneven. No
+                      host is at fault.
+                    items:
+                      enum:
+                      - Pauses
+                      - UnevenBatches
+                      - HeavyStage
+                      type: string
+                    type: array
+                  cadence:
+                    type: string
+                    description: The operations that mark a step, if the job does not report its steps.
                   forwardMs:
                     description: Each stage's forward time for one microbatch.
                     items:
@@ -649,7 +666,7 @@ spec:
                     additionalProperties:
                       type: number
                     type: object
-                    description: 'Outside a pipeline: the transfer time of each kind of operation.'
+                    description: Unused. The first release stored the time of each kind of operation here.
                 required:
                 - stepMs
                 type: object

@@ -1,7 +1,6 @@
 """Makes of Inspector's logs the recording that the operator would have made of their job."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
@@ -14,11 +13,11 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.policy.inputs import ClusterState
 from paceline.recording import entries, format_v1
 from paceline.recording.inputs import to_setting, to_state
-from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.attempts import split_attempts
-from paceline.telemetry.nccl.operations import LogFormat, Operations, Process, Rows, Stream, count
+from paceline.telemetry.nccl.operations import LogFormat, Operations
+from paceline.telemetry.nccl.pod_summer import PodSummer
+from paceline.telemetry.nccl.summing import by_process
 from paceline.telemetry.sources.base import Delivery, Host
-from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
 from paceline.wire.reports import PodReport
 
 _LIVE_PERIOD = timedelta(seconds=2)
@@ -32,9 +31,9 @@ def as_recording(
 ) -> Iterator[format_v1.Entry]:
     logged = {stream: rows for stream, rows in operations.items() if stream.source is LogFormat.LOG}
     if not logged:
+        source = "Prometheus text" if operations else "a flight recorder's dump"
         raise AnalysisError(
-            "Prometheus text holds one moment, so there is nothing to replay. "
-            "`paceline analyze` reads it"
+            f"{source} holds one moment, so there is nothing to replay. `paceline analyze` reads it"
         )
     attempts = sorted(split_attempts(logged), key=_began_us)
     for restarts, attempt in enumerate(attempts):
@@ -48,19 +47,17 @@ def as_recording(
 
 
 def _passes(attempt: Operations, began: datetime, notices: list[str]) -> Iterator[format_v1.Entry]:
-    by_process: defaultdict[Process, dict[Stream, Rows]] = defaultdict(dict)
-    for stream, rows in attempt.items():
-        by_process[stream.process][stream] = rows
+    processes = by_process(attempt)
+    summers = {process: PodSummer() for process in processes}
     # Each process counts from its own first line, since the hosts' clocks need not agree.
-    starts = {process: _began_us(own) for process, own in by_process.items()}
+    starts = {process: _began_us(own) for process, own in processes.items()}
     since_us = {
         stream: np.maximum.accumulate(rows.logged_us - starts[stream.process])
         for stream, rows in attempt.items()
     }
     lasted_us = min(_LAST_DATE_US // 4, max(1, *(int(times[-1]) for times in since_us.values())))
     lasted = timedelta(microseconds=lasted_us)
-    to_miss_none = 4 * max(map(count, by_process.values())) / KEPT_OPERATIONS
-    passes = math.ceil(max(_FEWEST_PASSES, to_miss_none, min(_MOST_PASSES, lasted / _LIVE_PERIOD)))
+    passes = math.ceil(max(_FEWEST_PASSES, min(_MOST_PASSES, lasted / _LIVE_PERIOD)))
     if (period := lasted / passes) > 1.5 * _LIVE_PERIOD:
         notices.append(
             f"logs this long are judged every {period.total_seconds():.0f} s, "
@@ -71,9 +68,11 @@ def _passes(attempt: Operations, began: datetime, notices: list[str]) -> Iterato
     cuts = {s: [0, *np.searchsorted(times, edges_us, "right")] for s, times in since_us.items()}
     for number in range(passes):
         now = began + (number + 1) * period
-        for process, own in by_process.items():
+        for process, own in processes.items():
             news = {s: rows[cuts[s][number] : cuts[s][number + 1]] for s, rows in own.items()}
-            report = PodReport(pod_uid="", operations=pack(news))
+            report = PodReport(
+                pod_uid="", sums=tuple(summers[process].add(news, complete=number == passes - 1))
+            )
             yield entries.to_reported(Delivery(report, (), Host(process.host, process.host), now))
         yield format_v1.Turn(now)
 

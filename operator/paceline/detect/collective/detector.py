@@ -1,28 +1,36 @@
-"""Runs the search for late ranks and slow transfers over a job's recent operations."""
+"""Runs the search for late ranks and slow transfers over a job's recent steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from statistics import median
+
+import numpy as np
 
 from paceline.api.diagnosis import Baseline, Finding
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.base import RELEARNING_STEPS, Candidate, Detection, Pace, Prior, unchanged
 from paceline.detect.collective.faults import Fault
 from paceline.detect.collective.ports import with_port
-from paceline.detect.collective.precheck import steady_steps_ms
+from paceline.detect.collective.precheck import is_steady
 from paceline.detect.collective.search import LEAST_STEPS, Verdict, find_faults
-from paceline.telemetry.nccl.attempts import split_attempts
-from paceline.telemetry.nccl.cadence import step_lengths_ms
-from paceline.telemetry.nccl.timeline import Timeline, build_timeline, common_part
+from paceline.telemetry.nccl.cadence import SLOW_STEP_US, SURE_AFTER_US
+from paceline.telemetry.nccl.operations import Process
 from paceline.telemetry.sources.steps import patience
 from paceline.telemetry.store import Telemetry
+from paceline.telemetry.sum_log import SumLog
+from paceline.telemetry.sums import REPORTED
+from paceline.telemetry.timeline import Timeline, build_timeline
 
-_LEARNING_STEPS = 12
+_LEARNING_STEPS = 10
 _LAG_STEPS = 4
 """A slow job is not called unexplained before the detector has had this many more to go on."""
 _CLEARLY_FASTER = 0.95
-_KINDS_STORED, _PLACES_STORED = 32, 16
+_SHORTEST_INFERRED_STEP_MS = 20
+_SAME_STEP = 1.3
+_PLACES_STORED = 16
+
+_Logs = Mapping[Process, SumLog]
 
 
 @dataclass(frozen=True)
@@ -40,90 +48,145 @@ class CollectiveDetector:
     ) -> Detection | None:
         baseline, last_heard = prior.baseline, telemetry.last_heard
         step = telemetry.window.steps[-1] if telemetry.window else None
-        pipeline = bool((step and step.pipeline) or (baseline and baseline.forward_ms))
-        # A pipeline's stages reach the gradient sync at different times, so only Inspector will do.
-        if not last_heard or (pipeline and not (baseline and telemetry.inspector.operations)):
+        if not last_heard or (step and step.pipeline and not baseline):
             return None
-        steady = steady_steps_ms(telemetry, prior, policy)
-        timeline = None if steady else _current_timeline(telemetry)
-        steps_ms = steady or _steps_ms(telemetry, timeline)
-        if now - last_heard > patience(_recent_ms(steps_ms, policy)):
+        logs = telemetry.heartbeats.logs or telemetry.inspector.logs
+        first = min(logs, default=None)
+        steps = logs[first].step_table if first else SumLog().step_table
+        steps_ms: Sequence[float] = (steps.duration_us[steps.duration_us > 0] / 1000).tolist()
+        if now - last_heard > patience(median(steps_ms[-policy.persistence.steps :] or [0])):
             return None
-        if steady and baseline:
-            pace = _pace(telemetry, steps_ms, baseline, policy)
-            return Detection(baseline, unchanged(prior.findings), pace)
-        least_steps = LEAST_STEPS if telemetry.complete else _LEARNING_STEPS
-        if not (
-            timeline and len(timeline.steps) >= least_steps and (steps_ms or telemetry.complete)
-        ):
+        if not first:
             return Detection(baseline, unchanged(prior.findings))
+        same_steps = baseline and baseline.cadence == _stored(logs[first].cadence)
+        judged = telemetry.judged.get(first, -1)
+        if baseline and same_steps and is_steady(steps, judged, telemetry, prior, policy):
+            pace = _pace(logs[first], steps_ms, baseline, policy)
+            return Detection(baseline, unchanged(prior.findings), pace)
 
-        verdict = find_faults(timeline, policy, baseline.operation_ms if baseline else None)
+        # Inspector can place a link. The library's waits are whole where Inspector's have gaps.
+        compared = None
+        for each in _comparisons(telemetry, steps_ms, policy):
+            compared = each if not compared or _names(each) > _names(compared) else compared
+            if _names(compared):
+                break
+        if not compared:
+            return Detection(baseline, unchanged(prior.findings))
+        timeline, verdict = compared.timeline, compared.verdict
+        if not telemetry.heartbeats.logs:
+            steps_ms = verdict.steps_ms.tolist()
         # A remedy's pace is not the job's own, which would look slow when it is withdrawn.
-        if not (baseline and step and step.directive.generation):
-            baseline = _better_baseline(baseline, verdict)
-        faults = (with_port(fault, telemetry) for fault in verdict.faults)
+        if not (baseline and (baseline.forward_ms or (step and step.directive.generation))):
+            cadence = logs[first].cadence if telemetry.heartbeats.logs else timeline.cadence
+            baseline = _better_baseline(baseline, verdict, _stored(cadence), policy)
+        faults = (with_port(fault, telemetry, timeline.processes) for fault in verdict.faults)
         candidates = [Candidate(_finding(f, timeline, telemetry, baseline, now)) for f in faults]
-        pace = _pace(telemetry, steps_ms or [baseline.step_ms], baseline, policy)
-        if all(c.finding.until for c in candidates) and all(
-            _slow(steps_ms[-policy.persistence.steps :], baseline, policy)
-        ):
-            # The healthy steps have left the window, or were never in it.
-            candidates += unchanged(prior.findings)
-        return Detection(baseline, candidates, pace, workings=Comparison(timeline, verdict))
+        if all(c.finding.until for c in candidates):
+            candidates += unchanged(_lasting(prior.findings, steps_ms, baseline, policy))
+        pace = _pace(logs[first], steps_ms or [baseline.step_ms], baseline, policy)
+        return Detection(baseline, candidates, pace, workings=compared)
 
 
-def _current_timeline(telemetry: Telemetry) -> Timeline | None:
-    """Communicators that were rebuilt inside the pods start a new one."""
-    if not telemetry.inspector.operations and len(telemetry.heartbeats.step_ms) < _LEARNING_STEPS:
-        return None
+def _comparisons(
+    telemetry: Telemetry, reported_ms: Sequence[float], policy: StragglerPolicySpec
+) -> Iterator[Comparison]:
+    for logs in telemetry.inspector.logs, telemetry.heartbeats.logs:
+        sums = {process: log.sums() for process, log in logs.items()}
+        timeline = build_timeline(sums, common=not telemetry.complete)
+        if timeline and _is_sure(timeline, telemetry, reported_ms):
+            whole_steps = telemetry.complete or _has_whole_steps(timeline)
+            yield Comparison(timeline, find_faults(timeline, policy, whole_steps))
+
+
+def _is_sure(timeline: Timeline, telemetry: Telemetry, reported_ms: Sequence[float]) -> bool:
+    """A step that is inferred from operations may yet turn out to be a layer, or a microbatch."""
     if telemetry.complete:
-        return build_timeline(telemetry.operations)
-    attempts = split_attempts(telemetry.operations)
-    attempts.sort(key=lambda attempt: -max(rows.logged_us[-1] for rows in attempt.values()))
-    return next(map(common_part, filter(None, map(build_timeline, attempts))), None)
+        return len(timeline.steps) >= LEAST_STEPS
+    known_ms = timeline.step_ms[~np.isnan(timeline.step_ms)]
+    if len(timeline.steps) < _LEARNING_STEPS or not timeline.tells_time:
+        return False
+    if timeline.cadence == REPORTED:
+        return True
+    # The others may have seen a rarer operation, and be waiting for it to recur.
+    if (
+        telemetry.inspector.searching
+        and timeline.steps[-1] * np.mean(known_ms) < SURE_AFTER_US / 1000
+    ):
+        return False
+    if telemetry.heartbeats.logs:
+        return bool(1 / _SAME_STEP < np.mean(known_ms) / np.mean(reported_ms) < _SAME_STEP)
+    return bool(np.mean(known_ms) >= _SHORTEST_INFERRED_STEP_MS)
 
 
-def _steps_ms(telemetry: Telemetry, timeline: Timeline | None) -> Sequence[float]:
-    if telemetry.heartbeats.step_ms or timeline is None or not timeline.tells_time:
-        return telemetry.heartbeats.step_ms
-    return step_lengths_ms(timeline.clock_steps, timeline.clock_us)
+def _has_whole_steps(timeline: Timeline) -> bool:
+    step_us = 1000 * np.nanmean(timeline.step_ms)
+    old = timeline.steps[-1] * step_us >= SURE_AFTER_US
+    return bool(timeline.cadence == REPORTED or old or step_us >= SLOW_STEP_US)
 
 
-def _recent_ms(steps_ms: Sequence[float], policy: StragglerPolicySpec) -> float:
-    return median(steps_ms[-policy.persistence.steps :] or [0])
+def _names(compared: Comparison) -> bool:
+    return any(fault.processes and not fault.ended for fault in compared.verdict.faults)
 
 
-def _slow(steps_ms: Sequence[float], baseline: Baseline, policy: StragglerPolicySpec) -> list[bool]:
-    return [ms >= baseline.step_ms * (1 + policy.slowdown_share) for ms in steps_ms]
+def _stored(cadence: str) -> str | None:
+    return None if cadence == REPORTED else cadence
+
+
+def _lasting(
+    findings: Sequence[Finding],
+    steps_ms: Sequence[float],
+    baseline: Baseline,
+    policy: StragglerPolicySpec,
+) -> Iterator[Finding]:
+    """Those for which the job is still slow, though the steps that showed them are gone."""
+    recent_ms = median(steps_ms[-policy.persistence.steps :] or [0])
+    for finding in findings:
+        least_ms = max(baseline.step_ms * policy.slowdown_share / 2, (finding.cost_ms or 0) / 2)
+        if recent_ms >= baseline.step_ms + least_ms:
+            yield finding
 
 
 def _pace(
-    telemetry: Telemetry, steps_ms: Sequence[float], baseline: Baseline, policy: StragglerPolicySpec
+    log: SumLog, steps_ms: Sequence[float], baseline: Baseline, policy: StragglerPolicySpec
 ) -> Pace:
-    steps_ms = steps_ms[-max(RELEARNING_STEPS, policy.persistence.steps + _LAG_STEPS) :]
-    slow = _slow(steps_ms, baseline, policy)
-    # Where waits are timed, a rise in them is a finding. Elsewhere it would pass for compute.
-    times_waits = bool(telemetry.inspector.operations) or telemetry.heartbeats.times_sync
+    persistence = policy.persistence.steps
+    steps_ms = steps_ms[-max(RELEARNING_STEPS, persistence + _LAG_STEPS) :]
+    tolerated_ms = baseline.step_ms * policy.slowdown_share + (baseline.spread_ms or 0)
+    slow = [ms >= baseline.step_ms + tolerated_ms for ms in steps_ms]
+    lately = log.step_table.number > log.last_step - RELEARNING_STEPS
     return Pace(
-        step_ms=_recent_ms(steps_ms, policy),
+        step_ms=median(steps_ms[-persistence:]),
         steps_ms=steps_ms,
-        slow_at_times=any(slow[-policy.persistence.steps :]),
-        slow_throughout=all(slow[-policy.persistence.steps - _LAG_STEPS :]),
-        workload_grew=times_waits and sum(slow[-RELEARNING_STEPS:]) == RELEARNING_STEPS,
+        slow_at_times=any(slow[-persistence:]),
+        slow_throughout=all(slow[-persistence - _LAG_STEPS :]),
+        # Where waits are timed, a rise in them is a finding. Elsewhere it would pass for compute.
+        workload_grew=bool(log.streams) and not lately.all() and all(slow[-int(lately.sum()) :]),
     )
 
 
-def _better_baseline(known: Baseline | None, verdict: Verdict) -> Baseline:
-    longest = sorted(verdict.healthy_operation_ms.items(), key=lambda kind: -kind[1])
-    operation_ms = {kind: round(ms, 3) for kind, ms in longest[:_KINDS_STORED]}
-    if known and known.forward_ms:  # a pipeline times its own steps
-        return known if known.operation_ms else known.replace(operation_ms=operation_ms)
-    if known and (verdict.faults or verdict.healthy_step_ms > _CLEARLY_FASTER * known.step_ms):
-        return known
+def _better_baseline(
+    known: Baseline | None, verdict: Verdict, cadence: str | None, policy: StragglerPolicySpec
+) -> Baseline:
+    traits = tuple(sorted(verdict.traits))
+    if known and (known.cadence == cadence or known.operation_ms):
+        faster = verdict.healthy_step_ms + verdict.doubt_ms < _CLEARLY_FASTER * known.step_ms
+        found_late = any(fault.span and not fault.span.start for fault in verdict.faults)
+        if not faster or (verdict.faults and not found_late):
+            known = known.replace(traits=tuple(sorted({*known.traits, *traits})))
+            spread_ms = _spread_ms(verdict, policy) or 0
+            wider = spread_ms > 1.5 * (known.spread_ms or 0) and not verdict.faults
+            return known.replace(spread_ms=spread_ms) if wider else known
     return Baseline(
-        step_ms=max(0.001, round(verdict.healthy_step_ms, 3)), operation_ms=operation_ms
+        step_ms=max(0.001, round(verdict.healthy_step_ms, 3)),
+        spread_ms=_spread_ms(verdict, policy),
+        cadence=cadence,
+        traits=traits,
     )
+
+
+def _spread_ms(verdict: Verdict, policy: StragglerPolicySpec) -> float | None:
+    matters = verdict.noise_ms > verdict.healthy_step_ms * policy.slowdown_share / 4
+    return round(verdict.noise_ms, 3) if matters else None
 
 
 def _finding(

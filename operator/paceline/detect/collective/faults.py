@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from paceline.api.diagnosis import FindingKind, Loss
 from paceline.telemetry.nccl.operations import Process
+from paceline.telemetry.timeline import OperationSeries
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ class Fault:
     @property
     def hosts(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(process.host for process in self.processes))
+
+
+def describe(series: OperationSeries) -> str:
+    size = f" of {size_text(series.size_bytes)}" if series.size_bytes else ""
+    among = "" if series.is_p2p else f" among {series.ranks} ranks"
+    if series.is_wait:
+        return f"{series.operation} in process group {series.group[0]} ({series.ranks} ranks)"
+    return f"{series.operation}{size}{among}"
 
 
 def size_text(size_bytes: float) -> str:

@@ -1,114 +1,213 @@
-"""Finds the ranks that others wait for, and that are not themselves waiting."""
+"""Finds the ranks whose own time has grown, and that others are seen to wait for.
+
+Waiting that overlaps compute shows in full and costs nothing. So waits say who is late, and only
+the clock says whether that matters.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from paceline.api.diagnosis import FindingKind
-from paceline.detect.collective.faults import Fault, Span, size_text
-from paceline.detect.collective.series import noise, ranked, typical, zeroed
-from paceline.telemetry.nccl.operations import Floats
-from paceline.telemetry.nccl.timeline import OperationSeries, Timeline
+from paceline.detect.collective.faults import Fault, Span, describe
+from paceline.detect.collective.reference import Reference
+from paceline.detect.collective.series import episodes, flags_of, noise, ranked, typical, zeroed
+from paceline.telemetry.nccl.operations import Flags, Floats, Integers, Process
+from paceline.telemetry.timeline import Group, OperationSeries, Timeline
+
+_OWN_SHARE = 0.4
+"""Of its cost, by which a culprit's own time must have grown."""
 
 
 @dataclass(frozen=True)
-class Lateness:
-    ms: Floats
-    """By process and step."""
-    noise_ms: float
-    unexplained_ms: Floats
-    """By step, waiting at a receive for a sender that none of its other peers finds late."""
+class Late:
+    process: int
+    span: Span
+    cost_ms: float
+    evidence: str
+    on_its_host: bool
+    """Whether it is late against ranks of its own host."""
 
 
-def measure_lateness(timeline: Timeline, excess: Floats) -> Lateness:
-    """A rank is late by what its peers' time rose more than its own, if they were seen to wait."""
-    groups = defaultdict(list)
-    ahead_of_all_neighbours = np.full_like(excess, np.inf)
-    for series in timeline.series:
-        if len(series.members) > 1:
-            groups[series.group].append(series)
-        elif series.is_p2p:  # the neighbour has no log
-            ahead_of_all_neighbours[series.members] = 0
+def late_processes(
+    timeline: Timeline,
+    reference: Reference,
+    threshold: Floats,
+    persistence: int,
+    slow_network: Flags,
+) -> Iterator[Late]:
+    at_home, apart, neighbours = _leads(
+        timeline, np.where(timeline.logged > 0, reference.excess_ms, np.nan)
+    )
+    # A stage beside a slow link leads its neighbours too.
+    lead = np.fmax(np.fmax(at_home, apart), np.where(slow_network, np.nan, neighbours))
+    lateness = np.minimum(zeroed(lead), 2 * _awaited(timeline, reference))
 
-    ahead = np.full_like(excess, -np.inf)
-    in_collectives, in_transfers, seen = (np.zeros_like(excess) for _ in range(3))
-    for group in groups.values():
-        members = np.unique(np.concatenate([series.members for series in group]))
-        seen[members] = 0
-        for series in group:
-            seen[series.members] += _kept_waiting(series)
+    compared = ~np.isnan(lead) | slow_network  # elsewhere its records are missing, or its peers'
+    sigma, learned_from = noise(zeroed(lead)), int(reference.best.sum())
+    for process in np.flatnonzero((lateness >= threshold).sum(axis=1) > persistence // 2).tolist():
+        logged = np.flatnonzero(compared[process])
+        steps = persistence * (3 if _is_thin(timeline, process) else 1)
+        runs = episodes(
+            lateness[process, logged], threshold[logged], sigma, steps, learned_from=learned_from
+        )
+        spans = [Span(int(logged[run.start]), int(logged[run.stop - 1]) + 1) for run in runs]
+        for span in spans:
+            before = reference.before(span, flags_of(spans, len(threshold)) | ~compared[process])
+            during = logged[(logged >= span.start) & (logged < span.stop)]
+            lost_ms = reference.lost_ms(span, before)
+            cost_ms = min(lost_ms, float(typical(lateness[process, during])))
+            series, position = where_awaited(timeline, process, span.columns)
+            waits = np.where(timeline.logged > 0, reference.waits_ms, np.nan)[series.members]
+            own_ms = lost_ms - (typical(waits[:, span.columns]) - typical(waits[:, before]))
+            # One that passes on a wait has done no more itself. If most have, the job has grown.
+            if (
+                own_ms[position] >= _OWN_SHARE * cost_ms > 0
+                and typical(np.delete(own_ms, position)) < lost_ms / 2
+            ):
+                evidence = awaited_evidence(series, position, span.columns)
+                yield Late(
+                    process,
+                    span,
+                    cost_ms,
+                    evidence,
+                    bool(typical(at_home[process, during]) >= cost_ms / 2),
+                )
+
+
+def _leads(timeline: Timeline, excess: Floats) -> Floats:
+    """By how much less its waits rose than its peers'.
+
+    There is a table for peers on its host, on others, and beside it in a pipeline. A value is NaN
+    where it has no such peers, or better ones.
+    """
+    leads = np.full((3, *excess.shape), np.nan)
+
+    def ahead(members: Integers) -> Floats:
         peers = ranked(excess[members], 0.5, axis=0)
-        lead = peers - excess[members]
-        ahead[members] = np.maximum(ahead[members], lead)
-        late = np.minimum(np.minimum(lead, peers), 2 * seen[members])
-        if group[0].is_p2p:
-            in_transfers[members] = np.maximum(in_transfers[members], late)
-            ahead_of_all_neighbours[members] = np.minimum(ahead_of_all_neighbours[members], lead)
-        else:
-            in_collectives[members] = np.maximum(in_collectives[members], late)
+        peers[np.isfinite(excess[members]).sum(axis=0) < 2] = np.nan
+        others = excess[members[::-1]] if len(members) == 2 else peers
+        return np.asarray(np.minimum(others - excess[members], others))
 
-    # A stage behind a slow link looks late from one side. A slow stage does from both.
-    confirmed = np.minimum(in_transfers, ahead_of_all_neighbours)
-    late_ms = np.maximum(in_collectives, confirmed)
-    return Lateness(
-        ms=late_ms,
-        noise_ms=max(noise(ahead[np.isfinite(ahead[:, 0])]), noise(excess - excess.mean(axis=0))),
-        unexplained_ms=in_transfers.max(axis=0) - late_ms.max(axis=0),
+    for members in timeline.like_groups:
+        place = int(timeline.spans_hosts(members))
+        leads[place, members] = np.fmax(leads[place, members], ahead(members))
+    alone = np.isnan(leads[1]).all(axis=1)
+    for members in filter(timeline.spans_hosts, timeline.communicators):
+        leads[1, members] = np.where(
+            alone[members, None], np.fmax(leads[1, members], ahead(members)), leads[1, members]
+        )
+    for series in (series for series in timeline.series if series.is_p2p):
+        lead = ahead(series.members) if series.whole else 0
+        leads[2, series.members] = np.fmin(leads[2, series.members], lead)
+    leads[2, ~alone] = np.nan
+    return leads
+
+
+def _awaited(timeline: Timeline, reference: Reference) -> Floats:
+    """By process and step, how much longer its peers spent than it did, in the worst group."""
+    by_group: defaultdict[Group, dict[int, Floats]] = defaultdict(dict)
+    for series, time_ms in zip(timeline.series, reference.time_ms, strict=True):
+        own, kept_waiting = by_group[series.group], zeroed(ranked(time_ms, 0.5, axis=0) - time_ms)
+        for member, ms in zip(series.members.tolist(), np.maximum(kept_waiting, 0), strict=True):
+            own[member] = own.get(member, 0) + ms
+    awaited = np.zeros_like(reference.waits_ms)
+    for own in by_group.values():
+        awaited[list(own)] = np.maximum(awaited[list(own)], list(own.values()))
+    return awaited
+
+
+def late_faults(timeline: Timeline, found: list[Late]) -> list[Fault]:
+    """One fault for the processes of a host that are late together."""
+    found, unsure = _without_possible_waiters(timeline, found)
+    faults: list[Fault] = []
+    for late in sorted(found, key=lambda late: -late.cost_ms):
+        process, thin = timeline.processes[late.process], _is_thin(timeline, late.process)
+        during = [
+            n for n, known in enumerate(faults) if known.span and known.span.overlaps(late.span)
+        ]
+        if same_host := [n for n in during if faults[n].hosts == (process.host,)]:
+            known = faults[same_host[0]]
+            faults[same_host[0]] = replace(
+                known, processes=tuple(sorted({*known.processes, process}))
+            )
+        elif not (thin and during):
+            faults.append(_fault(late, processes=(process,), likely=thin))
+    for late in unsure:
+        if not any(known.span and known.span.overlaps(late.span) for known in faults):
+            evidence = "some ranks are late, but may only be waiting where nothing is logged"
+            faults.append(_fault(replace(late, evidence=evidence)))
+    return faults
+
+
+def _fault(late: Late, processes: tuple[Process, ...] = (), likely: bool = False) -> Fault:
+    return Fault(
+        kind=FindingKind.COMPUTE,
+        processes=processes,
+        likely=likely,
+        span=late.span,
+        cost_ms=late.cost_ms,
+        evidence=late.evidence,
     )
 
 
-def late_faults(
-    timeline: Timeline, excess: Floats, lateness: Lateness, spans: list[tuple[int, Span]]
-) -> Iterator[Fault]:
-    """One fault for the processes of a host that are late together."""
-    together: list[tuple[str, Span, list[int]]] = []
-    for process, span in sorted(spans, key=lambda late: late[1].start - late[1].stop):
-        host = timeline.processes[process].host
-        same = (late for h, s, late in together if h == host and s.overlaps(span))
-        if (late := next(same, None)) is None:
-            together.append((host, span, [process]))
-        elif process not in late:
-            late.append(process)
+def _without_possible_waiters(
+    timeline: Timeline, found: list[Late]
+) -> tuple[list[Late], list[Late]]:
+    """Sends and receives may go unlogged. A stage behind a slow one then looks late."""
+    transfers = [series for series in timeline.series if series.is_p2p]
+    in_subgroups = any(series.ranks < len(timeline.processes) for series in timeline.series)
+    if not found or (all(series.whole for series in transfers) if transfers else not in_subgroups):
+        return found, []
 
-    for _, span, late in together:
-        cost_ms, worst = max((float(typical(lateness.ms[p, span.columns])), p) for p in late)
-        series, position = _where_awaited(timeline, worst, span)
-        times = typical(series.time_ms[:, span.columns]) / series.per_step
-        own_rise = max(0.0, float(typical(excess[worst, span.columns])))
-        yield Fault(
-            kind=FindingKind.COMPUTE,
-            processes=tuple(timeline.processes[process] for process in sorted(late)),
-            likely=timeline.steps_per_column > 1,
-            span=span,
-            cost_ms=cost_ms,
-            evidence=(
-                f"{describe(series)} takes it {times[position]:.1f} ms and its peers "
-                f"{ranked(times, 0.5):.1f} ms, so they wait for it; its own time in operations "
-                f"is up {own_rise:.0f} ms a step, against their {own_rise + cost_ms:.0f} ms"
-            ),
+    def hosts_late_with(late: Late, among: list[Late]) -> set[str]:
+        together = (other for other in among if other.span.overlaps(late.span))
+        return {timeline.processes[other.process].host for other in together}
+
+    # A stage waits with all its ranks, so one that is late among its host's own is a source.
+    sources = [late for late in found if late.on_its_host]
+    if not transfers and _is_connected(timeline):
+        sources += (
+            late for late in found if not late.on_its_host and not hosts_late_with(late, sources)
         )
+    sure = [late for late in sources if len(hosts_late_with(late, sources)) == 1]
+    return sure, [late for late in found if late not in sure]
 
 
-def describe(series: OperationSeries) -> str:
-    size = f" of {size_text(series.size_bytes)}" if series.size_bytes else ""
-    among = "" if series.is_p2p else f" among {series.ranks} ranks"
-    return f"{series.operation}{size}{among}"
+def _is_connected(timeline: Timeline) -> bool:
+    """Stages that share no logged communicator must be joined by something unlogged."""
+    labels = np.arange(len(timeline.processes))
+    for members in timeline.communicators:
+        labels[np.isin(labels, labels[members])] = labels[members].min()
+    return not labels.any()
 
 
-def _kept_waiting(series: OperationSeries) -> Floats:
-    """By member and step, how much longer its peers spent here than it did."""
-    times = series.time_ms
-    if series.is_p2p:
-        times = np.maximum(times - zeroed(series.transfer_ms), 0)
-    return np.maximum(zeroed(ranked(times, 0.5, axis=0) - times), 0)
+def _is_thin(timeline: Timeline, process: int) -> bool:
+    """Plugins before 2.30 keep only the last operation of each dump."""
+    return bool(np.mean(np.trim_zeros(timeline.logged[process]) < 1) > 0.5)
 
 
-def _where_awaited(timeline: Timeline, process: int, span: Span) -> tuple[OperationSeries, int]:
-    own = [
-        (series, int(position))
+def where_awaited(
+    timeline: Timeline, process: int, columns: slice | Flags
+) -> tuple[OperationSeries, int]:
+    def kept_waiting_ms(at: tuple[OperationSeries, int]) -> float:
+        times = typical(at[0].time_ms[:, columns])
+        return float(zeroed(ranked(times, 0.5) - times[at[1]]))
+
+    own = (
+        (series, int(at))
         for series in timeline.series
-        for position in np.flatnonzero(series.members == process)
-    ]
-    return max(own, key=lambda at: float(typical(_kept_waiting(at[0])[at[1], span.columns])))
+        for at in np.flatnonzero(series.members == process)
+        if len(series.members) > 1
+    )
+    return max(own, key=kept_waiting_ms)
+
+
+def awaited_evidence(series: OperationSeries, position: int, columns: slice | Flags) -> str:
+    times = typical(series.time_ms[:, columns]) / series.per_step
+    return (
+        f"{describe(series)} takes it {times[position]:.1f} ms and its peers "
+        f"{ranked(times, 0.5):.1f} ms, so they wait for it"
+    )

@@ -1,11 +1,12 @@
 """Joins slow transfers with NIC counters. A counter can place a fault, but never raises one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from statistics import median
 
 from paceline.api.diagnosis import FindingKind
 from paceline.detect.collective.faults import Fault
+from paceline.telemetry.nccl.operations import Process
 from paceline.telemetry.sources.nics import NodeAnomalies
 from paceline.telemetry.store import Telemetry
 from paceline.wire.reports import NicAnomaly
@@ -14,7 +15,7 @@ _STANDS_OUT = 10
 """Pauses and congestion marks are normal under load, so a node is compared with the others."""
 
 
-def with_port(fault: Fault, telemetry: Telemetry) -> Fault:
+def with_port(fault: Fault, telemetry: Telemetry, processes: Iterable[Process]) -> Fault:
     if fault.kind is not FindingKind.NETWORK or fault.ended:
         return fault
     hosts, nics = telemetry.hosts, {host.node: seen for host, seen in telemetry.nics.items()}
@@ -26,9 +27,7 @@ def with_port(fault: Fault, telemetry: Telemetry) -> Fault:
 
     ((node, anomaly),) = odd.items()
     on_node = {
-        stream.process
-        for stream in telemetry.operations
-        if stream.host in fault.involved_hosts and hosts[stream.host].node == node
+        p for p in processes if p.host in fault.involved_hosts and hosts[p.host].node == node
     }
     return replace(
         fault,

@@ -1,114 +1,114 @@
-"""What each operation takes when the job is healthy.
+"""A job's best steps, and each process's time in operations against them."""
 
-It is learned from the job's best steps. A fault may be in those too, so ranks and communicators
-are then compared with their like, and with what was stored before.
-"""
-
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from paceline.detect.collective import peer_comparison
-from paceline.detect.collective.series import (
-    noise,
-    ranked,
-    reference_error,
-    rolling,
-    typical,
-    zeroed,
-)
+from paceline.detect.collective.faults import Span
+from paceline.detect.collective.series import bridged, noise, ranked, rolling, typical, zeroed
 from paceline.telemetry.nccl.operations import Flags, Floats
-from paceline.telemetry.nccl.timeline import Timeline
+from paceline.telemetry.timeline import Timeline
 
-_COMPARABLE_STEPS = 8
+COMPARABLE_STEPS = 8
+_STEPS_BEFORE, _LEAST_STEPS_BEFORE = 24, 6
+_SHARP_WITHIN_STEPS, _NEARLY_ALL = 4, 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
-    steps: int
-    """How many it was learned from."""
-    step_ms: float
+    best: Flags
+    steps_ms: Floats
+    """Each step's length, with no gaps."""
     time_ms: list[Floats]
-    transfer_ms: list[float]
-    """Both by series."""
-    constant_wait_ms: Floats
-    """By process, what it spends even in the best steps on ranks that are always late."""
+    """Each series' times, with short gaps bridged."""
+    waits_ms: Floats
+    """By process and step, the time in operations. What is not logged counts as usual."""
+
+    blurred_steps: int
+    """How many steps on either side of a change the clock gets wrong."""
+
+    @cached_property
+    def excess_ms(self) -> Floats:
+        return np.asarray(self.waits_ms - typical(self.waits_ms[:, self.best])[:, None])
+
+    @property
+    def everyones_ms(self) -> Floats:
+        """By step, how much longer even the process that waits least has waited."""
+        return np.asarray(self.excess_ms.min(axis=0))
+
+    @property
+    def step_ms(self) -> float:
+        return float(typical(self.steps_ms[self.best]))
+
+    def before(self, span: Span, unusual: Flags | None = None) -> Flags:
+        """The steps to compare a span with. The job's own work may have grown since its best."""
+        chosen = np.zeros(len(self.best), bool)
+        chosen[: span.start] = True if unusual is None else ~unusual[: span.start]
+        chosen[: self.best.argmax()] = False  # it was still warming up
+        chosen[np.flatnonzero(chosen)[:-_STEPS_BEFORE]] = False
+        if chosen.sum() < _LEAST_STEPS_BEFORE:
+            chosen = self.best.copy()
+            chosen[span.columns] = False
+        return chosen
+
+    def lost_ms(self, span: Span, before: Flags) -> float:
+        """What a step in the span lost by the clock, or 0 if that may be noise."""
+        if not before.any():
+            return 0.0
+        steps = span.stop - span.start
+        during = self.steps_ms[span.columns][min(self.blurred_steps, steps // 2) :]
+        sharp = before & (np.arange(len(before)) < span.start - self.blurred_steps)
+        before = sharp if sharp.sum() >= _LEAST_STEPS_BEFORE else before
+        lost_ms = float(typical(during) - typical(self.steps_ms[before]))
+        doubt_ms = noise(self.steps_ms[before]) * np.sqrt(1 / steps + 1 / before.sum())
+        return lost_ms if lost_ms > 2 * doubt_ms else 0.0
 
 
-def learn_reference(timeline: Timeline, share: float, stored: Mapping[str, float]) -> Reference:
-    """`stored` has the healthy time of one operation of each kind, where that is known."""
-    unusual = excess_ms(timeline, [ranked(series.time_ms, 0.2) for series in timeline.series])
-    level = unusual.mean(axis=0)
-    best = _best_steps(level, share * _step_ms(timeline, level, level <= typical(level)))
-    times = [typical(series.time_ms[:, best]) for series in timeline.series]
-    all_wait = ranked(unusual, 0.5, axis=0)
-    in_operations_ms = float(typical(peer_comparison.total_ms(timeline, times)))
-    step_ms = _step_ms(timeline, all_wait - typical(all_wait[best]), best)
-    step_ms = max(step_ms, in_operations_ms / 2) if step_ms else 2 * in_operations_ms
-    observed = [float(typical(series.transfer_ms[best])) for series in timeline.series]
-    comparable = int(best.sum()) >= _COMPARABLE_STEPS
+def learn_reference(timeline: Timeline, share: float) -> Reference:
+    times = [bridged(series.time_ms) for series in timeline.series]
+    waits: Floats = np.zeros((len(timeline.processes), len(timeline.steps)))
+    for series, time_ms in zip(timeline.series, times, strict=True):
+        presence = np.mean(~np.isnan(time_ms).all(axis=0))
+        usual = zeroed(typical(time_ms))[:, None]
+        waits[series.members] += np.where(np.isnan(time_ms), usual, time_ms) * (presence > 0.5)
 
-    lateness: Floats = np.zeros(len(timeline.processes))
-    transfers = peer_comparison.healthy_transfers(timeline, observed, stored, compare=comparable)
-    if comparable:
-        sigma = noise(unusual - ranked(unusual, 0.5, axis=0))
-        doubt_ms = 2 * reference_error(sigma, int(best.sum()))
-        lateness = peer_comparison.lateness(timeline, times)
-        lateness[lateness < max(share * step_ms, doubt_ms)] = 0
-        least_ms = max(share * step_ms, peer_comparison.COST_OF_A_BREAK * doubt_ms)
-        by_ring = peer_comparison.less_ring_faults(timeline, times, observed, least_ms)
-        transfers = list(map(min, transfers, by_ring))
-    transfers = peer_comparison.where_it_matters(timeline, observed, transfers, share * step_ms / 2)
-    slow_ms = np.zeros(len(timeline.processes))
-    for number, series in enumerate(timeline.series):
-        if transfers[number] < observed[number]:
-            slow_ms[series.members] += observed[number] - transfers[number]
-    ordinary = peer_comparison.flatten_slow_rings(times, observed, transfers)
+    # Operations that run side by side would count twice.
+    if (timeline.busy_ms > 0).mean() > _NEARLY_ALL and timeline.logged.mean() > _NEARLY_ALL:
+        waits = np.where(
+            timeline.busy_ms > 0, timeline.busy_ms, zeroed(typical(timeline.busy_ms))[:, None]
+        )
 
-    lost_ms = float(lateness.max() + slow_ms.max())
+    everyones = ranked(waits, 0.5, axis=0)
+    known = ~np.isnan(timeline.step_ms)
+    if known.any() and timeline.tells_time:
+        columns = np.arange(len(known))
+        steps_ms: Floats = np.interp(columns, columns[known], timeline.step_ms[known])
+        if 1 / _SHARP_WITHIN_STEPS < timeline.blur_ms / typical(steps_ms) < _SHARP_WITHIN_STEPS:
+            # What one step gains by a late dump, the next loses.
+            steps_ms = _smoothed(steps_ms)
+            # Nor is it sure in which step a stage's long wait for its first transfer lies.
+            waits = _smoothed(waits) if timeline.has_pipeline else waits
+    else:  # with no clock, waiting is taken to be half of a healthy step
+        steps_ms = everyones + ranked(everyones, 0.2)
+    # One dump may cover many steps, and then only the waits tell them apart.
+    level = steps_ms if timeline.blur_ms < _SHARP_WITHIN_STEPS * typical(steps_ms) else everyones
+    best = _best_steps(level, share * float(ranked(steps_ms, 0.25)))
+    blurred = int(timeline.blur_ms / 2 / typical(steps_ms)) if timeline.tells_time else 0
     return Reference(
-        steps=int(best.sum()),
-        step_ms=max(step_ms - lost_ms, 0.05 * step_ms),
-        time_ms=ordinary,
-        transfer_ms=transfers,
-        constant_wait_ms=lost_ms
-        - lateness
-        + peer_comparison.total_ms(timeline, ordinary)
-        - peer_comparison.total_ms(timeline, times),
+        best=best, steps_ms=steps_ms, time_ms=times, waits_ms=waits, blurred_steps=blurred
     )
 
 
-def excess_ms(timeline: Timeline, usual: list[Floats]) -> Floats:
-    """By process and step, the time in operations beyond the usual."""
-    excess = np.zeros((len(timeline.processes), len(timeline.steps)), np.float32)
-    for series, usual_ms in zip(timeline.series, usual, strict=True):
-        excess[series.members] += zeroed(series.time_ms - usual_ms[:, None])
-    return excess
-
-
-def _step_ms(timeline: Timeline, waiting_ms: Floats, best: Flags) -> float:
-    """The length of the best steps; 0 if the log tells no time.
-
-    One dump may cover steps of both sorts, so the extra waiting in them is taken off.
-    """
-    if not timeline.tells_time:
-        return 0.0
-    edges = np.append(timeline.steps, timeline.steps[-1] + timeline.steps_per_column)
-
-    def mean_between_readings(values: Floats | Flags) -> Floats:
-        totals = np.append(0, np.cumsum(values * np.diff(edges)))
-        return np.asarray(np.diff(np.interp(timeline.clock_steps, edges, totals)) / steps)
-
-    steps = np.maximum(np.diff(timeline.clock_steps), 1e-9)
-    lengths = np.diff(timeline.clock_us) / 1000 / steps - mean_between_readings(waiting_ms)
-    purely_best = mean_between_readings(best) > 0.9
-    return max(0.0, float(typical(lengths[purely_best] if purely_best.sum() > 2 else lengths)))
+def _smoothed(values: Floats) -> Floats:
+    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(1, 1)], mode="reflect")
+    return np.asarray((padded[..., :-2] + padded[..., 1:-1] + padded[..., 2:]) / 3)
 
 
 def _best_steps(level: Floats, tolerated_ms: float) -> Flags:
-    window = int(np.clip(len(level) // 4, 1, _COMPARABLE_STEPS))
+    window = int(np.clip(len(level) // 4, 1, COMPARABLE_STEPS))
     smoothed = rolling(np.pad(level, 1, mode="edge"), 3, 0.5)
-    tolerance = tolerated_ms / 2 + 2 * noise(level)
-    best = smoothed <= max(rolling(level, window, 0.5).min(), smoothed.min()) + tolerance
-    return np.asarray(best)
+    tolerance = tolerated_ms / 2 + 2 * float(typical(np.abs(np.diff(level, prepend=level[0]))))
+    return np.asarray(
+        smoothed <= max(rolling(level, window, 0.5).min(), smoothed.min()) + tolerance
+    )

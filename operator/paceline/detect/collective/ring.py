@@ -1,86 +1,104 @@
 """Places a slow link from the order in which a ring's ranks finish.
 
-Behind a slow link, its receiver finishes last and each later rank a little sooner, round to the
-sender. Ranks' times then lie on a line that breaks at that one link. This has been seen on a ring
-of four over TCP, and takes the ring to follow rank order. So it is only a hint.
+A slow link's receiver finishes last, and each rank after it a little sooner. Buffers hold back the
+ranks just before the link, so their times may rise again. This has been seen on a ring of four
+over TCP, and takes the ring to follow rank order. So it is only a hint.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.telemetry.nccl.operations import Floats, Integers
-from paceline.telemetry.nccl.timeline import OperationSeries, Timeline
+from paceline.detect.collective.series import noise, typical
+from paceline.telemetry.nccl.operations import Flags, Floats
+from paceline.telemetry.timeline import OperationSeries, Timeline
 
 _RINGS = {"AllReduce", "AllGather", "ReduceScatter"}
-_FEW_HOSTS = 3
-_CLEARLY_BEST = 8.0
-"""Twice the log of how much better one break must fit than the next."""
-_UNRESOLVED = 0.02
-"""Of the largest spread. Finer differences say nothing, however well they fit."""
+_SIGMAS = 3
+_SHEER = 0.7
+"""Of the whole spread, in the one jump from a sender to its receiver."""
 
 
 @dataclass(frozen=True)
 class Edge:
     sender: int
     receiver: int
-    jump_ms: float
-    witnesses: int
-    """The operations that show it."""
+    spread_ms: float
+    """In a step, between the ranks that finish first and last."""
 
 
 def slow_edge(
-    timeline: Timeline, slowed: Sequence[tuple[OperationSeries, Floats]], caution: float = 1
+    timeline: Timeline, ring: Sequence[OperationSeries], during: Flags, before: Flags | None
 ) -> Edge | None:
-    """From one communicator's series, each with its members' extra time."""
-    ring = max((series for series, _ in slowed), key=lambda series: len(series.members))
-    usable = [
-        extra_ms
-        for series, extra_ms in slowed
-        if series.operation in _RINGS and np.isfinite(extra_ms).sum() == len(ring.members) > 1
-    ]
-    hosts = np.array([timeline.processes[member].host for member in ring.members])
-    receivers = np.flatnonzero(hosts != np.roll(hosts, 1))
-    if not usable or not len(receivers) or not np.ptp(usable, axis=1).any():
+    """From one communicator's series. With no steps before, it goes by the faulty ones alone."""
+    ring = [series for series in ring if series.operation in _RINGS and series.whole]
+    if not ring:
         return None
-
-    times = np.array(usable, np.float64)
-    if ring.ranks == 2:
-        # A line through two points fits either way. But in all, the receiver finishes later.
-        rise = float(np.diff(times.sum(axis=0))[0])
-        receiver, jumps = int(rise > 0), np.array([abs(rise)])
-    elif found := _best_break(times, ring, receivers, caution * _CLEARLY_BEST):
-        receiver, jumps = found
-    else:
+    members = ring[0].members
+    hosts = np.array([timeline.processes[member].host for member in members])
+    starts = np.flatnonzero(hosts != np.roll(hosts, 1))
+    if len(starts) < 2 or starts[0] != 0:
         return None
-    if (ring.member_ranks[receiver - 1] + 1) % ring.ranks != ring.member_ranks[receiver]:
-        return None  # it breaks at a rank that has no log
-    ends = int(ring.members[receiver - 1]), int(ring.members[receiver])
-    return Edge(*ends, float(jumps.sum()), len(jumps))
+    sizes = np.diff(starts, append=len(members))
+    for lateness, healthy_spread_ms in _finishing(ring, during, before):
+        by_host = np.add.reduceat(lateness - lateness.mean(axis=0), starts) / sizes[:, None]
+        profile = typical(by_host)
+        doubt_ms = _SIGMAS * 1.8 * noise(by_host) / np.sqrt(by_host.shape[1])
+        if (
+            np.ptp(profile) > 2 * doubt_ms + 3 * healthy_spread_ms
+            and (last := _receiver(profile, doubt_ms)) is not None
+        ):
+            return Edge(
+                int(members[starts[last] - 1]), int(members[starts[last]]), float(np.ptp(profile))
+            )
+    return None
 
 
-def _best_break(
-    times: Floats, ring: OperationSeries, receivers: Integers, margin: float
-) -> tuple[int, Floats] | None:
-    """Fits a line from each possible receiver. Its slope may go either way, since a rank's time
-    also depends on how it left the operation before."""
-    ramps = (ring.member_ranks - ring.member_ranks[receivers, None]) % ring.ranks
-    if len(receivers) > _FEW_HOSTS and receivers[0] == 0:
-        # Ranks of one host may come from different operations. Its mean is spared that.
-        sizes = np.diff(receivers, append=len(ring.members))
-        ramps, times = (np.add.reduceat(each, receivers, axis=1) / sizes for each in (ramps, times))
-    ramps = ramps - ramps.mean(axis=1, keepdims=True)
-    centred = times - times.mean(axis=1, keepdims=True)
-    slopes = centred @ ramps.T / (ramps**2).sum(axis=1)
-    spread = (centred**2).sum(axis=1, keepdims=True)
-    misfit = spread - slopes**2 * (ramps**2).sum(axis=1)
+def _finishing(
+    ring: Sequence[OperationSeries], during: Flags, before: Flags | None
+) -> Iterator[tuple[Floats, float]]:
+    """By member and faulty step, how late it ends; with how far healthy members differ in that."""
 
-    explained = (spread - misfit).max()
-    # A host's ranks move together, so it is hosts that count as observations.
-    scores = max(2, len(receivers) - 2) * np.log(misfit + _UNRESOLVED**2 * explained + 1e-9)
-    best, second = np.argsort(scores.sum(axis=0))[:2]
-    shows_it = (scores.argmin(axis=1) == best) & (misfit[:, best] < spread[:, 0] / 2)
-    if (scores[:, second] - scores[:, best]).sum() < margin or not shows_it.any():
+    def usable(values: Floats) -> Floats:
+        return values[:, ~np.isnan(values).any(axis=0)]
+
+    if before is not None:
+        # Against the steps before, so that the hosts' clocks drop out.
+        ends = [
+            (s.sample_ended_ms - typical(s.sample_ended_ms[:, before])[:, None]) * s.per_step
+            for s in ring
+        ]
+        ends = [each[:, during] for each in ends if np.isfinite(each[:, during]).mean() > 0.5]
+        if ends and (timed := usable(np.sum(ends, axis=0))).size:
+            yield timed, 0.0
+            return
+    # A rank that ends late also spends longer, unless it began late too. So one at a time.
+    found = []
+    for series in ring:
+        times = series.time_ms
+        healthy = np.zeros(len(times)) if before is None else typical(times[:, before])
+        if (spent := usable(times[:, during] - healthy[:, None])).size:
+            found.append((spent, float(np.ptp(healthy))))
+    yield from sorted(found, key=lambda each: -np.ptp(typical(each[0])))
+
+
+def _receiver(profile: Floats, doubt_ms: float) -> int | None:
+    """None unless the times fall from one peak and then only rise, as they do round a ring."""
+    hosts, jumps = len(profile), profile - np.roll(profile, 1)
+    sheer = hosts > 3 and jumps.max() > _SHEER * np.ptp(profile) > -jumps.min()
+    peak = int(jumps.argmax() if sheer else profile.argmax())
+    near = set(np.flatnonzero(profile >= profile.max() - doubt_ms).tolist())
+    before, after = (peak - 1) % hosts, (peak + 1) % hosts
+    if peak not in near or not (sheer or near <= {before, peak} or near <= {peak, after}):
         return None
-    return int(receivers[best]), np.abs(slopes[shows_it, best]) * (ring.ranks - 1)
+    around = np.roll(profile, -peak)
+    lowest = int(around.argmin())
+    if lowest == 1 and hosts > 3:  # the mirror image, in an operation that follows a slower one
+        return None
+    falls, rises = around[: lowest + 1], around[lowest:]
+    bumps = np.append(falls - np.minimum.accumulate(falls), np.maximum.accumulate(rises) - rises)
+    if bumps.max() > doubt_ms * (1 + sheer) + 0.05 * np.ptp(profile):
+        return None
+    # Of two neighbours that end together, the link between them is the one that touches both.
+    return after if after in near and hosts > 2 and not sheer else peak

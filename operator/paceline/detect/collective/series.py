@@ -1,6 +1,6 @@
 """Robust statistics over steps. Time runs along the last axis, and NaN means not logged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,6 +13,7 @@ _QUICK_SIGMAS, _LONG_SIGMAS = 3.0, 0.9
 _REFERENCE_SIGMAS = 3.0
 _DOUBTFUL_STEPS = 5
 _NEARLY = 0.6
+_MOSTLY_KNOWN = 0.8
 
 
 def zeroed(values: Floats) -> Floats:
@@ -24,6 +25,8 @@ def ranked(values: Floats, share: float, axis: int = -1) -> Floats:
 
     At one half it is the upper median, so that one rank of two is compared with the other.
     """
+    if not values.shape[axis]:
+        return np.full(values.sum(axis=axis).shape, np.nan)
     known = np.count_nonzero(~np.isnan(values), axis=axis, keepdims=True)
     position = np.minimum((known * share).astype(np.int64), np.maximum(known - 1, 0))
     return np.take_along_axis(np.sort(values, axis=axis), position, axis).squeeze(axis)
@@ -40,10 +43,35 @@ def rolling(values: Floats, window: int, share: float) -> Floats:
     return np.sort(sliding_window_view(values, window, axis=-1))[..., int(share * window)]
 
 
-def without_holes(signal: Floats) -> Floats:
-    """Where only some operations are logged, one low value between two high ones says nothing."""
-    padded = np.pad(signal, 1)
-    return np.maximum(signal, np.minimum(padded[:-2], padded[2:]))
+def bridged(values: Floats) -> Floats:
+    """Where records are lost, each step takes the median of three kept ones beside it.
+
+    One odd value so never passes for a lasting change.
+    """
+    known = ~np.isnan(values)
+    if known.mean() > _MOSTLY_KNOWN:
+        return values
+    filled = values.copy()
+    for row in np.flatnonzero(known.sum(axis=1) >= 3):
+        latest = np.cumsum(known[row]) - 2
+        filled[row] = rolling(values[row, known[row]], 3, 0.5)[
+            np.clip(latest, 0, known[row].sum() - 3)
+        ]
+        filled[row, np.flatnonzero(known[row])[-1] + _LONG_WINDOW :] = np.nan
+    return filled
+
+
+def at_least(values: Floats) -> float:
+    """A bound that their true level is almost surely above."""
+    known = values[~np.isnan(values)]
+    return float(typical(known)) - reference_error(noise(known), len(known)) if known.size else 0.0
+
+
+def flags_of(spans: Iterable[Span], length: int) -> Flags:
+    flags = np.zeros(length, bool)
+    for span in spans:
+        flags[span.columns] = True
+    return flags
 
 
 def noise(values: Floats) -> float:
@@ -77,15 +105,15 @@ def episodes(
     for opens, window in (quick, persistence), (slow, long):
         if opens.any():
             proven |= np.convolve(opens, np.ones(window)) > 0
-    for run in _runs(signal >= threshold / 2, bridged=persistence - 1):
+    for run in _runs(signal >= threshold / 2, longest_dip=persistence - 1):
         if (core := run[proven[run]]).size >= persistence:
             yield _trimmed(signal, run, core, persistence)
 
 
-def _runs(up: Flags, bridged: int) -> list[Integers]:
+def _runs(up: Flags, longest_dip: int) -> list[Integers]:
     """Dips of a few steps do not end a run."""
     steps = np.flatnonzero(up)
-    return np.split(steps, np.flatnonzero(np.diff(steps) > bridged + 1) + 1)
+    return np.split(steps, np.flatnonzero(np.diff(steps) > longest_dip + 1) + 1)
 
 
 def _trimmed(signal: Floats, run: Integers, core: Integers, margin: int) -> Span:

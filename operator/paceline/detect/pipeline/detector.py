@@ -31,7 +31,7 @@ class PipelineDetector:
     ) -> Detection | None:
         window, baseline, known = telemetry.window, prior.baseline, prior.findings
         # Step records without a pipeline give only the pace, which other telemetry gives too.
-        others = telemetry.heartbeats.latest or telemetry.inspector.operations
+        others = telemetry.heartbeats.latest or telemetry.inspector.hosts
         if not window or (others and not window.steps[-1].pipeline):
             return None
         if baseline and not fits(baseline, window.steps[-1]):
@@ -49,12 +49,15 @@ class PipelineDetector:
             step.duration_ms >= baseline.step_ms + tolerated_ms and step.directed_order is None
             for step in window.steps
         ]
+        since = window.steps[-1].number - RELEARNING_STEPS
+        lately = sum(step.number > since for step in window.steps)
         pace = Pace(
             step_ms=typical_step_ms(recent),
             steps_ms=[step.duration_ms for step in window.steps],
             slow_at_times=any(slow[-len(recent) :]),
             slow_throughout=all(slow[-len(recent) - 1 :]),
-            workload_grew=sum(slow[-RELEARNING_STEPS:]) == RELEARNING_STEPS
+            workload_grew=lately < len(slow)
+            and all(slow[-lately:])
             and _only_shared_compute(known, recent[-1]),
         )
         return Detection(baseline, found, pace)

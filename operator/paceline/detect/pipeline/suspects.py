@@ -17,7 +17,7 @@ from paceline.telemetry.steps import PipelineStep, Replica
 # Smaller changes than these are within what a busy host does to the measurement.
 _LINK_NOISE_MS = 1.0
 _COMPUTE_NOISE = 1.02
-_REMEMBERED_STEPS = 256
+_REMEMBERED_STEPS = 128
 
 _Model = Callable[[Problem], float]
 

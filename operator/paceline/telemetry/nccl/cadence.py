@@ -1,185 +1,202 @@
-"""Infers training steps from the repeating sequence of operations.
+"""Infers training steps from one process's operations.
 
-It works on one process at a time, so hosts' clocks are never compared. Ranks still agree on the
-step numbers, because those come from NCCL's own sequence numbers.
+A step is marked by the rarest kind of operation that recurs regularly. Steps are counted from
+NCCL's own sequence numbers, so ranks agree on them whatever each has lost, and whenever its agent
+began to read.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from paceline.telemetry.nccl.operations import Floats, Integers, Operations, Rows, Stream
+from paceline.telemetry.nccl.operations import Integers, Operations, Stream
+from paceline.telemetry.sums import size_classes
 
-SAME_DUMP_US = 2000
-_DUMPS_APART = 6
-_SAMPLED_OPERATIONS = 1024
-_LEAST_REPEATS = 6
-# Smaller operations carry losses and flags, often on a slower beat than the step.
-_PAYLOAD_BYTES = 8192
-# An operation sets the pace only if it runs through most of the log, and moves some of its bytes.
-_LEAST_SPAN, _LEAST_BYTES = 0.7, 0.01
-_STEADY_WITHIN_STEPS = 2.5
-_STEPS_FOR_A_RATE = 30
+LEAST_REPEATS = 6
+_REMEMBERED, _SAMPLED_TRANSFERS, _MOST_KINDS = 13, 4096, 1024
+_CLASSES_A_DOUBLING = 8
+# Operations that move less carry losses and flags, often on a slower beat than the step.
+_LEAST_BYTES = 0.005
+_CLEARLY_RARER, _MOSTLY, _STRAY_TRANSFERS = 1.8, 0.7, 0.1
+# A layer repeats as regularly as a step does. Until the log has run for long, a beat counts only
+# if it holds several operations or is slow, and if no rarer operation may yet turn out to recur.
+SURE_AFTER_US, SLOW_STEP_US, _SEVERAL, _LEAST_US = 60 * 10**6, 250_000, 3, 10**6
 
 
 @dataclass(frozen=True)
 class Cadence:
-    """One process's beat, as one of its streams keeps it."""
-
-    per_step: int
-    first: int
-    """The ordinal that the log begins with."""
-    ordinals: Integers
-    times_us: Integers
-    """When that many operations were known to be done."""
-    stride: float
-    """How far apart the logged ones lie: 1, unless the plugin dropped some."""
+    lead: Stream
+    period: int
+    """The lead's sequence numbers in a step. Sends and receives are numbered together."""
+    step_us: float = field(compare=False)
+    operations: float = field(compare=False)
+    """Of all kinds, in a step. It says which cadence is rarer, however the pace has changed."""
 
     @property
-    def step_us(self) -> float:
-        done = self.ordinals[-1] - self.ordinals[0]
-        return float(self.times_us[-1] - self.times_us[0]) * self.per_step / max(1, int(done))
+    def name(self) -> str:
+        operation = "transfers" if self.lead.is_p2p else self.lead.operation
+        return f"{self.period} {operation} among {self.lead.ranks}"
 
     @property
-    def steps(self) -> float:
-        return float(self.ordinals[-1] - self.first) / self.per_step
+    def reduces(self) -> bool:
+        return "Reduce" in self.lead.operation
 
-    def slowed_to(self, slowest: "Cadence") -> "Cadence":
-        """A stage that only sends and receives may repeat itself with every microbatch."""
-        ratio = min(slowest.step_us / max(1.0, self.step_us), self.steps / slowest.steps)
-        return replace(self, per_step=self.per_step * max(1, round(ratio)))
+    def counts(self, stream: Stream) -> bool:
+        lead = self.lead
+        together = stream.is_p2p and lead.is_p2p and stream.communicator == lead.communicator
+        return together or stream == lead
 
-    def time_at(self, steps: Integers) -> Floats:
-        """When these steps began, in microseconds."""
-        return _extended(steps * self.per_step, self.ordinals, self.times_us)
 
-    def readings(self, dump_interval_us: float) -> tuple[Floats, Integers]:
-        """Steps done and the time then, at moments far enough apart to measure a step by."""
-        # Where steps outlast dumps, a reading may be a whole dump late.
-        apart_us = max(1, self.step_us / 2, _DUMPS_APART * min(dump_interval_us, self.step_us))
-        _, chosen = np.unique((self.times_us - self.times_us[0]) // apart_us, return_index=True)
-        if len(chosen) < 3:
-            chosen = np.arange(len(self.times_us))
-        return self.ordinals[chosen] / self.per_step, self.times_us[chosen]
+@dataclass
+class _Kind:
+    moved_bytes: float = 0
+    count: int = 0
+    latest: deque[tuple[int, int, int]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    """Each one's sequence number, its time, and how many operations came before it."""
 
-    def steps_of(self, rows: Rows, ordinals: Integers) -> tuple[Integers, float]:
-        """The step of each of these operations of a stream, and how many it has in a step."""
-        done, times = _progress(rows)
-        # What is logged after the beat's last operation belongs to the step after it at most.
-        known = self.first, self.ordinals[-1] + self.per_step * self.stride
-        at = np.clip(_extended(times, self.times_us, self.ordinals), *known) / self.per_step
-        if self.times_us[0] == self.times_us[-1]:  # no timestamps, so counting is all there is
-            whole = max(1, round((done[-1] - numbering(rows)[0]) / self.steps))
-            return ordinals // whole, whole
-        if len(rows) < 2:
-            return np.full(len(ordinals), int(at[0])), 1.0
-        if at[-1] - at[0] >= _STEPS_FOR_A_RATE:
-            rate = float((done[-1] - done[0]) / (at[-1] - at[0]))
-        else:
-            rate = float(done[-1] - numbering(rows)[0]) / max(
-                1, at[-1] - self.first / self.per_step
+
+class CadenceFinder:
+    def __init__(self) -> None:
+        self._kinds: defaultdict[Stream, dict[int | None, _Kind]] = defaultdict(dict)
+        """By size class, with None for all of a stream."""
+        self._moved_bytes, self._count = 0.0, 0
+        self._spans: dict[Stream, tuple[int, int]] = {}
+
+    def add(self, operations: Operations) -> None:
+        """Their end times must be filled in."""
+        every, earlier = _end_times(operations), self._count
+        self._count += len(every)
+        for stream, rows in operations.items():
+            self._moved_bytes += float(rows.size_bytes.sum(dtype=float))
+            first_us, _ = self._spans.get(stream, (int(rows.ended_us[0]), 0))
+            self._spans[stream] = first_us, int(rows.ended_us[-1])
+            if stream.is_p2p or stream.ranks == 1:
+                continue
+            kinds, classes = self._kinds[stream], size_classes(rows.size_bytes, _CLASSES_A_DOUBLING)
+            for key in None, *np.unique(classes).tolist()[:_MOST_KINDS]:
+                own, kind = (
+                    rows if key is None else rows[classes == key],
+                    kinds.setdefault(key, _Kind()),
+                )
+                kind.moved_bytes += float(own.size_bytes.sum(dtype=float))
+                kind.count += len(own)
+                last = own[-_REMEMBERED:]
+                before = earlier + np.searchsorted(every, last.ended_us)
+                kind.latest += map(
+                    tuple, np.array([last.sequence, last.ended_us, before]).T.tolist()
+                )
+
+    def first(self, seen: Operations, complete: bool) -> Cadence | None:
+        """From all that has been logged so far. None while that could mislead."""
+        ended = _end_times(seen)
+        patient = not complete and int(np.ptp(ended)) < SURE_AFTER_US
+        best = self.rarer_than(None)
+        # Within a host it may be a layer's, of which a round of transfers holds several.
+        for cadence in () if best and best.lead.nodes > 1 else _of_transfers(seen, exactly=patient):
+            best = cadence if _is_rarer(cadence, best) else best
+        if not (best and patient):
+            return best
+        recent = np.count_nonzero(ended > ended.max() - LEAST_REPEATS * best.step_us)
+        plain = recent < (_SEVERAL - 0.5) * LEAST_REPEATS and best.step_us < SLOW_STEP_US
+        brief = self._lasted_us(best) < _LEAST_US
+        return None if plain or brief or self.doubts(best) else best
+
+    def doubts(self, cadence: Cadence) -> bool:
+        """Whether a rarer operation has begun to recur, early in the log."""
+        rare = (kind for _, _, kind in self._weighty() if 2 <= kind.count < LEAST_REPEATS)
+        early = self._lasted_us(cadence) < SURE_AFTER_US
+        return early and any(rare) and not self._is_sparse(cadence.lead)
+
+    def _lasted_us(self, cadence: Cadence) -> int:
+        first, last = self._spans[cadence.lead]
+        return last - first
+
+    def rarer_than(self, known: Cadence | None) -> Cadence | None:
+        found = [cadence for each in self._weighty() if (cadence := self._beat(*each))]
+        # What is rarer than a slow reduction between hosts is a checkpoint's, or an evaluation's.
+        if any(c.reduces and c.lead.nodes > 1 and c.step_us > SLOW_STEP_US for c in found):
+            found = [cadence for cadence in found if cadence.reduces]
+        slowest = max(found, key=lambda cadence: cadence.operations, default=None)
+        if not (slowest and _is_rarer(slowest, known)):
+            return None
+        # Evaluation runs forward passes alone, and so repeats gathers but no reductions.
+        return max(
+            (cadence for cadence in found if not _is_rarer(slowest, cadence)),
+            key=lambda c: (c.reduces, -c.period, c.lead.ranks, c.lead.operation),
+        )
+
+    def _weighty(self) -> Iterator[tuple[Stream, int | None, _Kind]]:
+        for stream, kinds in self._kinds.items():
+            for key, kind in kinds.items():
+                if kind.moved_bytes >= _LEAST_BYTES * self._moved_bytes:
+                    yield stream, key, kind
+
+    def _is_sparse(self, stream: Stream) -> bool:
+        """Plugins before 2.30 keep only the last operation of each dump."""
+        if not (kind := self._kinds[stream].get(None)):
+            return False
+        apart = np.diff([sequence for sequence, *_ in kind.latest])
+        return len(apart) > 1 and bool(np.mean(apart > 1) > 0.5) and len(set(apart)) > 2
+
+    def _beat(self, stream: Stream, size_class: int | None, kind: _Kind) -> Cadence | None:
+        if kind.count < LEAST_REPEATS:
+            return None
+        sequence, ended_us, before = np.array(kind.latest).T
+        if (apart := np.diff(sequence)).min() <= 0:
+            return None
+        period = 1
+        if size_class is not None and len(self._kinds[stream]) > 2:
+            period = (not self._is_sparse(stream) and _repeat(sequence)) or int(
+                np.gcd.reduce(apart)
             )
-        whole = max(1, round(rate))
-        low, offset, high = np.quantile(at - done / whole, [0.02, 0.5, 0.98])
-        if high - low <= _STEADY_WITHIN_STEPS * max(1, self.stride / self.per_step):
-            # Counting is exact, where dump times are good only to a step or so.
-            shift = round(offset) if abs(offset) > _STEADY_WITHIN_STEPS * self.stride else 0
-            return ordinals // whole + shift, whole
-        return np.floor(_extended(ordinals + 0.5, done, at)).astype(np.int64), rate
+        step_us, operations = np.median(np.diff([ended_us, before]) / apart, axis=1) * period
+        return Cadence(stream, period, float(step_us), float(operations))
 
 
-def find_cadence(own: Operations, periods: dict[tuple[str, ...], int]) -> Cadence | None:
-    """The slowest beat among a process's streams. `periods` spares its peers the search."""
-    moved = {stream: _bytes_moved(rows) for stream, rows in own.items() if len(rows) >= 3}
-    spans = {s: int(own[s].logged_us[-1] - own[s].logged_us[0]) for s in moved}
-    least_bytes, least_span = sum(moved.values()), max(spans.values(), default=0)
-    families = defaultdict(list)
-    for stream in moved:
-        if (
-            moved[stream] >= _LEAST_BYTES * least_bytes
-            and spans[stream] >= _LEAST_SPAN * least_span
-        ):
-            families[stream.communicator, stream.is_p2p].append(stream)
-
-    cadences = []
-    for streams in families.values():
-        lead = max(streams, key=moved.__getitem__)
-        rows = own[lead]
-        stride = float(np.diff(numbering(rows)).mean())
-        key = lead.communicator, lead.operation, str(lead.rank) if lead.is_p2p else ""
-        if key not in periods:
-            periods[key] = _per_period(lead, {s: own[s] for s in streams}) if stride < 1.1 else 1
-        cadences.append(Cadence(periods[key], int(numbering(rows)[0]), *_progress(rows), stride))
-    return min(cadences, key=lambda cadence: cadence.steps, default=None)
+def _end_times(operations: Operations) -> Integers:
+    return np.sort(
+        np.concatenate([np.empty(0, np.int64), *(r.ended_us for r in operations.values())])
+    )
 
 
-def dump_interval_us(own: Operations) -> float:
-    """How coarse a process's sense of time is. Verbose logs have each operation's own."""
-    if all(rows.ended_us.all() for rows in own.values()):
-        return 0.0
-    gaps = np.diff(np.sort(np.concatenate([rows.logged_us for rows in own.values()])))
-    between_dumps = gaps[gaps > SAME_DUMP_US]
-    return float(np.quantile(between_dumps, 0.1)) if len(between_dumps) else np.inf
+def _is_rarer(cadence: Cadence, other: Cadence | None) -> bool:
+    return other is None or cadence.operations > _CLEARLY_RARER * other.operations
 
 
-def step_lengths_ms(clock_steps: Floats, clock_us: Integers) -> list[float]:
-    """Between each two readings of a clock."""
-    steps = np.maximum(np.diff(clock_steps), 1e-9)
-    return list((np.diff(clock_us) / 1000 / steps).tolist())
+def _repeat(sequence: Integers) -> int | None:
+    """A kind may come a few times in a step. Lost records skip steps, and evaluation shifts one."""
+    for lag in 1, 2, 3:
+        distances = sequence[lag:] - sequence[:-lag]
+        if np.mean(distances % distances.min() == 0) >= _MOSTLY:
+            return int(distances.min())
+    return None
 
 
-def numbering(rows: Rows) -> Integers:
-    if rows.ordinal.min() >= 0:
-        return rows.ordinal
-    if (rows.ordinal == -1).any():
-        return np.arange(len(rows))
-    return np.maximum.accumulate(np.maximum(rows.ordinal, -2 - rows.ordinal))
+def _of_transfers(operations: Operations, exactly: bool) -> Iterator[Cadence]:
+    """The round of each communicator's sends and receives, which may be only a microbatch."""
+    for communicator in {stream.communicator for stream in operations if stream.is_p2p}:
+        family = sorted(s for s in operations if s.is_p2p and s.communicator == communicator)
+        sequence = np.concatenate([operations[stream].sequence for stream in family])
+        ended_us = np.concatenate([operations[stream].ended_us for stream in family])
+        streams = np.repeat(np.arange(len(family)), [len(operations[stream]) for stream in family])
+        latest = sequence > sequence.max() - _SAMPLED_TRANSFERS
+        places = sequence[latest] - sequence[latest].min()
+        pattern = np.full(places.max() + 1, -1)
+        pattern[places] = streams[latest]
 
-
-def _bytes_moved(rows: Rows) -> float:
-    ordinals = numbering(rows)
-    return (1 + float(rows.size_bytes.mean())) * float(ordinals[-1] - ordinals[0] + 1)
-
-
-def _per_period(lead: Stream, family: Operations) -> int:
-    """How many of the lead's operations there are in one round of a communicator's pattern."""
-    if not family[lead].logged_us.any():  # then the order among streams is unknown
-        family = {lead: family[lead]}
-    latest = [rows[-_SAMPLED_OPERATIONS:] for rows in family.values()]
-    order = np.concatenate([r.sequence if lead.is_p2p else r.logged_us for r in latest])
-    sizes = np.concatenate([rows.size_bytes for rows in latest])
-    streams = np.repeat(np.arange(len(latest)), [len(rows) for rows in latest])
-    chosen = np.argsort(order, kind="stable")[-_SAMPLED_OPERATIONS:]
-    is_lead = streams[chosen] == list(family).index(lead)
-    payload = sizes[chosen] >= min(_PAYLOAD_BYTES, sizes.max())
-    tokens = (sizes * len(latest) + streams)[chosen][payload]
-    if len(np.unique(tokens)) > len(tokens) // 4:  # sizes that never repeat tell nothing
-        tokens = streams[chosen][payload]
-
-    misses = []
-    for lag in range(1, max(2, len(tokens) // _LEAST_REPEATS + 1)):
-        misses.append(np.count_nonzero(tokens[lag:] != tokens[:-lag]))
-        if not misses[-1]:
-            break
-    period = 1 + int(np.argmax(np.array(misses) <= 1.5 * min(misses) + 1))
-    return max(1, round(period * np.count_nonzero(is_lead) / max(1, len(tokens))))
-
-
-def _progress(rows: Rows) -> tuple[Integers, Integers]:
-    """Counts of finished operations, each with a time by which it was reached."""
-    done = numbering(rows) + 1
-    if rows.ended_us.all():
-        return done, np.maximum.accumulate(rows.ended_us)
-    stamped = rows.logged_us > 0 if rows.logged_us.any() else slice(None)
-    done, times = done[stamped], np.maximum.accumulate(rows.logged_us[stamped])
-    last_of_dump = np.append(np.diff(times) > SAME_DUMP_US, True)
-    return (done[last_of_dump], times[last_of_dump]) if last_of_dump.sum() > 1 else (done, times)
-
-
-def _extended(x: Floats | Integers, known_x: Integers, known_y: Floats | Integers) -> Floats:
-    """Interpolates, and carries the usual slope on beyond both ends."""
-    slopes = np.sort(np.diff(known_y) / np.maximum(1, np.diff(known_x)))
-    slope = slopes[len(slopes) // 2] if len(slopes) else 0
-    beyond = x - np.clip(x, known_x[0], known_x[-1])
-    return np.asarray(np.interp(x, known_x, known_y) + slope * beyond)
+        misses = []
+        for lag in range(1, len(pattern) // LEAST_REPEATS + 1):
+            both = (pattern[lag:] >= 0) & (pattern[:-lag] >= 0)
+            misses.append(np.mean((pattern[lag:] != pattern[:-lag])[both]) if both.any() else 1)
+            if not misses[-1]:
+                break
+        if misses and min(misses) <= (0 if exactly else _STRAY_TRANSFERS):
+            period = 1 + int(np.argmax(np.array(misses) <= 1.5 * min(misses)))
+            order = np.argsort(places)
+            rounds = np.interp(
+                np.arange(0, len(pattern), period), places[order], ended_us[latest][order]
+            )
+            before = np.searchsorted(_end_times(operations), rounds)
+            yield Cadence(family[0], period, *np.median(np.diff([rounds, before]), axis=1).tolist())

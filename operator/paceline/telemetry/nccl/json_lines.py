@@ -1,9 +1,11 @@
 """Decodes Inspector's JSON lines, of every generation. What it cannot use, it counts.
 
-All generations write the same version string, so features are told from the keys.
+Several generations share one version string, so features are told from the keys. From v4.3, a
+`dump_stats` line opens each communicator's dump, and the records after it may have no header.
 """
 
 import contextlib
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,10 +23,12 @@ _Count = Annotated[int, Meta(ge=0, le=2**62)]
 _Rank = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 _Text = Annotated[str, Meta(max_length=256)]
 _KernelTimed = Literal["kernel_gpu", "kernel_cpu"]
+_KNOWN_VERSIONS, _MOST_VERSIONS_NAMED = {"", "v4.0", "v4.1", "v4.2", "v4.3"}, 4
+_VERSION = re.compile(rb'"inspector_output_format_version"\s*:\s*"([\w.-]{1,32})"')
 _FOREIGN = "not an Inspector record"
 _FAILURES = MsgspecError, ValueError, RecursionError
-# Sends and receives are paired by counting them, which a longer gap in the log would upset.
-_MAX_UNLOGGED_P2P, _TRANSFERS_TO_ESTIMATE = 16, 256
+# A send and its receive get the same ordinal by counting, which a longer gap would upset.
+_MAX_UNLOGGED_P2P = 16
 
 
 class _Header(Struct):
@@ -39,6 +43,7 @@ class _Metadata(Struct, gc=False):
     hostname: _Text
     pid: _Count
     dump_timestamp_us: _Count = 0
+    inspector_output_format_version: _Text = ""
 
 
 class _Kernel(Struct, gc=False):
@@ -75,10 +80,16 @@ class _Transfer(Struct, gc=False, rename=_keys("p2p")):
     event_trace_ts: _Trace | None = None
 
 
+class _DumpStats(Struct, gc=False):
+    coll_dropped_since_last_dump: _Count = 0
+    p2p_dropped_since_last_dump: _Count = 0
+
+
 class _Line(Struct, gc=False):
-    header: Raw
+    header: Raw = Raw()
     """The same on most lines, so it is decoded once for them all."""
-    metadata: _Metadata
+    metadata: _Metadata | None = None
+    dump_stats: _DumpStats | None = None
     coll_perf: _Collective | None = None
     p2p_perf: _Transfer | None = None
 
@@ -92,9 +103,12 @@ class LogDecoder:
     def __init__(self) -> None:
         self.skipped = Counter[str]()
         """Lines, by reason."""
+        self.overwritten = 0
+        """Records that the plugin says it has lost, since its ring was full."""
+        self.unknown_versions: set[str] = set()
+        self._dump: tuple[Raw, _Metadata] | None = None
         self._transfers = defaultdict[tuple[str, int], Counter[Stream]](Counter)
         """By communicator and rank, which is how the log numbers them."""
-        self._unlogged = Counter[tuple[str, int]]()
 
     def decode(self, block: bytes) -> dict[Stream, Rows]:
         found: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
@@ -102,7 +116,16 @@ class LogDecoder:
         values: list[int] = []
         for line in self._parse(block):
             perf, where = line.coll_perf or line.p2p_perf, line.metadata
-            if perf is None:
+            if where and where.inspector_output_format_version not in _KNOWN_VERSIONS:
+                self._note_version(where.inspector_output_format_version)
+            if where and (stats := line.dump_stats):
+                self._dump = line.header.copy(), where
+                self.overwritten += stats.coll_dropped_since_last_dump
+                self.overwritten += stats.p2p_dropped_since_last_dump
+                continue
+            if self._dump and not where:
+                line.header, where = self._dump
+            if not (perf and where):
                 self.skipped[_FOREIGN] += 1
                 continue
             # Most lines carry on the stream of the line before, and comparing beats hashing.
@@ -131,6 +154,10 @@ class LogDecoder:
         self._number_transfers({s: rows for s, rows in operations.items() if s.is_p2p})
         return operations
 
+    def _note_version(self, version: str) -> None:
+        if len(self.unknown_versions) < _MOST_VERSIONS_NAMED:
+            self.unknown_versions.add(version)
+
     def _parse(self, block: bytes) -> Sequence[_Line]:
         with contextlib.suppress(*_FAILURES):
             return _DECODER.decode_lines(block)
@@ -142,30 +169,23 @@ class LogDecoder:
                     parsed.append(_DECODER.decode(line))
             except _FAILURES as error:
                 self.skipped[_reason(error)] += 1
+                if (version := _VERSION.search(line)) and version[
+                    1
+                ].decode() not in _KNOWN_VERSIONS:
+                    self._note_version(version[1].decode())
         return parsed
 
     def _number_transfers(self, transfers: dict[Stream, Rows]) -> None:
-        """After a gap or a restart, each stream is taken to have missed an equal share."""
-        latest = Counter[tuple[str, int]]()
         for stream, rows in transfers.items():
-            self._transfers[key := (stream.communicator, stream.rank)][stream] += len(rows)
-            latest[key] = max(latest[key], int(rows.sequence.max()))
+            self._transfers[stream.communicator, stream.rank][stream] += len(rows)
         for stream, rows in transfers.items():
-            counts = self._transfers[key := (stream.communicator, stream.rank)]
-            unlogged = latest[key] - counts.total()
-            if unlogged > self._unlogged[key] + _MAX_UNLOGGED_P2P:
-                self._unlogged[key] = unlogged
-            ordinals = (
-                np.arange(-len(rows), 0) + counts[stream] + self._unlogged[key] // len(counts)
-            )
-            if not self._unlogged[key]:
-                rows.ordinal[:] = ordinals
-            elif counts.total() < _TRANSFERS_TO_ESTIMATE or min(counts.values()) < 0.9 * max(
-                counts.values()
-            ):
-                rows.ordinal[:] = -1
-            else:
-                rows.ordinal[:] = ordinals if len(counts) == 1 else -2 - ordinals
+            counts = self._transfers[stream.communicator, stream.rank]
+            countable = rows.sequence.max() - counts.total() <= _MAX_UNLOGGED_P2P
+            rows.ordinal[:] = np.arange(-len(rows), 0) + counts[stream] if countable else -1
+
+
+def version_notice(version: str) -> str:
+    return f"written in Inspector's format {version!r}, which this release does not know"
 
 
 def _reason(error: Exception) -> str:

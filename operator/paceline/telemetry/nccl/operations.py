@@ -61,7 +61,7 @@ class Rows:
         self.sequence: Integers = table[0]
         """As logged. A Send's is counted over all peers and both directions."""
         self.ordinal: Integers = table[1]
-        """The same on every rank that took part. -1 if unknown, and -2 - n for an estimate of n."""
+        """The same on every rank that took part. -1 if that cannot be known."""
         self.size_bytes: Integers = table[2]
         self.duration_us: Integers = table[3]
         self.logged_us: Integers = table[4]

@@ -1,22 +1,22 @@
-"""Each rank's latest heartbeat, and the step times that its heartbeats have carried."""
+"""Each rank's latest heartbeat, and the step times and waits that its heartbeats have carried."""
 
-from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 from msgspec import convert
 
-from paceline.telemetry.nccl.operations import Floats
+from paceline.telemetry.nccl.operations import Process, Stream
 from paceline.telemetry.sources.base import MAX_PROCESSES_A_POD, Delivery, Host
-from paceline.wire.records import Heartbeat
+from paceline.telemetry.sum_log import SumLog
+from paceline.telemetry.sums import REPORTED
+from paceline.wire.records import Heartbeat, Wait
+from paceline.wire.reports import ProcessReport
 
-KEPT_STEPS = 256
-_FIELDS = 3
+_NO_STEPS = SumLog()
 
 
 @dataclass(slots=True)
@@ -25,73 +25,44 @@ class Received:
     host: Host
     at: datetime
 
-
-class StepLog:
-    """One rank's latest steps, as plain numbers, since every view takes a copy."""
-
-    __slots__ = ("numbers",)
-
-    def __init__(self, numbers: "array[float] | None" = None) -> None:
-        self.numbers = numbers or array("d")
-        """For each step: how many were done with it, its time, and its time in gradient sync."""
-
     @property
-    def steps_done(self) -> int:
-        return int(self.numbers[-_FIELDS]) if self.numbers else 0
-
-    @property
-    def step_ms(self) -> tuple[float, ...]:
-        return tuple(self.numbers[1::_FIELDS])
-
-    def columns(self) -> Floats:
-        return np.array(self.numbers).reshape(-1, _FIELDS).T
-
-    def add(self, heartbeat: Heartbeat) -> int:
-        """Returns how many steps further the rank now is."""
-        numbers, done = self.numbers, heartbeat.steps_done
-        further = done - int(numbers[-_FIELDS]) if numbers else done
-        if heartbeat.step_ms is None or further <= 0:
-            return 0
-        numbers.fromlist([done, heartbeat.step_ms, heartbeat.sync_ms or 0])
-        del numbers[: -KEPT_STEPS * _FIELDS]
-        return further
+    def process(self) -> Process:
+        """Its rank stands for its pid, which another container of the pod may share."""
+        return Process(self.host.pod, self.heartbeat.rank)
 
 
 @dataclass(frozen=True)
 class Heartbeats:
     latest: tuple[Received, ...] = ()
-    steps: Mapping[int, StepLog] = field(default_factory=dict)
-    """By rank, for those that have ended a step."""
-    new_steps: int = 0
-    """How many rank 0 has done since the last pass."""
+    by_rank: Mapping[int, SumLog] = field(default_factory=dict)
+    """For those that have ended a step."""
 
     @cached_property
-    def step_ms(self) -> tuple[float, ...]:
-        return self.steps.get(0, StepLog()).step_ms
-
-    @property
-    def times_sync(self) -> bool:
-        return 0 in self.steps and any(self.steps[0].numbers[2::_FIELDS])
+    def logs(self) -> Mapping[Process, SumLog]:
+        ranks = self.by_rank
+        return {
+            r.process: ranks[r.heartbeat.rank] for r in self.latest if r.heartbeat.rank in ranks
+        }
 
 
 class HeartbeatSource:
     def __init__(self) -> None:
         self._run: tuple[str, int] | None = None
         self._latest: dict[int, Received] = {}
-        self._steps: defaultdict[int, StepLog] = defaultdict(StepLog)
-        self._ranks_on, self._new_steps = Counter[str](), 0
+        self._logs: dict[int, SumLog] = {}
+        self._ranks_on = Counter[str]()
 
     @property
     def step_ms(self) -> tuple[float, ...]:
-        return self._steps.get(0, StepLog()).step_ms
+        return tuple((self._logs.get(0, _NO_STEPS).step_table.duration_us / 1000).tolist())
 
     def add(self, delivery: Delivery) -> int:
         report, _, host, now = delivery
-        latest, steps, dropped = self._latest, self._steps, 0
+        latest, dropped = self._latest, 0
         for heartbeat in report.pulses:
             if self._run != (run := (heartbeat.run, heartbeat.world_size)):
                 self._run = run
-                for kept in latest, steps, self._ranks_on:
+                for kept in latest, self._logs, self._ranks_on:
                     kept.clear()
             if (rank := heartbeat.rank) not in latest:
                 if self._ranks_on[host.pod] >= MAX_PROCESSES_A_POD:
@@ -99,34 +70,53 @@ class HeartbeatSource:
                     continue
                 self._ranks_on[host.pod] += 1
             latest[rank] = Received(heartbeat, host, now)
-            further = steps[rank].add(heartbeat)
-            if rank == 0:
-                self._new_steps += further
+            try:
+                self._add_step(heartbeat, host)
+            except ValueError:
+                dropped += 1
         return dropped
 
     def view(self, now: datetime) -> Heartbeats:
-        steps = {rank: StepLog(log.numbers[:]) for rank, log in self._steps.items() if log.numbers}
-        return Heartbeats(tuple(self._latest.values()), steps, self._new_steps)
-
-    def mark_seen(self) -> None:
-        self._new_steps = 0
+        return Heartbeats(tuple(self._latest.values()), dict(self._logs))
 
     def dump(self) -> dict[str, Any]:
         latest = self._latest.values()
         return {
             "pulses": [{"pulse": r.heartbeat, "host": r.host, "at": r.at} for r in latest],
-            "steps": [(rank, log.numbers[:]) for rank, log in self._steps.items()],
-            "new_steps": self._new_steps,
+            "waits": [partial(log.to_report, Process("", n)) for n, log in self._logs.items()],
         }
 
     def load(self, fields: dict[str, Any]) -> None:
         for stored in fields["pulses"]:
             received = convert(stored | {"heartbeat": stored["pulse"]}, Received)
             heartbeat = received.heartbeat
-            self._run, self._latest[heartbeat.rank] = (
-                (heartbeat.run, heartbeat.world_size),
-                received,
-            )
+            self._run = heartbeat.run, heartbeat.world_size
+            self._latest[heartbeat.rank] = received
             self._ranks_on[received.host.pod] += 1
-        self._steps.update((rank, StepLog(array("d", log))) for rank, log in fields["steps"])
-        self._new_steps = fields["new_steps"]
+        for part in convert(fields["waits"], list[ProcessReport]):
+            self._logs[part.pid] = _NO_STEPS.with_report(self._latest[part.pid].process, part)
+        for rank, numbers in fields["steps"]:  # as the first release wrote them
+            for at in range(0, len(numbers), 3):
+                known, (done, step_ms, sync_ms) = self._latest[rank], numbers[at : at + 3]
+                step = {"steps_done": int(done), "step_ms": step_ms, "sync_ms": sync_ms or None}
+                self._add_step(replace(known.heartbeat, **step), known.host)
+
+    def _add_step(self, heartbeat: Heartbeat, host: Host) -> None:
+        rank, number = heartbeat.rank, heartbeat.steps_done - 1
+        log = self._logs.get(rank, _NO_STEPS)
+        if heartbeat.step_ms is None or number <= log.last_step:
+            return
+        waits = heartbeat.waits or ()
+        if heartbeat.sync_ms is not None:
+            ms = heartbeat.sync_ms
+            waits = (Wait("world", "gradient sync", rank, heartbeat.world_size, ms, ms),)
+        sums = (
+            (
+                Stream(host.pod, rank, group, "", position, ranks, 0, operation),
+                (number, 0, 1, int(1000 * total_ms), -1, 0, 0, int(1000 * most_ms)),
+            )
+            for group, operation, position, ranks, total_ms, most_ms in waits
+        )
+        step_us, for_a_cpu_us = int(1000 * heartbeat.step_ms), int(1000 * heartbeat.cpu_wait_ms)
+        step = number, step_us, heartbeat.ended_us, 0, 0, 0, 0, for_a_cpu_us, 0
+        self._logs[rank] = log.extended(REPORTED, step, sums)

@@ -10,8 +10,10 @@ from paceline.pipeline import Problem
 from paceline.telemetry.sources.base import Host
 from paceline.telemetry.steps import Step, combined, join
 from paceline.wire.records import StepRecord
+from paceline.wire.sampling import LARGE_JOB_RANKS, LARGE_JOB_STRIDE
 
-KEPT_STEPS = 64
+KEPT_STEPS, _LEAST_KEPT = 64, 8
+"""By number, so that a job that reports every few steps takes less room."""
 _MIN_SILENCE = timedelta(seconds=10)
 _SILENT_STEPS = 3
 
@@ -75,6 +77,8 @@ class StepSource:
         if not self._continues(joined.run, step.ranks) or _layout(step) != _layout(self._steps[-1]):
             self._steps.clear()
         self._steps.append(step)
+        while len(self._steps) > _LEAST_KEPT and self._steps[0].number <= step.number - KEPT_STEPS:
+            self._steps.popleft()
         self._run, self._last_at = joined.run, joined.at
         self.hosts = joined.hosts or self.hosts
 
@@ -97,7 +101,8 @@ class StepSource:
         if not self._steps or self._last_at is None:
             return None
         steps = tuple(self._steps)
-        if now - self._last_at > patience(typical_step_ms(steps[-_SILENT_STEPS:])):
+        apart = LARGE_JOB_STRIDE / 2 if steps[-1].ranks >= LARGE_JOB_RANKS else 1
+        if now - self._last_at > patience(apart * typical_step_ms(steps[-_SILENT_STEPS:])):
             return None
         return Window(steps, self.hosts)
 

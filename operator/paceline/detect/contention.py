@@ -1,0 +1,38 @@
+"""Tells when ranks are slow for want of a CPU, which is no fault of a GPU or a link."""
+
+import numpy as np
+
+from paceline.api.diagnosis import Finding, FindingKind
+from paceline.telemetry.sources.heartbeats import Heartbeats
+
+_RECENT_STEPS, _LEAST_STEPS_BEFORE = 4, 4
+# Only the training thread's wait is measured, and those that carry its transfers wait too.
+_TIMES_MEASURED = 3
+
+
+def explains(finding: Finding, heartbeats: Heartbeats) -> bool:
+    rises_ms = _rises_ms(heartbeats, finding.first_step, finding.last_step)
+    if finding.kind is FindingKind.COMPUTE and finding.ranks:
+        return max(rises_ms.get(rank, 0) for rank in finding.ranks) > (finding.cost_ms or 0) / 2
+    return _TIMES_MEASURED * max(rises_ms.values(), default=0) > (finding.cost_ms or 0)
+
+
+def short_of_cpu(heartbeats: Heartbeats, lost_ms: float) -> tuple[str, ...]:
+    """The nodes on which waiting for a CPU could account for that much of a step."""
+    rises_ms = _rises_ms(heartbeats, None, None)
+    ranks = {rank for rank, ms in rises_ms.items() if _TIMES_MEASURED * ms > lost_ms}
+    return tuple(sorted({r.host.node for r in heartbeats.latest if r.heartbeat.rank in ranks}))
+
+
+def _rises_ms(heartbeats: Heartbeats, first: int | None, last: int | None) -> dict[int, float]:
+    """By rank, in those steps or else the latest, against the calmer of the steps before."""
+    rises_ms = {}
+    for rank, log in heartbeats.by_rank.items():
+        steps = log.step_table
+        earlier = steps.number < (steps.number[-_RECENT_STEPS:][0] if first is None else first)
+        during = steps.cpu_wait_us[~earlier & (steps.number <= (last or log.last_step))]
+        if during.any():
+            before = np.sort(steps.cpu_wait_us[earlier])
+            usual_us = before[len(before) // 4] if len(before) >= _LEAST_STEPS_BEFORE else 0
+            rises_ms[rank] = float(during.mean() - usual_us) / 1000
+    return rises_ms
