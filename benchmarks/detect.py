@@ -14,39 +14,37 @@ from rich.progress import track
 from paceline.api.base import Metadata
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.engine.in_memory import InMemoryJob
-from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.operations import Operations, Rows, Stream
+from paceline.telemetry.nccl.pod_summer import PodSummer
 from paceline.telemetry.sources.base import Host
-from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
-from paceline.wire.reports import PodReport
+from paceline.wire.reports import REPORT_PERIOD_S, PodReport
 from results import publish
-from scenarios import Culprit, Scenario, draw
+from scenarios import HEALTHY_STEPS, Culprit, Scenario, draw
 
 # Seeds below this were used for tuning.
 FIRST_SEED = 1_000_000
-_PASSES_AFTER_ONSET = 1, 2, 3, 4, 5, 6, 8, 12, 16, 20
-_PASSES_AT_A_HEALTHY_JOB = 8, 12, 16, 24, 40, 80, 250
 
 Detector = Callable[[Operations], list[Culprit]]
 """It is shown the logs again and again as they grow."""
 
 
 class LiveJob(InMemoryJob):
-    """The operator's engine, which is sent what is new in the logs."""
+    """The operator's engine, which is sent an agent's sums of what is new in the logs."""
 
     def __init__(self, hosts: int) -> None:
         spec, status = TrainingJobSpec(nodes=hosts), TrainingJobStatus(phase=JobPhase.RUNNING)
         super().__init__(TrainingJob(metadata=Metadata(name="job"), spec=spec, status=status))
         self._sent, self._now = Counter[Stream](), datetime(2026, 1, 1, tzinfo=UTC)
+        self._agents = defaultdict[str, PodSummer](PodSummer)
 
     def __call__(self, operations: Operations) -> list[Culprit]:
-        self._now += timedelta(seconds=2)
+        self._now += timedelta(seconds=REPORT_PERIOD_S)
         news: defaultdict[str, dict[Stream, Rows]] = defaultdict(dict)
         for stream, rows in operations.items():
-            news[stream.host][stream] = rows[self._sent[stream] :][-KEPT_OPERATIONS:]
+            news[stream.host][stream] = rows[self._sent[stream] :]
             self._sent[stream] = len(rows)
         for host, own in news.items():
-            report = PodReport(pod_uid="", operations=pack(own))
+            report = PodReport(pod_uid="", sums=tuple(self._agents[host].add(own)))
             self.engine.ingest(report, (), Host(host, host), self._now)
         self.reconcile(self._now)
         self.engine.recorder.drain()
@@ -69,6 +67,7 @@ def lowest_bandwidth(operations: Operations) -> list[Culprit]:
 class Outcome:
     healthy: bool
     raised: bool
+    operations_a_step: int
     found: bool = False
     exact: bool = False
     wrong: bool = False
@@ -76,10 +75,8 @@ class Outcome:
 
 
 def judge(scenario: Scenario, detect: Detector) -> Outcome:
-    logs, truth = scenario.logs, scenario.culprits
-    if not truth:
-        passes = *_PASSES_AT_A_HEALTHY_JOB, scenario.steps
-        return Outcome(True, any(detect(logs.first_steps(count)) for count in passes))
+    """A report every two seconds; but from a fault's start one a step, to count the steps."""
+    logs, truth, onset = scenario.logs, scenario.culprits, scenario.onset
 
     def finds(said: list[Culprit]) -> bool:
         return all(any(one.kind in (culprit.kind, "any") for one in said) for culprit in truth)
@@ -87,20 +84,21 @@ def judge(scenario: Scenario, detect: Detector) -> Outcome:
     def innocent(one: Culprit) -> bool:
         return not any(set(one.hosts) <= set(culprit.hosts) for culprit in truth)
 
-    early, delay = detect(logs.first_steps(scenario.onset)) if scenario.onset else [], None
-    for steps in _PASSES_AFTER_ONSET:
-        early += (now := detect(logs.first_steps(scenario.onset + steps)))
-        if finds(now):
-            delay = steps
-            break
-    said = detect(logs.operations)
+    stride = max(1, round(1000 * REPORT_PERIOD_S / scenario.step_ms))
+    healthy = onset if truth else scenario.steps
+    ever, said, delay = set[Culprit](), [], None
+    for steps in *range(stride, healthy, stride), *range(healthy, scenario.steps + 1):
+        ever.update(said := detect(logs.first_steps(steps)) if steps else [])
+        if delay is None and steps > onset and finds(said):
+            delay = steps - onset
     return Outcome(
-        healthy=False,
-        raised=bool(said),
+        healthy=not truth,
+        raised=bool(ever),
+        operations_a_step=scenario.operations_a_step,
         found=finds(said),
         exact={one.hosts for one in said} == {culprit.hosts for culprit in truth} and finds(said),
-        wrong=any(map(innocent, said + early)),
-        steps_to_detect=delay or scenario.steps - scenario.onset,
+        wrong=any(map(innocent, ever)),
+        steps_to_detect=delay or scenario.steps - onset,
     )
 
 
@@ -123,7 +121,7 @@ def run_job(seed: int) -> tuple[Outcome, Outcome]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=600)
+    parser.add_argument("--jobs", type=int, default=180)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.jobs)
@@ -132,7 +130,13 @@ def main() -> None:
     ours, baseline = map(figures_of, zip(*outcomes, strict=True))
     publish(
         "detect",
-        {"jobs": len(seeds), **ours, **{f"lowest_bandwidth_{k}": v for k, v in baseline.items()}},
+        {
+            "jobs": len(seeds),
+            "healthy_steps": HEALTHY_STEPS,
+            "most_operations_a_step": max(own.operations_a_step for own, _ in outcomes),
+            **ours,
+            **{f"lowest_bandwidth_{k}": v for k, v in baseline.items()},
+        },
         f"{len(seeds)} simulated jobs",
         [("Figure", "Paceline", "Lowest bandwidth")]
         + [(name, f"{ours[name]:.3f}", f"{baseline[name]:.3f}") for name in ours],

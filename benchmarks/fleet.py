@@ -4,20 +4,19 @@ import asyncio
 import random
 import ssl
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from paceline import kube
 from paceline.api.base import API_VERSION, JOB_NAME_LABEL, Manifest
 from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE, TOKEN_AUDIENCE
-from paceline.wire.records import Heartbeat
-from paceline.wire.reports import REPORT_PERIOD_S, PodReport, Report
+from paceline.wire.reports import REPORT_PERIOD_S, Report
 from paceline.workload.pods import rank_order
 from paceline_lab.cluster.nodeless import LocalOperator
 from paceline_lab.install import NAMESPACE
+from simulated_ranks import RANKS_A_NODE, SimulatedRanks
 
-RANKS_A_NODE, STEP_S = 8, 1.0
 _RUNNING = {
     "phase": "Running",
     "containerStatuses": [
@@ -36,40 +35,9 @@ class Member:
 
 @dataclass
 class Gang:
-    """A job that calls `observe()`, and makes a step a second until one of its ranks is late."""
-
     name: str
     members: list[Member]
-    late_rank: int | None = None
-    steps: list[tuple[float, int | None]] = field(default_factory=list)
-    """When each ended, and which rank was late in it."""
-
-    LATE_S = 0.3
-
-    def advance(self, now: float) -> None:
-        self.steps = self.steps or [(now, None)]
-        while (end := self.steps[-1][0] + self._length_s(self.late_rank)) <= now:
-            self.steps.append((end, self.late_rank))
-
-    def heartbeats(self, index: int, step: int) -> list[Heartbeat]:
-        late_rank, world = self.steps[step][1], len(self.members) * RANKS_A_NODE
-        step_ms = 1000 * self._length_s(late_rank)
-        return [
-            Heartbeat(
-                run="0.0",
-                rank=rank,
-                world_size=world,
-                pid=100 + rank % RANKS_A_NODE,
-                steps_done=step + 1,
-                step_ms=round(step_ms + 20 * random.random(), 2),
-                sync_ms=round(30 + (step_ms - 1000) * (rank != late_rank) + 5 * random.random(), 2),
-                collectives=4 * step,
-            )
-            for rank in range(index * RANKS_A_NODE, (index + 1) * RANKS_A_NODE)
-        ]
-
-    def _length_s(self, late_rank: int | None) -> float:
-        return STEP_S + self.LATE_S * (late_rank is not None)
+    job: SimulatedRanks
 
 
 def job_manifest(name: str, nodes: int, template: Manifest) -> Manifest:
@@ -85,7 +53,11 @@ async def start_gang(api: kube.Kube, name: str, nodes: int, template: Manifest) 
     while len(pods := (await api.list_all(*scope))["items"]) < nodes:  # noqa: ASYNC110
         await asyncio.sleep(0.5 + nodes / 500)
     places = enumerate(sorted(pods, key=rank_order))
-    return Gang(name, await asyncio.gather(*(_run(api, p, f"{name}-node-{n}") for n, p in places)))
+    return Gang(
+        name,
+        await asyncio.gather(*(_run(api, p, f"{name}-node-{n}") for n, p in places)),
+        SimulatedRanks(nodes),
+    )
 
 
 async def _run(api: kube.Kube, pod: Manifest, node: str) -> Member:
@@ -145,12 +117,9 @@ class Agents:
         )
         try:
             while True:
-                gang.advance(time.monotonic())
-                news, sent = range(sent, len(gang.steps)), len(gang.steps)
-                heartbeats = tuple(
-                    heartbeat for step in news for heartbeat in gang.heartbeats(index, step)
-                )
-                part = PodReport(pod_uid=member.pod["metadata"]["uid"], pulses=heartbeats)
+                gang.job.advance(time.monotonic())
+                news, sent = range(sent, len(gang.job.steps)), len(gang.job.steps)
+                part = gang.job.report(index, news, member.pod["metadata"]["uid"])
                 body = encode_report(Report(pods=(part,)))
                 writer.write(b"%s%d\r\n\r\n%s" % (head, len(body), body))
                 answer = await reader.readuntil(b"\r\n\r\n")

@@ -19,10 +19,10 @@ import numpy as np
 from paceline.api.base import Metadata
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.engine.in_memory import InMemoryJob
-from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.operations import Rows, Stream
+from paceline.telemetry.nccl.pod_summer import PodSummer
 from paceline.telemetry.sources.base import Host
-from paceline.wire.records import Heartbeat
+from paceline.wire.records import Heartbeat, Wait
 from paceline.wire.reports import PodReport
 from results import publish
 from simulated_logs import Logging, SimulatedLogs, host_name
@@ -69,9 +69,10 @@ def observed() -> Reports:
                 rank=rank,
                 pid=rank,
                 step_ms=round(1000 + late_ms + random.uniform(0, 20), 2),
-                sync_ms=round(30 + late_ms * (rank != 21) + random.uniform(0, 5), 2),
+                waits=(Wait("world", "all_reduce", rank, RANKS, ms, ms),),
             )
             for rank in range(node * RANKS // NODES, (node + 1) * RANKS // NODES)
+            if (ms := round(30 + late_ms * (rank != 21) + random.uniform(0, 5), 2))
         )
         return PodReport(pod_uid="", pulses=tuple(heartbeats))
 
@@ -87,12 +88,13 @@ def inspected() -> Reports:
     for stream, rows in operations.items():
         by_host[stream.host][stream] = rows
     first_us = min(rows.logged_us[0] for rows in operations.values())
+    agents = defaultdict[int, PodSummer](PodSummer)
 
     def report(node: int, second: int) -> PodReport:
         edges_us = first_us + 10**6 * np.array([second, second + 1])
         own = by_host[host_name(node)].items()
         news = {s: rows[slice(*np.searchsorted(rows.logged_us, edges_us))] for s, rows in own}
-        return PodReport(pod_uid="", operations=pack(news))
+        return PodReport(pod_uid="", sums=tuple(agents[node].add(news)))
 
     return report
 

@@ -15,22 +15,25 @@ from statistics import median
 import uvloop
 import yaml
 
-from agent_load import RECORDS_A_SECOND, agent_cores, cpu_seconds
-from fleet import RANKS_A_NODE, Agents, Gang, job_manifest, start_gang
+from agent_load import RECORDS_A_SECOND, agent_load, cpu_seconds
+from fleet import Agents, Gang, job_manifest, start_gang
 from paceline import kube
 from paceline.api import TrainingJob
-from paceline.telemetry.sources.heartbeats import KEPT_STEPS
+from paceline.telemetry.sum_log import KEPT_STEPS
 from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster, total
 from paceline_lab.cluster.site import Site
 from paceline_lab.host import peak_mib
 from paceline_lab.paths import EXAMPLE, cache_folder
 from results import publish
+from simulated_ranks import RANKS_A_NODE
 
 JOBS, ROUNDS = 500, 3
 _TEMPLATE = yaml.safe_load((EXAMPLE / "job.yaml").read_text())["spec"]["template"]
 _WRITTEN = "trainingjobs", "remediations", "jobs", "services", "pods", "events", "configmaps"
 _LATE_RANK = 173
+_BETWEEN_STARTS_S = 6
+"""A job reports every one of its first steps, so all cannot begin at once."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ async def load(site: Site, api: kube.Kube, agents: Agents, nodes: int, seconds: 
 
 
 async def seconds_to_find(api: kube.Kube, gang: Gang) -> float:
-    gang.late_rank, began = _LATE_RANK, time.monotonic()
+    gang.job.late_rank, began = _LATE_RANK, time.monotonic()
     while not (await api.get(kube.TRAINING_JOBS, "default", gang.name) or {})["status"]["findings"]:
         if time.monotonic() - began > 60:
             raise SystemExit("the late rank was not found")
@@ -130,7 +133,7 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
         gangs = [await start_gang(api, f"job-{n}", size, _TEMPLATE) for n, size in enumerate(sizes)]
         for gang in gangs:
             agents.start(gang)
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(_BETWEEN_STARTS_S)
         print(f"{nodes} agents report to process {pid}", flush=True)
         await asyncio.sleep(warm_s)
         idle = await load(site, api, agents, nodes, window_s)
@@ -150,12 +153,12 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
         }
 
 
-async def agent(window_s: int) -> float:
+async def agent(window_s: int) -> dict[str, float]:
     async with cluster() as (site, api):
         operator = LocalOperator(site)
         operator.start()
         gang = await start_gang(api, "chatty", 1, _TEMPLATE)
-        return await agent_cores(site, operator, gang.members[0], window_s)
+        return await agent_load(site, operator, gang.members[0], window_s)
 
 
 async def measure(options: argparse.Namespace) -> dict[str, float]:
@@ -172,7 +175,7 @@ async def measure(options: argparse.Namespace) -> dict[str, float]:
         tenth = await fleet(round(options.nodes / 10), *shape)
         figures |= {f"tenth_{name}": value for name, value in tenth.items()}
     if "agent" in options.parts:
-        figures["agent_cores"] = await agent(options.window)
+        figures |= await agent(options.window)
     return {name: round(value, 3) for name, value in figures.items()}
 
 

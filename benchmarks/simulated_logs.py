@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.telemetry.nccl.operations import Operations, Rows, Stream, merge
+from paceline.telemetry.nccl.operations import Flags, Operations, Rows, Stream, merge
 from simulator import Array, Simulation
 
 _EPOCH_MS = 1.8e12
@@ -16,6 +16,8 @@ class Logging:
     verbose: bool = False
     interval_ms: float = 1000
     clock_skew_ms: float = 20
+    ring: int | None = None
+    """The most records of one kind that a dump keeps. The earlier ones are lost."""
 
 
 def host_name(number: int) -> str:
@@ -52,8 +54,14 @@ class SimulatedLogs:
                     where = name, "unknown", own, len(members), nodes
                     stream = Stream(host_name(hosts[rank]), 100 + int(rank), *where, kind, peer)
                     times = began[:, group, position], ended[:, group, position]
-                    self._steps[stream] = steps
-                    yield {stream: self._rows(rank, sizes, *times)}
+                    rows = self._rows(rank, sizes, *times)
+                    kept = self._kept(rows)
+                    self._steps[stream] = steps[kept]
+                    yield {stream: rows[kept]}
+
+    def _kept(self, rows: Rows) -> Flags:
+        dump_ends = np.searchsorted(rows.logged_us, rows.logged_us + 2000, "right")
+        return dump_ends - np.arange(len(rows)) <= (self._logging.ring or len(rows))
 
     def _rows(self, rank: int, sizes: np.ndarray, began: Array, ended: Array) -> Rows:
         interval, phase = self._logging.interval_ms, self._phase_ms[rank]

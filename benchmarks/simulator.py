@@ -1,7 +1,8 @@
 """Training jobs as ranks that wait on one another. It shares no code with the detector.
 
-Each rank has a clock. Compute moves it on, and an operation ends only when its ranks have all
-arrived. Nothing here knows how a fault will look: signatures come out of the waiting.
+Each rank has a clock for its compute, and one for a stream of operations that overlap it. An
+operation ends only when its ranks have all arrived. Nothing here knows how a fault will look:
+signatures come out of the waiting.
 """
 
 import gzip
@@ -40,6 +41,8 @@ def captured_noise() -> Array:
 @dataclass(frozen=True)
 class Compute:
     ms: float
+    imbalance: float = 0.0
+    """How much it varies from rank to rank each time, as experts' shares of the tokens do."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,13 @@ class Collective:
     """`tp`, `dp` or `world`."""
     operation: str
     size: int
+    overlapped: bool = False
+    """Compute goes on meanwhile, until an `Await`."""
+
+
+@dataclass(frozen=True)
+class Await:
+    """Compute waits for the overlapped operations."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Handover:
     backward: bool = False
 
 
-Phase = Compute | Collective | Handover
+Phase = Compute | Collective | Await | Handover
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +115,12 @@ class Habits:
 
     warm_up_steps: int = 1
     sequence_spread: float = 0.01
+    speed_spread: float = 0.008
+    """Between healthy GPUs."""
+    collections: float = 0.0
+    """The chance that one of the ranks stops to collect garbage in a step."""
+    growth: float = 0.0
+    """The share by which all work grows from step 100 on."""
     stage_weights: tuple[float, ...] = ()
     checkpoint_every: int = 0
     evaluate_every: int = 0
@@ -129,8 +145,9 @@ class Simulation:
         self._random = np.random.default_rng(seed)
         self.hosts = np.arange(layout.ranks) // layout.ranks_per_host
         self.tracks: dict[tuple[str, str], Track] = {}
-        self._clock = np.zeros(layout.ranks)
+        self._clock, self._stream = np.zeros((2, layout.ranks))
         self._weights = np.repeat(habits.stage_weights or (1.0,) * layout.pp, layout.dp * layout.tp)
+        self._weights = self._weights * self._random.lognormal(0, habits.speed_spread, layout.ranks)
         self.step_ends = np.array([self._run_step(step) for step in range(steps)])
 
     def _run_step(self, step: int) -> float:
@@ -138,6 +155,8 @@ class Simulation:
         self._step, self._active = step, [t for t in self._troubles if step in t.steps]
         lengths = self._random.lognormal(0, habits.sequence_spread, layout.dp)
         self._pace = self._weights * np.tile(np.repeat(lengths, layout.tp), layout.pp)
+        self._pace *= 1 + habits.growth * (step >= 100)
+        self._clock += 150 * (self._random.random(layout.ranks) < habits.collections / layout.ranks)
         for trouble in self._active:
             if trouble.host_side:
                 self._clock[list(trouble.slow_ranks)] += 100 * trouble.strength
@@ -160,7 +179,10 @@ class Simulation:
     def _run(self, phases: tuple[Phase, ...]) -> None:
         for phase in phases:
             if isinstance(phase, Compute):
-                self._clock += phase.ms * self._pace * self._jitter(self.layout.ranks)
+                shares = self._random.lognormal(0, phase.imbalance, self.layout.ranks)
+                self._clock += phase.ms * self._pace * shares * self._jitter(self.layout.ranks)
+            elif isinstance(phase, Await):
+                self._clock = np.maximum(self._clock, self._stream)
             elif isinstance(phase, Collective):
                 self._ring(phase)
             else:
@@ -183,10 +205,10 @@ class Simulation:
                 for group, receiver in zip(*np.nonzero(crossing), strict=True):
                     behind = (np.arange(ranks) - receiver) % ranks
                     took[group] += (hops - behind) * _added_ms(trouble, hop_ms, ranks)
-        began = self._clock[groups]
+        began = np.maximum(self._clock, self._stream * phase.overlapped)[groups]
         ended = began.max(axis=1, keepdims=True) + took * self._jitter(groups.shape)
         self._record((phase.axis, phase.operation), groups, phase.size, began, ended)
-        self._clock[groups] = ended
+        (self._stream if phase.overlapped else self._clock)[groups] = ended
 
     def _hand_over(self, phase: Handover) -> None:
         stages = self.layout.grid.reshape(self.layout.pp, -1)[:: -1 if phase.backward else 1]

@@ -15,15 +15,15 @@ from paceline.engine.in_memory import InMemoryJob
 from paceline.fabric.agent_configs import AgentConfigs
 from paceline.fabric.tenants import Tenant
 from paceline.server.reports import encode_reply
-from paceline.telemetry.codec import pack
 from paceline.telemetry.nccl.operations import Rows, Stream
+from paceline.telemetry.nccl.pod_summer import PodSummer
 from paceline.telemetry.sources.base import Host
-from paceline.telemetry.sources.inspector import KEPT_OPERATIONS
+from paceline.telemetry.sum_log import KEPT_STEPS
 from paceline.wire.paths import PathReport
 from paceline.wire.reports import PodReport
 from results import publish
 
-NODES, RANKS, BUDGET_S = 2048, 512, 1.0
+NODES, RANKS, GROUPS, BUDGET_S = 2048, 512, 8, 1.0
 
 
 def plan_change(job_nodes: int, takes_updates: bool) -> tuple[float, float]:
@@ -65,11 +65,12 @@ def segment_stall_s() -> float:
     job = InMemoryJob(
         TrainingJob(metadata=Metadata(name="job"), spec=TrainingJobSpec(nodes=RANKS // 8))
     )
-    engine, now, n = job.engine, datetime.now(UTC), np.arange(KEPT_OPERATIONS)
-    rows = Rows(np.array([n, n, 0 * n + 2**20, 0 * n + 5000, 1000 * n + 17 * 10**14, 0 * n]))
+    engine, now, n = job.engine, datetime.now(UTC), np.arange(KEPT_STEPS)
+    rows = Rows(np.array([n, n, 0 * n + 2**20, 0 * n + 5000, 10**6 * n + 17 * 10**14, 0 * n]))
     for rank in range(RANKS):
-        stream = Stream("host", rank, "comm", "world", rank, RANKS, RANKS // 8, "AllReduce")
-        report = PodReport(pod_uid="", operations=pack({stream: rows}))
+        places = (("host", rank, f"group-{g}", "", rank, RANKS, RANKS // 8) for g in range(GROUPS))
+        sums = PodSummer().add({Stream(*place, "AllReduce"): rows for place in places})
+        report = PodReport(pod_uid="", sums=tuple(sums))
         engine.ingest(report, (), Host(f"pod-{rank // 8}", f"node-{rank // 8}"), now)
     return asyncio.run(
         longest_stall_s(
