@@ -715,7 +715,8 @@ spec:
                 description: When it succeeded or failed.
               conditions:
                 description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-                  `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `Wired` and `Attached`.'
+                  `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `TelemetryComplete`, `Wired`
+                  and `Attached`.'
                 items:
                   properties:
                     type:

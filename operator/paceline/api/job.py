@@ -227,7 +227,8 @@ class TrainingJobStatus(Model):
     """When it succeeded or failed."""
     conditions: tuple[Condition, ...] = ()
     """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-    `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `Wired` and `Attached`."""
+    `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `TelemetryComplete`, `Wired`
+    and `Attached`."""
 
     @property
     def attempt(self) -> int:
