@@ -324,7 +324,7 @@ def test_it_sends_one_run_of_heartbeats_with_or_without_observe(gang, observes):
     heartbeats = [heartbeat for heartbeat in map(decode_heartbeat, lines) if heartbeat.step_ms]
     assert len({heartbeat.run for heartbeat in heartbeats}) == 1
     assert len(heartbeats) == 4
-    assert all(heartbeat.sync_ms for heartbeat in heartbeats)
+    assert all(heartbeat.waits for heartbeat in heartbeats)
 
 
 def test_mistakes_in_the_call_are_named(gang):

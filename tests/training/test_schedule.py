@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import os
 import resource
 import weakref
@@ -132,15 +133,25 @@ def test_a_job_that_is_also_instrumented_has_each_step_reported_once(gang):
 
 @pytest.mark.parametrize("delegated", [(), (0, 1)], ids=["direct", "delegated"])
 def test_gradients_accumulate_over_steps_between_which_the_plan_changes(gang, delegated):
+    orders, batches = [all_forwards_first(), one_at_a_time(), None], STEPS_TO_AGREE + 2
+
     def work(_):
         training = CheckedTraining(max_activations=MICROBATCHES, scale_grads=False)
-        for generation, order in enumerate([all_forwards_first(), one_at_a_time(), None], 1):
-            publish(directive(generation, order, delegated_links=delegated))
-            training.run(1, batches=4)
+        step, count = training.schedule.step, itertools.count()
+
+        def publishing_after_the_first_batch(*args, **kwargs):
+            done, batch = divmod(next(count), batches)
+            if batch == 1:
+                publish(directive(done + 1, orders[done], delegated_links=delegated))
+            return step(*args, **kwargs)
+
+        training.schedule.step = publishing_after_the_first_batch
+        training.run(len(orders), batches=batches)
 
     gang.run(work)
 
-    assert all(step.directive.since_step % 4 for step in gang.steps() if step.directive.generation)
+    switches = {step.directive.since_step for step in gang.steps() if step.directive.generation}
+    assert [step % batches > 0 for step in switches] == [True] * len(orders)
     assert gang.steps()[-1].directive.generation == 3
 
 
