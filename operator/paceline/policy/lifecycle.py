@@ -111,7 +111,7 @@ def _by_evidence(
 ) -> _Transition | None:
     phase, hang = remediation.phase, context.hang
     if seen.cause is Cause.GONE:
-        return _withdrawn("CauseGone", "the cause is gone")
+        return _withdrawn("CauseGone", seen.detail or "the cause is gone")
     if seen.failure:
         return _Transition(Phase.FAILED, *seen.failure)
     if seen.obstacle:

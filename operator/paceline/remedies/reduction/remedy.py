@@ -123,7 +123,9 @@ class InNetworkReduction(Remedy):
             if phase is Phase.VERIFYING:
                 return replace(seen, cause=Cause.CHANGED)
             if not trial.result.gains(context.least_gain / 2):
-                return Observation(Cause.GONE)
+                ring_ms, own_ms = trial.result.without_remedy_ms, trial.result.step_ms
+                detail = f"a trial of the ring is as fast: {ring_ms} ms a step, against {own_ms} ms"
+                return Observation(Cause.GONE, detail=detail)
         return replace(seen, result=trial.result)
 
 
