@@ -38,6 +38,7 @@ def checked_demo(command, folder, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_runs_on_a_cluster(tmp_path):
     skip_without_privilege()
 

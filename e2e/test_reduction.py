@@ -50,6 +50,7 @@ def wait_for_phase(job, phase):
     return job.wait_for(f"the last remediation is {phase}", reached)
 
 
+@pytest.mark.slow
 def test_it_is_switched_on_under_capped_links_verified_and_withdrawn(
     kubectl, fabric, fault, tmp_path
 ):

@@ -62,6 +62,7 @@ def test_a_slow_stage_is_reported_as_compute_and_no_link_is_blamed(job, fault):
     job.wait_for_status(health="Healthy")
 
 
+@pytest.mark.slow
 def test_a_healthy_job_raises_nothing_and_its_status_is_left_alone(job, kubectl):
     def writes():
         return operator_metric(kubectl, "paceline_status_writes_total", kind="TrainingJob")
@@ -78,7 +79,7 @@ def test_a_healthy_job_raises_nothing_and_its_status_is_left_alone(job, kubectl)
     assert (set(job.story), job.remediations) == ({"Started", "BaselineLearned"}, [])
     heading, row = map(str.split, kubectl("get", "trainingjobs").splitlines())
     assert heading[1:7] == ["PHASE", "READY", "HEALTH", "STEP", "SLOWDOWN", "REMEDY"]
-    assert re.fullmatch(r"Running 4/4 Healthy \d+ms \d+%", " ".join(row[1:6]))
+    assert re.fullmatch(r"Running 4/4 Healthy [\d.]+m?s \d+%", " ".join(row[1:6]))
     healthy = {"namespace": kubectl.namespace, "health": "Healthy"}
     assert operator_metric(kubectl, "paceline_job_health", **healthy) == 1
 

@@ -12,6 +12,7 @@ from paceline_lab.cluster.site import Site
 from paceline_lab.host import LabError, wait_until
 
 
+@pytest.mark.slow
 def test_killing_the_operator_and_then_the_agents_during_a_repair_costs_no_step(
     job, fault, cluster
 ):
