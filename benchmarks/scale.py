@@ -19,7 +19,6 @@ from agent_load import RECORDS_A_SECOND, agent_load, cpu_seconds
 from fleet import Agents, Gang, job_manifest, start_gang
 from paceline import kube
 from paceline.api import TrainingJob
-from paceline.telemetry.sum_log import KEPT_STEPS
 from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster, total
 from paceline_lab.cluster.site import Site
@@ -32,7 +31,7 @@ JOBS, ROUNDS = 500, 3
 _TEMPLATE = yaml.safe_load((EXAMPLE / "job.yaml").read_text())["spec"]["template"]
 _WRITTEN = "trainingjobs", "remediations", "jobs", "services", "pods", "events", "configmaps"
 _LATE_RANK = 173
-_BETWEEN_STARTS_S = 6
+_BETWEEN_STARTS_S = 12
 """A job reports every one of its first steps, so all cannot begin at once."""
 
 
@@ -123,7 +122,7 @@ async def check_verdicts(api: kube.Kube, gang: Gang) -> None:
 
 
 async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[str, float]:
-    """Measured once every rank's history is full: when healthy, and then with one late rank."""
+    """Measured once every job is steady: when healthy, and then with one late rank."""
     async with cluster() as (site, api):
         operator = LocalOperator(site)
         operator.start()
@@ -185,7 +184,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--nodes", type=int, default=2048, help="the size of the cluster")
     parser.add_argument("--job-nodes", type=int, default=64, help="the size of each job")
-    parser.add_argument("--warm", type=int, default=KEPT_STEPS, help="seconds before measuring")
+    parser.add_argument("--warm", type=int, default=48, help="seconds before measuring")
     parser.add_argument("--window", type=int, default=64, help="seconds of each measurement")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -62,7 +62,8 @@ class SumLog(NamedTuple):
         if numbers[-1] - numbers[0] >= _TRIMMED_AT or len(numbers) > _TRIMMED_AT:
             earlier = bisect_left(numbers, numbers[-1] - KEPT_STEPS // 4)
             first = min(numbers[-1] - KEPT_STEPS + 1, numbers[max(0, earlier - _LEAST_EARLIER)])
-            log = log._from(max(first, numbers[-KEPT_STEPS:][0]))
+            first = max(first, numbers[-KEPT_STEPS:][0])
+            log = log._from(first) if first > numbers[0] else log
         if len(log.streams) > MAX_STREAMS:
             raise ValueError(f"a process may have {MAX_STREAMS} kinds of operation")
         return log
