@@ -208,7 +208,8 @@ class Kube:
         timeout_s: float = _TIMEOUT_S,
     ) -> bytes:
         async with self._slots:
-            if method != "GET":
+            # A review stores nothing, and reports must still be taken while the Lease lapses.
+            if method != "GET" and path != TOKEN_REVIEWS.path():
                 self.check_may_write()
             with _answered():
                 return await (

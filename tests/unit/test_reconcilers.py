@@ -110,6 +110,15 @@ def test_a_slow_link_is_repaired_through_the_clusters_objects_and_then_nothing_i
     assert job.run(20).writes == writes
 
 
+def test_tokens_are_still_reviewed_while_the_lease_has_lapsed():
+    api = FakeApi()
+    api.may_write = lambda: False
+
+    asyncio.run(api.create(kube.TOKEN_REVIEWS, {"metadata": {"name": "review"}}))
+    with pytest.raises(ApiError, match="does not hold the Lease"):
+        asyncio.run(api.create(kube.CONFIG_MAPS, {"metadata": OWN | {"name": "map"}}))
+
+
 @pytest.mark.parametrize("writes", range(0, 14, 2))
 def test_an_operator_that_loses_the_lease_between_any_two_writes_is_replaced(job, writes):
     limit = job.writes + writes

@@ -7,6 +7,7 @@ import itertools
 import logging
 import signal
 import ssl
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,8 @@ async def run_operator(settings: Settings) -> None:
     this_task = asyncio.current_task()
     assert this_task, "a coroutine runs in a task"
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)
+    # While a thread decides, the event loop waits this long after each call on a socket.
+    sys.setswitchinterval(0.001)
     async with contextlib.AsyncExitStack() as stack:
         api = await stack.enter_async_context(_connection())
         lease, watching = None, asyncio.Event()
