@@ -1,14 +1,19 @@
 """The detector on jobs of many ranks. `make bench-detect` does the same at scale."""
 
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
+from builders import NOW, training_job
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.collective.search import find_faults
+from paceline.engine.in_memory import InMemoryJob
 from paceline.telemetry.nccl.summing import sum_by_step
+from paceline.telemetry.sources.base import Host
 from paceline.telemetry.timeline import build_timeline
 from simulated_logs import Logging, SimulatedLogs
+from simulated_ranks import SimulatedRanks
 from simulator import MIB, Collective, Compute, Habits, Handover, Layout, Simulation, Trouble
 
 LAYOUT = Layout(
@@ -86,3 +91,22 @@ def test_faults_at_once_and_one_after_another_are_kept_apart():
 )
 def test_an_awkward_job_is_not_a_faulty_one(habit):
     assert faults(steps=320, **habit) == []
+
+
+def test_a_late_rank_is_named_in_a_large_job_whose_steady_steps_were_thinned():
+    ranks, sent = SimulatedRanks(nodes=32), 0
+    job = InMemoryJob(training_job(status={"phase": "Running"}, nodes=32))
+    for second in range(0, 112, 2):
+        ranks.late_rank = 173 if second >= 100 else None
+        ranks.advance(second)
+        news, sent, now = (
+            range(sent, len(ranks.steps)),
+            len(ranks.steps),
+            NOW + timedelta(0, second),
+        )
+        for node in range(32):
+            job.engine.ingest(ranks.report(node, news, ""), (), Host(f"p{node}", f"n{node}"), now)
+        job.reconcile(now)
+
+    assert not ranks.steps[95].reported
+    assert [(f.ranks, f.nodes) for f in job.job.status.findings] == [((173,), ("n21",))]

@@ -34,9 +34,10 @@ def is_steady(
         return judged >= 0 and large and last // _STEADY_STEPS == judged // _STEADY_STEPS
 
     persistence, share = policy.persistence.steps, policy.slowdown_share / 2
-    recent = steps.number > judged - persistence - _STEADY_STEPS
-    recent[-persistence - 1 :] = True
-    steps_ms = steps.duration_us[recent & (steps.duration_us > 0)] / 1000
+    # By count, since the steps before a move may have been thinned.
+    first = int(np.searchsorted(steps.number, judged, "right")) - persistence - _STEADY_STEPS
+    recent_us = steps.duration_us[max(0, first) :]
+    steps_ms = recent_us[recent_us > 0] / 1000
     if not (levels := rolling(steps_ms, min(persistence, max(1, len(steps_ms))), 0.5)).size:
         return False
     # Every fault costs step time, so a job that is on pace has no new one.
