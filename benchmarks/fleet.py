@@ -5,6 +5,7 @@ import random
 import ssl
 import time
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import urlsplit
 
 from paceline import kube
@@ -112,9 +113,10 @@ class Agents:
         ).encode()
         due = time.monotonic() + random.random() * REPORT_PERIOD_S
         await asyncio.sleep(due - time.monotonic())
-        reader, writer = await asyncio.open_connection(
-            self._url.hostname, self._url.port, ssl=self._tls
+        connect = partial(
+            asyncio.open_connection, self._url.hostname, self._url.port, ssl=self._tls
         )
+        reader, writer = await connect()
         try:
             while True:
                 gang.job.advance(time.monotonic())
@@ -127,6 +129,9 @@ class Agents:
                     raise SystemExit(f"{member.node} was answered: {answer.decode()}")
                 await reader.readexactly(int(answer.partition(b"Length: ")[2].split()[0]))
                 self.delivered += 1
+                if b"Connection: close" in answer:
+                    writer.close()
+                    reader, writer = await connect()
                 due = max(due + REPORT_PERIOD_S, time.monotonic())
                 await asyncio.sleep(due - time.monotonic())
         finally:

@@ -49,6 +49,11 @@ class Lease:
     def held(self) -> bool:
         return not self._released and self._clock() < self._held_until
 
+    @property
+    def expired(self) -> bool:
+        """For so long that a standby may have taken it."""
+        return self._released or self._clock() > self._held_until + DURATION_S - _ACTS_FOR_S
+
     async def acquire(self) -> None:
         """Raises ApiError if the operator lacks the right to."""
         while True:
@@ -63,6 +68,8 @@ class Lease:
 
     async def keep_renewing(self) -> None:
         while not self._released:
+            # Counted from here, so that one answer that comes late does not let it lapse.
+            due = self._clock() + _RENEWED_EVERY_S
             try:
                 if not await self.try_to_hold():
                     raise LeaseLostError(f"{self._holder} has taken over the Lease {self._name}")
@@ -70,7 +77,7 @@ class Lease:
                 log.warning(
                     "The Lease was not renewed, so the operator will stop acting: %s", error
                 )
-            await asyncio.sleep(_RENEWED_EVERY_S)
+            await asyncio.sleep(due - self._clock())
 
     async def release(self) -> None:
         """Stops all writes, and spares the next leader the wait."""

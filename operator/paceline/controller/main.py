@@ -137,7 +137,7 @@ async def _lead(
         tasks.create_task(chore)
 
     authenticator = NodeAuthenticator(cluster.api, settings.agent_user)
-    reports = report_app(authenticator, dispatcher.on_report, cluster.api.may_write)
+    reports = report_app(authenticator, dispatcher.on_report, lambda: not (lease and lease.expired))
     reports.add_routes(inquiry_routes(cluster, dispatcher, settings.prometheus))
     async with _serving(
         reports, settings.address, settings.report_port, settings.certificate.context

@@ -16,6 +16,8 @@ from paceline.wire.reports import MAX_REPORT_BYTES, MAX_REPORTS_A_SECOND, Report
 REPORTS = Counter("paceline_reports", "Agents' reports, by what became of them.", ["result"])
 
 _BURST = 20
+_RECONNECT_EVERY_S = 10
+"""A handshake for every report would keep a busy operator from ever renewing its Lease."""
 _TOO_LARGE = 413, "too_large", f"a report may have {MAX_REPORT_BYTES} bytes"
 
 Authenticate = Callable[[str, str], Awaitable[str | None]]
@@ -28,7 +30,7 @@ def report_app(
     leading: Callable[[], bool] = lambda: True,
 ) -> web.Application:
     rate, accepted = RateLimit(MAX_REPORTS_A_SECOND, _BURST), REPORTS.labels("accepted")
-    plain_reply = encode_reply(PLAIN_REPLY)
+    plain_reply, reconnections = encode_reply(PLAIN_REPLY), RateLimit(1 / _RECONNECT_EVERY_S, 1)
 
     async def handle(request: web.Request) -> web.Response:
         if (request.content_length or 0) > MAX_REPORT_BYTES:
@@ -54,7 +56,7 @@ def report_app(
         accepted.inc()
         body = plain_reply if reply is PLAIN_REPLY else encode_reply(reply)
         response = web.Response(body=body, content_type="application/json")
-        if not leading():
+        if not leading() and reconnections.take(node):
             response.force_close()  # so that the agent's next report finds the new leader, if any
         return response
 
