@@ -16,6 +16,7 @@ from paceline.api.orders import Reply
 from paceline.kube import ApiError
 from paceline.server import limits
 from paceline.server.reports import report_app
+from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report
 from paceline_agent.uplink import Uplink
@@ -48,13 +49,17 @@ def operator(tmp_path):
     token.write_text("good\n")
 
     loop = asyncio.new_event_loop()
-    server = Server(report_app(authenticate, lambda *report: received.append(report) or Reply()))
+    lease = SimpleNamespace(held=True)
+    app = report_app(
+        authenticate, lambda *report: received.append(report) or Reply(), lambda: lease.held
+    )
+    server = Server(app)
     loop.run_until_complete(server.start_server(ssl=tls))
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     url = f"https://127.0.0.1:{server.port}"
     yield SimpleNamespace(
-        url=url, ca=ca, token=token, received=received, uplink=Uplink(url, ca, token)
+        url=url, ca=ca, token=token, received=received, lease=lease, uplink=Uplink(url, ca, token)
     )
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
@@ -69,6 +74,16 @@ def test_a_report_arrives_under_its_tokens_node_once_the_token_is_good(operator)
     operator.token.write_text("good")
     assert operator.uplink.send(REPORT)
     assert operator.received == [("node-1", REPORT)]
+
+
+def test_an_operator_that_may_be_deposed_sends_each_agent_away_but_not_at_every_report(operator):
+    def sent_away(token):
+        return post(operator, encode_report(REPORT), token).headers.get("Connection") == "close"
+
+    assert not sent_away("good")
+
+    operator.lease.held = False
+    assert [sent_away(token) for token in ("good", "good", "other")] == [True, False, True]
 
 
 def test_after_a_failure_each_detour_is_tried_in_turn(operator):
