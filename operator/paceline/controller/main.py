@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import itertools
 import logging
@@ -209,9 +208,6 @@ async def _collect_garbage() -> None:
     for count in itertools.count(1):
         await asyncio.sleep(_YOUNG_COLLECTED_EVERY_S)
         gc.collect(1 if count % _YOUNG_COLLECTIONS_TO_A_FULL_ONE else 2)
-        # glibc would keep what comparisons have freed, and place idle TLS buffers on it for good.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
 
 
 def _status_app(is_ready: Callable[[], bool]) -> web.Application:
