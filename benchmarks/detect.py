@@ -23,6 +23,7 @@ from scenarios import HEALTHY_STEPS, Culprit, Scenario, draw
 
 # Seeds below this were used for tuning.
 FIRST_SEED = 1_000_000
+_COUNTED_STEPS = 12
 
 Detector = Callable[[Operations], list[Culprit]]
 """It is shown the logs again and again as they grow."""
@@ -67,6 +68,7 @@ def lowest_bandwidth(operations: Operations) -> list[Culprit]:
 class Outcome:
     healthy: bool
     raised: bool
+    from_the_start: bool
     operations_a_step: int
     found: bool = False
     exact: bool = False
@@ -75,7 +77,7 @@ class Outcome:
 
 
 def judge(scenario: Scenario, detect: Detector) -> Outcome:
-    """A report every two seconds; but from a fault's start one a step, to count the steps."""
+    """A report every two seconds; but one a step as a fault begins, to count the steps."""
     logs, truth, onset = scenario.logs, scenario.culprits, scenario.onset
 
     def finds(said: list[Culprit]) -> bool:
@@ -85,15 +87,16 @@ def judge(scenario: Scenario, detect: Detector) -> Outcome:
         return not any(set(one.hosts) <= set(culprit.hosts) for culprit in truth)
 
     stride = max(1, round(1000 * REPORT_PERIOD_S / scenario.step_ms))
-    healthy = onset if truth else scenario.steps
+    counted = range(onset, onset + _COUNTED_STEPS) if truth else ()
     ever, said, delay = set[Culprit](), [], None
-    for steps in *range(stride, healthy, stride), *range(healthy, scenario.steps + 1):
+    for steps in sorted({*range(stride, scenario.steps, stride), *counted, scenario.steps}):
         ever.update(said := detect(logs.first_steps(steps)) if steps else [])
         if delay is None and steps > onset and finds(said):
             delay = steps - onset
     return Outcome(
         healthy=not truth,
         raised=bool(ever),
+        from_the_start=not onset,
         operations_a_step=scenario.operations_a_step,
         found=finds(said),
         exact={one.hosts for one in said} == {culprit.hosts for culprit in truth} and finds(said),
@@ -106,6 +109,7 @@ def figures_of(outcomes: Sequence[Outcome]) -> dict[str, float]:
     faulty = [outcome for outcome in outcomes if not outcome.healthy]
     return {
         "recall": mean(outcome.found for outcome in faulty),
+        "recall_after_a_healthy_start": mean(o.found for o in faulty if not o.from_the_start),
         "placed_exactly": mean(outcome.exact for outcome in faulty),
         "wrong_culprit_rate": mean(outcome.wrong for outcome in faulty),
         "false_alarm_rate": mean(outcome.raised for outcome in outcomes if outcome.healthy),

@@ -22,6 +22,8 @@ from simulator import (
 HEALTHY_STEPS, _DEEP_HEALTHY_STEPS = 2000, 60
 _FAULTY_STEPS, _FAULTY_MS = 24, 6000
 """A fault lasts for both. Plain logs tell the time only once a second."""
+_FAULTY_FROM_START_MS = 65_000
+"""Ranks are compared with one another only once their steps are sure, which can take a minute."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ def draw(seed: int) -> Scenario:
 
     onset = 0 if dice.random() < 0.1 else dice.randint(habits.warm_up_steps + 12, 60)
     long = _DEEP_HEALTHY_STEPS if style == "deep" else HEALTHY_STEPS
-    steps = long if healthy else onset + max(_FAULTY_STEPS, round(_FAULTY_MS / _compute_ms(layout)))
+    faulty_ms = _FAULTY_MS if onset else _FAULTY_FROM_START_MS
+    steps = long if healthy else onset + max(_FAULTY_STEPS, round(faulty_ms / _compute_ms(layout)))
     count = 0 if healthy else 2 if dice.random() < 0.1 else 1
     kinds = dice.sample(["rank", "link", dice.choice(["rank", "host", "link"])], count)
     troubles = [_trouble(dice, layout, habits, kind, range(onset, steps)) for kind in kinds]

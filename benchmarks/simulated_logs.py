@@ -35,7 +35,7 @@ class SimulatedLogs:
         self.operations = merge(self._streams())
 
     def first_steps(self, count: int) -> Operations:
-        """The logs as they stand when that many steps have been written."""
+        """Each log as it stands after the dump that completes that many steps."""
         ends = {stream: np.searchsorted(steps, count) for stream, steps in self._steps.items()}
         return {stream: self.operations[stream][:end] for stream, end in ends.items() if end}
 
@@ -56,16 +56,21 @@ class SimulatedLogs:
                     times = began[:, group, position], ended[:, group, position]
                     rows = self._rows(rank, sizes, *times)
                     kept = self._kept(rows)
-                    self._steps[stream] = steps[kept]
+                    dump_began = self._dump_ms(rank, times[1]) - self._logging.interval_ms
+                    ended_by = np.searchsorted(self._simulation.step_ends, dump_began, "right")
+                    self._steps[stream] = np.minimum(steps, ended_by)[kept]
                     yield {stream: rows[kept]}
 
     def _kept(self, rows: Rows) -> Flags:
         dump_ends = np.searchsorted(rows.logged_us, rows.logged_us + 2000, "right")
         return dump_ends - np.arange(len(rows)) <= (self._logging.ring or len(rows))
 
-    def _rows(self, rank: int, sizes: np.ndarray, began: Array, ended: Array) -> Rows:
+    def _dump_ms(self, rank: int, ended: Array) -> Array:
         interval, phase = self._logging.interval_ms, self._phase_ms[rank]
-        dump = np.ceil((ended - phase) / interval) * interval + phase
+        return np.asarray(np.ceil((ended - phase) / interval) * interval + phase)
+
+    def _rows(self, rank: int, sizes: np.ndarray, began: Array, ended: Array) -> Rows:
+        interval, dump = self._logging.interval_ms, self._dump_ms(rank, ended)
         # Lines of one dump are written in order, within a millisecond.
         logged = dump - (dump - ended) / interval + self._clock_ms[rank]
         numbers = np.arange(len(sizes))

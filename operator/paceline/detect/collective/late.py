@@ -19,6 +19,9 @@ from paceline.telemetry.timeline import Group, OperationSeries, Timeline
 
 _OWN_SHARE = 0.4
 """Of its cost, by which a culprit's own time must have grown."""
+_SHARE_IF_BLURRED = 0.4
+"""Of the step's loss. Plain logs put long waits in the wrong steps, which makes small leads."""
+_SMOOTHED_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ def late_processes(
     for process in np.flatnonzero((lateness >= threshold).sum(axis=1) > persistence // 2).tolist():
         logged = np.flatnonzero(compared[process])
         steps = persistence * (3 if _is_thin(timeline, process) else 1)
+        # Smoothing spreads one pause over the steps beside it.
+        steps += _SMOOTHED_STEPS * bool(timeline.blur_ms and timeline.has_pipeline)
         runs = episodes(
             lateness[process, logged], threshold[logged], sigma, steps, learned_from=learned_from
         )
@@ -65,6 +70,7 @@ def late_processes(
             # One that passes on a wait has done no more itself. If most have, the job has grown.
             if (
                 own_ms[position] >= _OWN_SHARE * cost_ms > 0
+                and cost_ms >= _SHARE_IF_BLURRED * lost_ms * bool(timeline.blur_ms)
                 and typical(np.delete(own_ms, position)) < lost_ms / 2
             ):
                 evidence = awaited_evidence(series, position, span.columns)

@@ -33,6 +33,9 @@ def is_steady(
         # Each comparison of a large job takes long, and adds few steps to the last.
         return judged >= 0 and large and last // _STEADY_STEPS == judged // _STEADY_STEPS
 
+    if steps.blur_us[-1]:  # one process's dumps tell the time too coarsely to show a move
+        return last == judged
+
     persistence, share = policy.persistence.steps, policy.slowdown_share / 2
     # By count, since the steps before a move may have been thinned.
     first = int(np.searchsorted(steps.number, judged, "right")) - persistence - _STEADY_STEPS

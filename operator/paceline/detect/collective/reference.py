@@ -35,7 +35,8 @@ class Reference:
     @property
     def everyones_ms(self) -> Floats:
         """By step, how much longer even the process that waits least has waited."""
-        return np.asarray(self.excess_ms.min(axis=0))
+        least = self.excess_ms.min(axis=0)
+        return np.asarray(least - typical(least[self.best]))  # among many, one always waits less
 
     @property
     def step_ms(self) -> float:

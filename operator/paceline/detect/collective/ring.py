@@ -41,17 +41,20 @@ def slow_edge(
     if len(starts) < 2 or starts[0] != 0:
         return None
     sizes = np.diff(starts, append=len(members))
+    profiles = []
     for lateness, healthy_spread_ms in _finishing(ring, during, before):
         by_host = np.add.reduceat(lateness - lateness.mean(axis=0), starts) / sizes[:, None]
         profile = typical(by_host)
         doubt_ms = _SIGMAS * 1.8 * noise(by_host) / np.sqrt(by_host.shape[1])
-        if (
-            np.ptp(profile) > 2 * doubt_ms + 3 * healthy_spread_ms
-            and (last := _receiver(profile, doubt_ms)) is not None
-        ):
-            return Edge(
-                int(members[starts[last] - 1]), int(members[starts[last]]), float(np.ptp(profile))
-            )
+        if np.ptp(profile) > 2 * doubt_ms + 3 * healthy_spread_ms:
+            profiles.append((profile, doubt_ms))
+    # The receiver also begins the next operation last, and so spends the least time in it.
+    if before is not None:
+        profiles += [(-profile, ms) for profile, ms in profiles if _is_sheer(-profile)]
+    for profile, doubt_ms in profiles:
+        if (last := _receiver(profile, doubt_ms)) is not None:
+            sender, receiver = members[starts[last] - 1], members[starts[last]]
+            return Edge(int(sender), int(receiver), float(np.ptp(profile)))
     return None
 
 
@@ -83,22 +86,31 @@ def _finishing(
     yield from sorted(found, key=lambda each: -np.ptp(typical(each[0])))
 
 
+def _is_sheer(profile: Floats) -> bool:
+    jumps = profile - np.roll(profile, 1)
+    return bool(len(profile) > 3 and jumps.max() > _SHEER * np.ptp(profile) > -jumps.min())
+
+
 def _receiver(profile: Floats, doubt_ms: float) -> int | None:
     """None unless the times fall from one peak and then only rise, as they do round a ring."""
-    hosts, jumps = len(profile), profile - np.roll(profile, 1)
-    sheer = hosts > 3 and jumps.max() > _SHEER * np.ptp(profile) > -jumps.min()
-    peak = int(jumps.argmax() if sheer else profile.argmax())
+    hosts, sheer = len(profile), _is_sheer(profile)
+    peak = int((profile - np.roll(profile, 1) if sheer else profile).argmax())
     near = set(np.flatnonzero(profile >= profile.max() - doubt_ms).tolist())
     before, after = (peak - 1) % hosts, (peak + 1) % hosts
     if peak not in near or not (sheer or near <= {before, peak} or near <= {peak, after}):
         return None
     around = np.roll(profile, -peak)
     lowest = int(around.argmin())
-    if lowest == 1 and hosts > 3:  # the mirror image, in an operation that follows a slower one
-        return None
     falls, rises = around[: lowest + 1], around[lowest:]
     bumps = np.append(falls - np.minimum.accumulate(falls), np.maximum.accumulate(rises) - rises)
     if bumps.max() > doubt_ms * (1 + sheer) + 0.05 * np.ptp(profile):
         return None
-    # Of two neighbours that end together, the link between them is the one that touches both.
-    return after if after in near and hosts > 2 and not sheer else peak
+    mirrored = lowest == 1 and hosts > 3
+    if sheer or len(near) == 1 or hosts == 2:
+        return None if mirrored else peak
+    # Two neighbours that end together share a slow NIC, which the link between them touches.
+    # If noise only hides a slope from one to the other, that link may be a healthy one.
+    last = after if after in near else peak
+    fall = profile[last] - profile[(last + 1) % hosts]
+    slope = min(fall, np.ptp(profile) / (hosts - 1)) if mirrored else fall
+    return last if slope > 2 * np.ptp(profile[list(near)]) + doubt_ms else None

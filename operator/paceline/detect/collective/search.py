@@ -13,7 +13,14 @@ from paceline.detect.collective.network import EdgeFinder, network_faults
 from paceline.detect.collective.peer_comparison import always_late
 from paceline.detect.collective.reference import COMPARABLE_STEPS, Reference, learn_reference
 from paceline.detect.collective.ring import slow_edge
-from paceline.detect.collective.series import episodes, flags_of, noise, reference_error, typical
+from paceline.detect.collective.series import (
+    episodes,
+    flags_of,
+    noise,
+    reference_error,
+    rolling,
+    typical,
+)
 from paceline.detect.collective.traits import find_traits
 from paceline.detect.collective.transfers import (
     Transfers,
@@ -125,7 +132,8 @@ def _slowed(
     # The quickest rank's time understates a slow link. The job's own loss counts, if all wait.
     waits = reference.waits_ms
     lost = np.minimum(reference.steps_ms - reference.step_ms, 2 * reference.everyones_ms)
-    signal = np.maximum(extra, np.minimum(lost, 4 * extra))
+    steady = rolling(np.pad(extra, 2, mode="reflect"), 5, 0.5)
+    signal = np.maximum(extra, np.minimum(lost, 4 * np.maximum(extra, steady)))
     for fault in late:
         assert fault.span
         signal[fault.span.columns] = extra[fault.span.columns] - _SKEW_SHARE * fault.cost_ms
