@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from paceline import kube
 from paceline.api.base import API_VERSION, JOB_NAME_LABEL, Manifest
-from paceline.telemetry.codec import encode_report
+from paceline.telemetry.codec import REPORT_HEADERS, compress_report
+from paceline.telemetry.summary import is_uneventful
 from paceline.wire.channels import REPORT_ROUTE, TOKEN_AUDIENCE
 from paceline.wire.reports import REPORT_PERIOD_S, Report
 from paceline.workload.pods import rank_order
@@ -88,7 +89,8 @@ class Agents:
         self._url = urlsplit(operator.url)
         self._tls = ssl.create_default_context(cafile=operator.ca)
         self._tasks: list[asyncio.Task[None]] = []
-        self.delivered = 0
+        self.turns = 0
+        """An agent takes its next one only when its last report has been answered."""
 
     def start(self, gang: Gang) -> None:
         self._tasks += (asyncio.create_task(self._run(gang, n)) for n in range(len(gang.members)))
@@ -105,12 +107,11 @@ class Agents:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, gang: Gang, index: int) -> None:
-        member, sent = gang.members[index], 0
-        head = (
-            f"POST {REPORT_ROUTE} HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
-            f"Accept-Encoding: identity\r\nAuthorization: Bearer {member.token}\r\n"
-            "Content-Type: application/json\r\nUser-Agent: simulated\r\nContent-Length: "
-        ).encode()
+        member, sent, skipped = gang.members[index], 0, True
+        headers = {"Host": self._url.netloc, "Authorization": f"Bearer {member.token}"}
+        headers |= {"Accept-Encoding": "identity", "User-Agent": "simulated", **REPORT_HEADERS}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = f"POST {REPORT_ROUTE} HTTP/1.1\r\n{lines}Content-Length: ".encode()
         due = time.monotonic() + random.random() * REPORT_PERIOD_S
         await asyncio.sleep(due - time.monotonic())
         connect = partial(
@@ -122,16 +123,18 @@ class Agents:
                 gang.job.advance(time.monotonic())
                 news, sent = range(sent, len(gang.job.steps)), len(gang.job.steps)
                 part = gang.job.report(index, news, member.pod["metadata"]["uid"])
-                body = encode_report(Report(pods=(part,)))
-                writer.write(b"%s%d\r\n\r\n%s" % (head, len(body), body))
-                answer = await reader.readuntil(b"\r\n\r\n")
-                if not answer.startswith(b"HTTP/1.1 200"):
-                    raise SystemExit(f"{member.node} was answered: {answer.decode()}")
-                await reader.readexactly(int(answer.partition(b"Length: ")[2].split()[0]))
-                self.delivered += 1
-                if b"Connection: close" in answer:
-                    writer.close()
-                    reader, writer = await connect()
+                report = Report(pods=(part,))
+                if not (skipped := not skipped and is_uneventful(report)):
+                    body = compress_report(report)
+                    writer.write(b"%s%d\r\n\r\n%s" % (head, len(body), body))
+                    answer = await reader.readuntil(b"\r\n\r\n")
+                    if not answer.startswith(b"HTTP/1.1 200"):
+                        raise SystemExit(f"{member.node} was answered: {answer.decode()}")
+                    await reader.readexactly(int(answer.partition(b"Length: ")[2].split()[0]))
+                    if b"Connection: close" in answer:
+                        writer.close()
+                        reader, writer = await connect()
+                self.turns += 1
                 due = max(due + REPORT_PERIOD_S, time.monotonic())
                 await asyncio.sleep(due - time.monotonic())
         finally:

@@ -88,11 +88,12 @@ async def load(site: Site, api: kube.Kube, agents: Agents, nodes: int, seconds: 
         return sum(counts[name] for name in _WRITTEN), counts["tokenreviews"]
 
     pid, calls_before = site.ledger.pid("operator"), await api_calls()
-    began, cpu_before, delivered = time.monotonic(), cpu_seconds(pid), agents.delivered
+    began, cpu_before, turns = time.monotonic(), cpu_seconds(pid), agents.turns
     await asyncio.sleep(seconds)
     elapsed, cpu = time.monotonic() - began, cpu_seconds(pid) - cpu_before
     agents.check()
-    if (share := (agents.delivered - delivered) * REPORT_PERIOD_S / (nodes * elapsed)) < 0.97:
+    print(f"{cpu / elapsed:.2f} cores and {peak_mib(pid):.0f} MiB", flush=True)
+    if (share := (agents.turns - turns) * REPORT_PERIOD_S / (nodes * elapsed)) < 0.97:
         raise SystemExit(
             f"only {share:.0%} of the reports were taken, on {cpu / elapsed:.2f} cores"
         )

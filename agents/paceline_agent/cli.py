@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from prometheus_client import start_http_server
 
+from paceline.telemetry.summary import is_uneventful
 from paceline.wire.reports import REPORT_PERIOD_S
 from paceline_agent.aggregator.command import aggregate
 from paceline_agent.collector import Collector
@@ -67,9 +68,12 @@ def run(
 
     collector, ports, member = Collector(pods_dir), PortWatch(), Member(routes_dir)
     uplink = Uplink(operator_url, ca_file, token_file)
+    skipped = True
     # A dead path stops a job outright, so what the probes find must not wait.
     while not stopped.wait(period / 2 if member.is_probing else period):
         report = collector.collect(ports.anomalies(), member.turn())
-        if reply := uplink.send(report, member.detours):
+        # Most of a large cluster's reports are such, and the operator needs only every second one.
+        skipped = not skipped and period <= REPORT_PERIOD_S and is_uneventful(report)
+        if not skipped and (reply := uplink.send(report, member.detours)):
             collector.delivered(reply.strangers)
             member.hear(reply)

@@ -10,7 +10,7 @@ import urllib3
 from urllib3.exceptions import HTTPError
 
 from paceline.api.orders import Reply
-from paceline.telemetry.codec import encode_report
+from paceline.telemetry.codec import REPORT_HEADERS, compress_report
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import Report
 from paceline_agent import metrics
@@ -68,8 +68,8 @@ class Uplink:
         response = pool.request(
             "POST",
             self._url.rstrip("/") + REPORT_ROUTE,
-            body=encode_report(report),
-            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+            body=compress_report(report),
+            headers={"Authorization": f"Bearer {token}", **REPORT_HEADERS},
         )
         if response.status != HTTPStatus.OK:
             raise HTTPError(f"{response.status}, {response.data[:200].decode(errors='replace')}")

@@ -1,5 +1,6 @@
 """Checked decoding of the wire formats. Tenants write their own telemetry, so none is trusted."""
 
+import gzip
 from typing import TypeVar
 
 from msgspec import DecodeError, json
@@ -8,6 +9,8 @@ from paceline.wire.records import Heartbeat, StepRecord
 from paceline.wire.reports import Report
 
 T = TypeVar("T")
+
+REPORT_HEADERS = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
 
 _RECORD, _PULSE, _REPORT = json.Decoder(StepRecord), json.Decoder(Heartbeat), json.Decoder(Report)
 
@@ -29,6 +32,11 @@ def decode_report(body: bytes) -> Report:
 
 def encode_report(report: Report) -> bytes:
     return json.encode(report)
+
+
+def compress_report(report: Report) -> bytes:
+    """The operator's buffers for a connection stay as large as the largest body that it carried."""
+    return gzip.compress(encode_report(report), compresslevel=1)
 
 
 def _decoded(decoder: json.Decoder[T], data: bytes) -> T:

@@ -43,6 +43,9 @@ class PipelineStep:
     own_order: Order
     """The plan that the job runs when left alone."""
 
+    def __hash__(self) -> int:
+        return hash(self.measured)  # hashing every replica would cost more than a cache saves
+
     @cached_property
     def measured(self) -> Problem:
         """Each operation and link at its slowest. The one plan must suit every replica."""

@@ -70,6 +70,18 @@ class Thinner:
                 self._unwanted.append(step)
 
 
+def is_uneventful(report: Report) -> bool:
+    """Whether it says only that the node's ranks are alive, and that none has stalled."""
+    return not (report.symptoms or report.paths) and not any(
+        pod.records or pod.sums or not all(map(_is_sign_of_life, pod.pulses)) for pod in report.pods
+    )
+
+
+def _is_sign_of_life(heartbeat: Heartbeat) -> bool:
+    news = heartbeat.step_ms, heartbeat.progress, heartbeat.exited, heartbeat.failure
+    return heartbeat.world_size >= LARGE_JOB_RANKS and not any(news)
+
+
 def summarize(
     pods: Mapping[str, PodTelemetry],
     anomalies: Sequence[NicAnomaly] = (),

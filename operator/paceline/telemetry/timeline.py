@@ -10,7 +10,7 @@ from paceline.telemetry.nccl.operations import Flags, Floats, Integers, Process,
 from paceline.telemetry.sums import UNTIMED, JobSums, Steps, Sums, size_classes
 from paceline.wire.records import TRANSFERS
 
-_LEAST_DUMPS = 4
+_LEAST_DUMPS, _NEARLY_WHOLE = 4, 0.85
 _PIPELINE_STREAMS, _REGULAR, _MOSTLY_PERCENT, _LOSSY_PERCENT = 4, 0.6, 60, 20
 
 Group = tuple[str | int, ...]
@@ -176,6 +176,10 @@ class Timeline:
             usual[series.members] += regular
         share = present / np.maximum(usual, 1)
         return np.where(self.unlogged_percent > _MOSTLY_PERCENT, share / 2, share)
+
+    @cached_property
+    def has_gaps(self) -> bool:
+        return bool(self.logged.mean() < _NEARLY_WHOLE)
 
 
 def build_timeline(sums: JobSums, common: bool = False) -> Timeline | None:

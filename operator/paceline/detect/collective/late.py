@@ -53,8 +53,9 @@ def late_processes(
     for process in np.flatnonzero((lateness >= threshold).sum(axis=1) > persistence // 2).tolist():
         logged = np.flatnonzero(compared[process])
         steps = persistence * (3 if _is_thin(timeline, process) else 1)
-        # Smoothing spreads one pause over the steps beside it.
-        steps += _SMOOTHED_STEPS * bool(timeline.blur_ms and timeline.has_pipeline)
+        # Smoothing and bridging spread one pause over the steps beside it.
+        if timeline.has_gaps or (timeline.blur_ms and timeline.has_pipeline):
+            steps += _SMOOTHED_STEPS
         runs = episodes(
             lateness[process, logged], threshold[logged], sigma, steps, learned_from=learned_from
         )

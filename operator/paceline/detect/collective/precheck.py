@@ -29,9 +29,10 @@ def is_steady(
     every = _COMPARE_EVERY_STEPS * (LARGE_JOB_STRIDE if large else 1)
     if (last + phase) // every != (judged + phase) // every:
         return False
-    if judged - steps.number[0] < _ALWAYS_COMPARED_STEPS:
-        # Each comparison of a large job takes long, and adds few steps to the last.
-        return judged >= 0 and large and last // _STEADY_STEPS == judged // _STEADY_STEPS
+    # Each comparison of a large job takes long, and adds few steps to the last.
+    too_soon = judged >= 0 and large and last // _STEADY_STEPS == judged // _STEADY_STEPS
+    if judged - steps.number[0] < _ALWAYS_COMPARED_STEPS or (too_soon and prior.findings):
+        return too_soon
 
     if steps.blur_us[-1]:  # one process's dumps tell the time too coarsely to show a move
         return last == judged

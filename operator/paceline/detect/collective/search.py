@@ -41,6 +41,7 @@ _LEAST_STEPS_IF_SLOW_FROM_START = 10
 _SKEW_SHARE, _UNLOGGED_SKEW_SHARE = 0.045, 0.18
 # A finding opens at the policy's threshold in waits, and the clock must confirm this much of it.
 _CONFIRMED = 0.7
+_TIMES_IF_BRIDGED = 3
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ def _slowed(
     for fault in late:
         assert fault.span
         signal[fault.span.columns] = extra[fault.span.columns] - _SKEW_SHARE * fault.cost_ms
+    if timeline.has_gaps:  # then one step's times stand in for many
+        persistence = _TIMES_IF_BRIDGED * max(persistence, 2 * reference.blurred_steps)
     spans = list(
         episodes(
             signal, tolerated, noise(extra), persistence, learned_from=int(reference.best.sum())
