@@ -1,6 +1,7 @@
 """Stands in for a large cluster's scheduler, kubelets and agents. Tokens and reports are real."""
 
 import asyncio
+import json
 import random
 import ssl
 import time
@@ -91,6 +92,8 @@ class Agents:
         self._tasks: list[asyncio.Task[None]] = []
         self.turns = 0
         """An agent takes its next one only when its last report has been answered."""
+        self.held_back = 0
+        """Reports that the operator has refused, or answered with a request for fewer steps."""
 
     def start(self, gang: Gang) -> None:
         self._tasks += (asyncio.create_task(self._run(gang, n)) for n in range(len(gang.members)))
@@ -128,9 +131,15 @@ class Agents:
                     body = compress_report(report)
                     writer.write(b"%s%d\r\n\r\n%s" % (head, len(body), body))
                     answer = await reader.readuntil(b"\r\n\r\n")
-                    if not answer.startswith(b"HTTP/1.1 200"):
+                    length = int(answer.partition(b"Length: ")[2].split()[0])
+                    reply = await reader.readexactly(length)
+                    if answer.startswith(b"HTTP/1.1 200"):
+                        gang.job.sampler.least_stride = stride = json.loads(reply)["stride"]
+                        self.held_back += stride > 1
+                    elif answer.startswith(b"HTTP/1.1 503"):
+                        self.held_back += 1
+                    else:
                         raise SystemExit(f"{member.node} was answered: {answer.decode()}")
-                    await reader.readexactly(int(answer.partition(b"Length: ")[2].split()[0]))
                     if b"Connection: close" in answer:
                         writer.close()
                         reader, writer = await connect()

@@ -136,6 +136,7 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
             await asyncio.sleep(_BETWEEN_STARTS_S)
         print(f"{nodes} agents report to process {pid}", flush=True)
         await asyncio.sleep(warm_s)
+        held_back = agents.held_back
         idle = await load(site, api, agents, nodes, window_s)
         incident, found_s = await asyncio.gather(
             load(site, api, agents, nodes, window_s), seconds_to_find(api, gangs[0])
@@ -146,6 +147,7 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
             "operator_cores": max(idle.cores, incident.cores),
             "operator_rss_mib": peak_mib(pid),
             "operator_empty_mib": empty_mib,
+            "reports_held_back": agents.held_back - held_back,
             "seconds_to_find": found_s,
             "idle_writes_a_minute": idle.writes_a_minute,
             "incident_writes_a_minute": incident.writes_a_minute,

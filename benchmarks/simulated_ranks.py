@@ -35,13 +35,13 @@ class SimulatedRanks:
         self.ranks = nodes * RANKS_A_NODE
         self.late_rank: int | None = None
         self.steps: list[_Step] = []
-        self._sampler, self._replicas = StepSampler(LARGE_JOB_STRIDE), self.ranks // _STAGES
+        self.sampler, self._replicas = StepSampler(LARGE_JOB_STRIDE), self.ranks // _STAGES
 
     def advance(self, now: float) -> None:
         self.steps = self.steps or [_Step(now, None, reported=True)]
         while (ms := _Step(0, self.late_rank, True).ms) <= 1000 * (now - self.steps[-1].ended):
-            self._sampler.note(ms)
-            wanted = self.ranks < LARGE_JOB_RANKS or self._sampler.wants(len(self.steps))
+            self.sampler.note(ms)
+            wanted = self.ranks < LARGE_JOB_RANKS or self.sampler.wants(len(self.steps))
             self.steps.append(_Step(self.steps[-1].ended + ms / 1000, self.late_rank, wanted))
 
     def report(self, node: int, news: range, pod_uid: str) -> PodReport:

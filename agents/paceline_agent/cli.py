@@ -75,5 +75,5 @@ def run(
         # Most of a large cluster's reports are such, and the operator needs only every second one.
         skipped = not skipped and period <= REPORT_PERIOD_S and is_uneventful(report)
         if not skipped and (reply := uplink.send(report, member.detours)):
-            collector.delivered(reply.strangers)
+            collector.delivered(reply.strangers, reply.stride)
             member.hear(reply)

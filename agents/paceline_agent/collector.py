@@ -34,7 +34,7 @@ class PodReader:
         self._warned: set[str] = set()
         self.undelivered = PodTelemetry()
 
-    def poll(self) -> None:
+    def poll(self, least_stride: int = 1) -> None:
         self._forget_old_news()
         pending, known = self.undelivered, len(self.undelivered.heartbeats)
         logged, logged_bytes, lost = list[Operations](), 0, 0
@@ -58,7 +58,7 @@ class PodReader:
         pending.sums = self._summer.add(merge(logged), lost)
         metrics.LINES.labels("used").inc(used)
         metrics.LINES.labels("lost").inc(sum(part.lost for part in pending.sums))
-        self.undelivered = self._thinner.thin(pending)
+        self.undelivered = self._thinner.thin(pending, least_stride)
 
     def _logged(self, name: str, block: bytes) -> tuple[Operations, int]:
         """With how many records the plugin itself has lost."""
@@ -117,7 +117,7 @@ class Collector:
     def __init__(self, pods_folder: Path) -> None:
         self._pods_folder = pods_folder
         self._pods: dict[str, PodReader] = {}
-        self._claimed: set[str] = set()
+        self._claimed, self._least_stride = set[str](), 1
 
     def collect(
         self, anomalies: Sequence[NicAnomaly] = (), paths: PathReport | None = None
@@ -134,12 +134,12 @@ class Collector:
         }
         metrics.PODS.set(len(self._pods))
         for uid in self._claimed & self._pods.keys():
-            self._pods[uid].poll()
+            self._pods[uid].poll(self._least_stride)
         pods = {uid: reader.undelivered for uid, reader in self._pods.items()}
         return summarize(pods, anomalies, paths=paths)
 
-    def delivered(self, strangers: Collection[str] = ()) -> None:
-        self._claimed = self._pods.keys() - set(strangers)
+    def delivered(self, strangers: Collection[str] = (), least_stride: int = 1) -> None:
+        self._claimed, self._least_stride = self._pods.keys() - set(strangers), least_stride
         for reader in self._pods.values():
             reader.undelivered = PodTelemetry()
 

@@ -35,6 +35,8 @@ class Reply(Model):
     """In its place, if only the plan has changed."""
     strangers: tuple[str, ...] = ()
     """The reported pods that this operator does not follow. They may be another's."""
+    stride: int = Field(1, ge=1)
+    """A busy operator asks for at most one step in this many of a large job."""
 
 
 PLAIN_REPLY = Reply()

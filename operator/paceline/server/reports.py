@@ -1,19 +1,25 @@
 """The HTTPS endpoint that agents report to. It refuses what it can before reading the body."""
 
+from asyncio import IncompleteReadError
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 
 from paceline.api.orders import PLAIN_REPLY, Reply
 from paceline.kube import ApiError
 from paceline.server.auth import Throttled
 from paceline.server.limits import RateLimit
+from paceline.server.overload import Overloaded, ReportQueue
 from paceline.telemetry.codec import decode_report
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import MAX_REPORT_BYTES, MAX_REPORTS_A_SECOND, Report
 
 REPORTS = Counter("paceline_reports", "Agents' reports, by what became of them.", ["result"])
+STRIDE = Gauge(
+    "paceline_report_stride",
+    "Large jobs report at most one step in this many. It is above 1 while the operator is busy.",
+)
 
 _BURST = 20
 _RECONNECT_EVERY_S = 10
@@ -31,6 +37,8 @@ def report_app(
 ) -> web.Application:
     rate, accepted = RateLimit(MAX_REPORTS_A_SECOND, _BURST), REPORTS.labels("accepted")
     plain_reply, reconnections = encode_reply(PLAIN_REPLY), RateLimit(1 / _RECONNECT_EVERY_S, 1)
+    queue = ReportQueue()
+    STRIDE.set_function(lambda: queue.stride)
 
     async def handle(request: web.Request) -> web.Response:
         if (request.content_length or 0) > MAX_REPORT_BYTES:
@@ -47,12 +55,18 @@ def report_app(
         if not rate.take(node):
             return _refusal(429, "too_frequent", f"at most {MAX_REPORTS_A_SECOND} reports a second")
         try:
-            report = decode_report(await request.read())
+            body = await _body(request)
+            async with queue.turn():
+                report = decode_report(body)
         except web.HTTPRequestEntityTooLarge:
             return _refusal(*_TOO_LARGE)
-        except ValueError as error:
+        except (ValueError, web.RequestPayloadError) as error:
             return _refusal(400, "malformed", str(error)[:1000])
+        except Overloaded:
+            return _refusal(503, "overloaded", "the operator has more reports than it can take")
         reply = receive(node, report)
+        if queue.stride > 1:
+            reply = reply.replace(stride=queue.stride)
         accepted.inc()
         body = plain_reply if reply is PLAIN_REPLY else encode_reply(reply)
         response = web.Response(body=body, content_type="application/json")
@@ -63,6 +77,15 @@ def report_app(
     app = web.Application(client_max_size=MAX_REPORT_BYTES)
     app.router.add_post(REPORT_ROUTE, handle)
     return app
+
+
+async def _body(request: web.Request) -> bytes:
+    """Not `request.read()`, which keeps the body until the connection's next request."""
+    try:
+        await request.content.readexactly(MAX_REPORT_BYTES + 1)
+    except IncompleteReadError as ended:
+        return ended.partial
+    raise web.HTTPRequestEntityTooLarge(MAX_REPORT_BYTES, MAX_REPORT_BYTES + 1)
 
 
 def encode_reply(reply: Reply) -> bytes:

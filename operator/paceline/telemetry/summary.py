@@ -31,7 +31,8 @@ class Thinner:
         self._unwanted = deque[int](maxlen=_REMEMBERED_STEPS)
         self._last_step = -1
 
-    def thin(self, telemetry: PodTelemetry) -> PodTelemetry:
+    def thin(self, telemetry: PodTelemetry, least_stride: int = 1) -> PodTelemetry:
+        self._sampler.least_stride = least_stride
         if any(record.directive != DirectiveState() for record in telemetry.records):
             self._sampler.stay_alert()  # a remedy is judged by every step
         for heartbeat in telemetry.heartbeats:

@@ -18,13 +18,15 @@ class StepSampler:
     def __init__(self, stride: int = STRIDE) -> None:
         self._stride = stride
         self._recent_ms = deque[float](maxlen=_REMEMBERED)
-        self._odd_steps, self._detailed_steps = 0, STEPS_AFTER_A_MOVE
+        self._odd_steps, self._detailed_steps = 0, float(STEPS_AFTER_A_MOVE)
+        self.least_stride = 1
+        """As many detailed steps are then picked, from a longer stretch."""
 
     def note(self, step_ms: float) -> None:
         usual_ms = median(self._recent_ms or [step_ms])
         self._recent_ms.append(step_ms)
         self._odd_steps = self._odd_steps + 1 if abs(step_ms - usual_ms) > _MOVE * usual_ms else 0
-        self._detailed_steps -= 1
+        self._detailed_steps -= 1 / self.least_stride
         if self._odd_steps > 1:  # one alone is a pause
             self.stay_alert()
 
@@ -32,4 +34,4 @@ class StepSampler:
         self._detailed_steps = STEPS_AFTER_A_MOVE
 
     def wants(self, step: int) -> bool:
-        return self._detailed_steps > 0 or step % self._stride == 0
+        return step % (self.least_stride if self._detailed_steps > 0 else self._stride) == 0
