@@ -31,7 +31,7 @@ JOBS, ROUNDS = 500, 3
 _TEMPLATE = yaml.safe_load((EXAMPLE / "job.yaml").read_text())["spec"]["template"]
 _WRITTEN = "trainingjobs", "remediations", "jobs", "services", "pods", "events", "configmaps"
 _LATE_RANK = 173
-_BETWEEN_STARTS_S = 12
+_BETWEEN_STARTS_S = 9
 """A job reports every one of its first steps, so all cannot begin at once."""
 
 
@@ -135,6 +135,8 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
             agents.start(gang)
             await asyncio.sleep(_BETWEEN_STARTS_S)
         print(f"{nodes} agents report to process {pid}", flush=True)
+        while any(gang.job.sampler.is_alert for gang in gangs):  # noqa: ASYNC110
+            await asyncio.sleep(1)
         await asyncio.sleep(warm_s)
         held_back = agents.held_back
         idle = await load(site, api, agents, nodes, window_s)
@@ -187,7 +189,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--nodes", type=int, default=2048, help="the size of the cluster")
     parser.add_argument("--job-nodes", type=int, default=64, help="the size of each job")
-    parser.add_argument("--warm", type=int, default=48, help="seconds before measuring")
+    parser.add_argument("--warm", type=int, default=10, help="seconds to wait once steady")
     parser.add_argument("--window", type=int, default=64, help="seconds of each measurement")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

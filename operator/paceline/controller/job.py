@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from paceline import kube
 from paceline.api.base import Manifest, Metadata
+from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.api.units import span
@@ -22,6 +23,7 @@ from paceline.engine.job import JobEngine, Outcome, decide
 from paceline.policy.inputs import JobInputs
 from paceline.recording.archive import Archive
 from paceline.telemetry.sources.base import Host
+from paceline.telemetry.summary import has_news
 from paceline.wire.channels import CHECKPOINT_ANNOTATION, DIRECTIVE_ANNOTATION
 from paceline.wire.reports import NicAnomaly, PodReport
 from paceline.workload import attached, pods, render
@@ -35,7 +37,7 @@ Roster = dict[str, tuple[str, Host]]
 _ARCHIVED_EVERY = timedelta(seconds=5)
 _STEPS_SHOWN = 60
 # No event announces that telemetry has stopped.
-_IDLE_PASS_S = 2.0
+_IDLE_PASS_S, _RESTING_PASS_S = 2.0, 6.0
 
 
 class JobReconciler:
@@ -53,14 +55,17 @@ class JobReconciler:
         self._roster, self._enrolled = roster, Roster()
         self._archive, self._archiving, self._archived_at = archive, asyncio.Lock(), cluster.now()
         self._metadata: Metadata | None = None
+        self._has_news = self._resting = False
+        """A healthy job rests while it reports only signs of life."""
 
     def ingest(self, host: Host, report: PodReport, anomalies: Sequence[NicAnomaly]) -> bool:
-        """Takes one pod's report, and says whether it has completed a step."""
+        """Takes one pod's report, and says whether a pass is due."""
         ingested = self._engine.ingest(report, anomalies, host, self._cluster.now())
         if ingested.unsound or ingested.contradictory:
             metrics.DROPPED_RECORDS.labels("unsound").inc(ingested.unsound)
             metrics.DROPPED_RECORDS.labels("contradictory").inc(ingested.contradictory)
-        return bool(ingested.steps)
+        self._has_news = self._has_news or bool(anomalies) or has_news(report)
+        return bool(ingested.steps) or (self._resting and self._has_news)
 
     def recent_steps_ms(self) -> tuple[float, ...]:
         return self._engine.store.step_ms[-_STEPS_SHOWN:]
@@ -75,7 +80,8 @@ class JobReconciler:
         cluster, now = self._cluster, self._cluster.now().replace(microsecond=0)
         stored = cluster.parsed(kube.TRAINING_JOBS, body)
         assert isinstance(stored, TrainingJob), "the worker skips an unreadable one"
-        self._metadata = stored.metadata
+        self._metadata, had_news = stored.metadata, self._has_news
+        self._has_news = self._resting = False
         if stored.metadata.deletion_timestamp:
             return None
         job = await self._follow_pods(stored, now)
@@ -112,7 +118,10 @@ class JobReconciler:
         metrics.show_job(job, pace.step_ms if pace else None, outcome.remediations)
         if outcome.decisions or job.status.phase.ended or now - self._archived_at > _ARCHIVED_EVERY:
             await self._archive_recording(job.metadata.uid)
-        return await self._expire(job, body) if stored.status.phase.ended else _IDLE_PASS_S
+        if stored.status.phase.ended:
+            return await self._expire(job, body)
+        self._resting = job.status.health is Health.HEALTHY and not (had_news or self._has_news)
+        return _RESTING_PASS_S if self._resting else _IDLE_PASS_S
 
     async def close(self) -> None:
         self._enrol({})

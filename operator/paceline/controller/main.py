@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 _RESYNC_S = 120.0
 _BACKLOG = 4096  # after a restart, every agent connects in the same second
-_YOUNG_COLLECTED_EVERY_S, _YOUNG_COLLECTIONS_TO_A_FULL_ONE = 10.0, 12
+_YOUNG_COLLECTED_EVERY_S, _YOUNG_COLLECTIONS_TO_A_FULL_ONE = 10.0, 30
 _RETRIES_S = (1, 1, 2, *[3] * 20)
 
 

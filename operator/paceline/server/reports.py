@@ -1,6 +1,5 @@
 """The HTTPS endpoint that agents report to. It refuses what it can before reading the body."""
 
-from asyncio import IncompleteReadError
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -55,7 +54,7 @@ def report_app(
         if not rate.take(node):
             return _refusal(429, "too_frequent", f"at most {MAX_REPORTS_A_SECOND} reports a second")
         try:
-            body = await _body(request)
+            body = await request.read()
             async with queue.turn():
                 report = decode_report(body)
         except web.HTTPRequestEntityTooLarge:
@@ -77,15 +76,6 @@ def report_app(
     app = web.Application(client_max_size=MAX_REPORT_BYTES)
     app.router.add_post(REPORT_ROUTE, handle)
     return app
-
-
-async def _body(request: web.Request) -> bytes:
-    """Not `request.read()`, which keeps the body until the connection's next request."""
-    try:
-        await request.content.readexactly(MAX_REPORT_BYTES + 1)
-    except IncompleteReadError as ended:
-        return ended.partial
-    raise web.HTTPRequestEntityTooLarge(MAX_REPORT_BYTES, MAX_REPORT_BYTES + 1)
 
 
 def encode_reply(reply: Reply) -> bytes:

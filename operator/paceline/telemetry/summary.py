@@ -72,10 +72,12 @@ class Thinner:
 
 
 def is_uneventful(report: Report) -> bool:
-    """Whether it says only that the node's ranks are alive, and that none has stalled."""
-    return not (report.symptoms or report.paths) and not any(
-        pod.records or pod.sums or not all(map(_is_sign_of_life, pod.pulses)) for pod in report.pods
-    )
+    return not (report.symptoms or report.paths or any(map(has_news, report.pods)))
+
+
+def has_news(pod: PodReport) -> bool:
+    """Whether it says more than that a large job's ranks are alive, and have not stalled."""
+    return bool(pod.records or pod.sums) or not all(map(_is_sign_of_life, pod.pulses))
 
 
 def _is_sign_of_life(heartbeat: Heartbeat) -> bool:
