@@ -135,7 +135,8 @@ async def fleet(nodes: int, job_nodes: int, warm_s: int, window_s: int) -> dict[
             agents.start(gang)
             await asyncio.sleep(_BETWEEN_STARTS_S)
         print(f"{nodes} agents report to process {pid}", flush=True)
-        while any(gang.job.sampler.is_alert for gang in gangs):  # noqa: ASYNC110
+        samplers = [gang.job.sampler for gang in gangs]
+        while any(each.is_alert or each.least_stride > 1 for each in samplers):  # noqa: ASYNC110
             await asyncio.sleep(1)
         await asyncio.sleep(warm_s)
         held_back = agents.held_back

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 _LONGEST_WAIT_S = 3.0
 """An agent gives up after 5 s."""
-_BUSY_WAIT_S, _RAISED_EVERY_S, _LOWERED_AFTER_S = 0.75, 4.0, 12.0
+_BUSY_WAIT_S, _RAISED_AFTER_S, _LOWERED_AFTER_S = 0.25, 4.0, 8.0
 _WIDEST_STRIDE = 8
 
 
@@ -20,7 +20,7 @@ class ReportQueue:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._lock = clock, asyncio.Lock()
-        self._changed_at = self._busy_at = clock() - _RAISED_EVERY_S
+        self._busy, self._since = False, clock()
         self.stride = 1
         """Agents are asked for one step in this many of a large job."""
 
@@ -36,10 +36,10 @@ class ReportQueue:
             yield
 
     def _adapt(self, waited_s: float) -> None:
-        now = self._clock()
-        if waited_s > _BUSY_WAIT_S:
-            self._busy_at = now
-            if now - self._changed_at >= _RAISED_EVERY_S:
-                self.stride, self._changed_at = min(_WIDEST_STRIDE, 2 * self.stride), now
-        elif self.stride > 1 and now - max(self._busy_at, self._changed_at) > _LOWERED_AFTER_S:
-            self.stride, self._changed_at = self.stride // 2, now
+        """A queue that one pause has made, as for garbage collection, is gone too soon to count."""
+        now, busy = self._clock(), waited_s > _BUSY_WAIT_S
+        if busy != self._busy:
+            self._busy, self._since = busy, now
+        elif now - self._since > (_RAISED_AFTER_S if busy else _LOWERED_AFTER_S):
+            stride = 2 * self.stride if busy else self.stride // 2
+            self.stride, self._since = min(max(1, stride), _WIDEST_STRIDE), now

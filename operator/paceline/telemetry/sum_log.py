@@ -7,6 +7,7 @@ and so may be read on any thread.
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from sys import intern
 from typing import NamedTuple
 
 import numpy as np
@@ -55,8 +56,10 @@ class SumLog(NamedTuple):
         known = self if cadence == self.cadence and steps[0] > self.last_step else _EMPTY
         streams = dict(known.streams)
         for stream, rows in sums:
-            joined = streams.get(stream, b"") + _packed(rows, Sums.COLUMNS)
-            streams[stream] = joined[-_MAX_ROWS_A_STREAM * Sums.COLUMNS * _WORD :]
+            earlier_rows = streams.get(stream, b"")
+            joined = earlier_rows + _packed(rows, Sums.COLUMNS)
+            key = stream if earlier_rows else _interned(stream)
+            streams[key] = joined[-_MAX_ROWS_A_STREAM * Sums.COLUMNS * _WORD :]
         log = SumLog(cadence, known.steps + news, streams)
         numbers = _numbers(log.steps, Steps.COLUMNS)
         if numbers[-1] - numbers[0] >= _TRIMMED_AT or len(numbers) > _TRIMMED_AT:
@@ -93,6 +96,11 @@ class SumLog(NamedTuple):
 
 
 _EMPTY = SumLog()
+
+
+def _interned(stream: Stream) -> Stream:
+    """Thousands of ranks name the same few groups and operations."""
+    return Stream._make(intern(field) if isinstance(field, str) else field for field in stream)
 
 
 def _numbers(rows: bytes, columns: int) -> Sequence[int]:
