@@ -131,6 +131,9 @@ def main() -> None:
     seeds = range(options.first_seed, options.first_seed + options.jobs)
     with ProcessPoolExecutor() as pool:
         outcomes = list(track(pool.map(run_job, seeds), "Simulated jobs", total=len(seeds)))
+    for seed, (own, _) in zip(seeds, outcomes, strict=True):
+        if own.wrong or not (own.healthy or own.exact):
+            print(f"Seed {seed} is not right: {own}")
     ours, baseline = map(figures_of, zip(*outcomes, strict=True))
     publish(
         "detect",

@@ -100,7 +100,7 @@ _EMPTY = SumLog()
 
 def _interned(stream: Stream) -> Stream:
     """Thousands of ranks name the same few groups and operations."""
-    return Stream._make(intern(field) if isinstance(field, str) else field for field in stream)
+    return Stream._make(intern(field) if type(field) is str else field for field in stream)
 
 
 def _numbers(rows: bytes, columns: int) -> Sequence[int]:
