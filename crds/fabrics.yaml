@@ -120,6 +120,9 @@ spec:
                   type: object
                 maxItems: 16
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               nodes:
                 description: A node may be in one Fabric.
                 items:
@@ -156,6 +159,9 @@ spec:
                 maxItems: 2048
                 minItems: 2
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               probes:
                 properties:
                   port:
@@ -281,6 +287,9 @@ spec:
                     rule: has(self.address) != has(self.pod)
                 maxItems: 32
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               collnet:
                 default: false
                 description: Whether the switches can sum, through SHARP. Untested on that hardware.
@@ -330,9 +339,15 @@ spec:
                       - Bad
                       - PartlyBad
                       - Recovering
+                      - Unverified
                       - Unknown
                       type: string
-                      description: '`Unknown` while no job''s nodes probe it.'
+                      description: '`Unknown` while no job''s nodes probe it. `Unverified` if it has never
+                        answered.'
+                    verified:
+                      type: boolean
+                      description: Set once a probe has been answered on it. Only then does silence mean
+                        that it is dead.
                     rttMs:
                       type: number
                       description: The round trip. The figures are rewritten when a health changes, and
@@ -749,7 +764,7 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: '`Ready`; with paths, also `PathsHealthy` and `Applied`.'
+                description: '`Ready`, and where they apply, `PathsHealthy`, `Applied` and `AggregatorsUsable`.'
                 items:
                   properties:
                     type:

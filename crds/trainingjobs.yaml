@@ -51,6 +51,10 @@ spec:
       type: integer
       jsonPath: .status.restarts
       priority: 0
+    - name: Paused
+      type: string
+      jsonPath: .status.paused
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -318,7 +322,7 @@ spec:
                 - Unknown
                 type: string
                 description: '`Mitigated` when a verified remedy answers every finding. `Unknown` without
-                  telemetry.'
+                  telemetry. A job that has ended has none.'
               stepTime:
                 type: string
                 description: The recent step time, rounded, as `1.25s`.
@@ -326,13 +330,20 @@ spec:
                 type: string
                 description: The step time's excess over the baseline, as `54%`.
               remedy:
-                enum: &id004
+                enum: &id005
                 - ReplanPipeline
                 - ReweightPaths
                 - InNetworkReduction
+                - RebalanceBatch
                 - Evacuate
                 type: string
                 description: The latest remedy in force.
+              paused:
+                type: string
+                description: Set while this job or all are paused, with who asked, until when, and why.
+              nextStep:
+                type: string
+                description: What a person should do next, if anything.
               findings:
                 description: What is slow now.
                 items:
@@ -417,6 +428,45 @@ spec:
                     evidence:
                       description: What was measured.
                       type: string
+                    gpu:
+                      properties:
+                        index:
+                          description: Its number on the node.
+                          type: string
+                        clockMhz:
+                          description: Its SM clock.
+                          type: integer
+                        peersMhz:
+                          type: integer
+                          description: That of the pod's other GPUs.
+                        celsius:
+                          type: integer
+                          description: Its temperature.
+                        throttledBy:
+                          description: Why its clock is held down.
+                          items:
+                            enum: &id004
+                            - PowerCap
+                            - HardwareSlowdown
+                            - Thermal
+                            - PowerBrake
+                            type: string
+                          type: array
+                      required:
+                      - index
+                      - clockMhz
+                      type: object
+                      description: The slow pod's slowest GPU, where Prometheus has DCGM's metrics.
+                    episodes:
+                      type: integer
+                      description: 'Set once the place flaps: how many times it has failed.'
+                    quietSince:
+                      format: date-time
+                      type: string
+                      description: Set while a place that flaps is between two episodes.
+                    quietSeconds:
+                      type: integer
+                      description: How long it has been quiet between its episodes, in all.
                   required:
                   - kind
                   - since
@@ -496,6 +546,41 @@ spec:
                     evidence:
                       description: What was measured.
                       type: string
+                    gpu:
+                      properties:
+                        index:
+                          description: Its number on the node.
+                          type: string
+                        clockMhz:
+                          description: Its SM clock.
+                          type: integer
+                        peersMhz:
+                          type: integer
+                          description: That of the pod's other GPUs.
+                        celsius:
+                          type: integer
+                          description: Its temperature.
+                        throttledBy:
+                          description: Why its clock is held down.
+                          items:
+                            enum: *id004
+                            type: string
+                          type: array
+                      required:
+                      - index
+                      - clockMhz
+                      type: object
+                      description: The slow pod's slowest GPU, where Prometheus has DCGM's metrics.
+                    episodes:
+                      type: integer
+                      description: 'Set once the place flaps: how many times it has failed.'
+                    quietSince:
+                      format: date-time
+                      type: string
+                      description: Set while a place that flaps is between two episodes.
+                    quietSeconds:
+                      type: integer
+                      description: How long it has been quiet between its episodes, in all.
                   required:
                   - kind
                   - since
@@ -507,7 +592,7 @@ spec:
                 items:
                   properties:
                     name:
-                      enum: *id004
+                      enum: *id005
                       type: string
                       description: The remedy.
                     available:
@@ -529,6 +614,7 @@ spec:
                   - Inspector
                   - Pipeline
                   - Buckets
+                  - Samples
                   - PathProbes
                   - Checkpoints
                   type: string
@@ -567,7 +653,7 @@ spec:
                       description: '`Skipped`, `Held`, or the phase that a Remediation entered.'
                       type: string
                     remedy:
-                      enum: *id004
+                      enum: *id005
                       type: string
                       description: The remedy, unless it is about all of them.
                     remediation:
@@ -715,8 +801,8 @@ spec:
                 description: When it succeeded or failed.
               conditions:
                 description: '`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-                  `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `TelemetryComplete`, `Wired`
-                  and `Attached`.'
+                  `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `TelemetryComplete`, `Wired`,
+                  `NodesTrusted` and `Attached`.'
                 items:
                   properties:
                     type:

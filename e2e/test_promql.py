@@ -11,7 +11,8 @@ import trustme
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from paceline.controller.promql import Prometheus, PrometheusSettings, any_of, expand
+from paceline.api.queries import expand
+from paceline.controller.promql import Prometheus, PrometheusSettings, any_of
 from paceline_lab.host import wait_until
 from paceline_lab.tools import cached_tools
 

@@ -92,6 +92,7 @@ def rows(node: Manifest, prefix: str) -> Iterator[str]:
 
 
 def type_name(field: Manifest) -> str:
+    field = field.get("anyOf", [field])[0]
     if "enum" in field:
         return ", ".join(f"`{value}`" for value in field["enum"] if isinstance(value, str))
     if "items" in field:

@@ -16,6 +16,9 @@ from paceline.wire.directive import INSTRUCTIONS, Directive
 from paceline.wire.records import DirectiveState, Heartbeat, Refusal, StageRecord
 from paceline.wire.reports import PodReport
 
+STEPS_TO_FORGET = 90
+"""A fault that returns after so many is a new one."""
+
 
 def policy(mode="Auto", **fields):
     remedies = {"replanPipeline": {"mode": mode}}

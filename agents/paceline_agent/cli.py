@@ -3,6 +3,8 @@
 import logging
 import signal
 import threading
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +12,15 @@ import typer
 from prometheus_client import start_http_server
 
 from paceline.telemetry.summary import is_uneventful
-from paceline.wire.reports import REPORT_PERIOD_S
+from paceline.wire.reports import MAX_INTERFACES, REPORT_PERIOD_S
 from paceline_agent.aggregator.command import aggregate
 from paceline_agent.collector import Collector
 from paceline_agent.nics.command import nics
 from paceline_agent.nics.watch import PortWatch
-from paceline_agent.paths.member import Member
+from paceline_agent.paths.member import Member, interface_names
 from paceline_agent.uplink import Uplink
+
+_INTERFACES_EVERY_S, _PODS_INTERFACES = 300, ("veth", "cali", "lxc")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(nics)
@@ -68,12 +72,19 @@ def run(
 
     collector, ports, member = Collector(pods_dir), PortWatch(), Member(routes_dir)
     uplink = Uplink(operator_url, ca_file, token_file)
-    skipped = True
+    skipped, interfaces_due = True, 0.0
     # A dead path stops a job outright, so what the probes find must not wait.
     while not stopped.wait(period / 2 if member.is_probing else period):
         report = collector.collect(ports.anomalies(), member.turn())
+        if time.monotonic() >= interfaces_due:
+            own = (name for name in interface_names() if not name.startswith(_PODS_INTERFACES))
+            report = replace(report, interfaces=tuple(own)[:MAX_INTERFACES])
         # Most of a large cluster's reports are such, and the operator needs only every second one.
         skipped = not skipped and period <= REPORT_PERIOD_S and is_uneventful(report)
         if not skipped and (reply := uplink.send(report, member.detours)):
             collector.delivered(reply.strangers, reply.stride)
             member.hear(reply)
+            if report.interfaces:
+                interfaces_due = time.monotonic() + _INTERFACES_EVERY_S
+        elif not skipped:
+            interfaces_due = 0.0  # the operator may have restarted

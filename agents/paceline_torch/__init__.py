@@ -4,16 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from paceline_torch._batches.loop import balanced
+    from paceline_torch._batches.trainer import BalancedTrainerMixin
     from paceline_torch._observe import observe
     from paceline_torch._pipeline.adaptive_schedule import AdaptiveSchedule
     from paceline_torch._reduction.hook import adapt_reduction
 
-__all__ = ["AdaptiveSchedule", "adapt_reduction", "observe"]
+__all__ = ["AdaptiveSchedule", "BalancedTrainerMixin", "adapt_reduction", "balanced", "observe"]
 
 # Loaded on first use, so that a job with no pipeline never pays for importing torch's.
 _MODULES = {
     "AdaptiveSchedule": "_pipeline.adaptive_schedule",
     "adapt_reduction": "_reduction.hook",
+    "balanced": "_batches.loop",
+    "BalancedTrainerMixin": "_batches.trainer",
     "observe": "_observe",
 }
 

@@ -17,7 +17,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
+from weakref import WeakSet
 
 import torch.distributed as dist
 
@@ -50,12 +51,15 @@ class Change(NamedTuple):
 class _Appointment:
     step: int
     key: str
-    generation: int
+    directive: Directive
     change: Change
     kept: threading.Event = field(default_factory=threading.Event)
 
 
 class Agreement:
+    _all: ClassVar[WeakSet["Agreement"]] = WeakSet()
+    """Those on the usual file."""
+
     def __init__(
         self,
         name: str,
@@ -83,6 +87,12 @@ class Agreement:
         _namesakes[name] += 1
         self._ballot = Ballot(f"{name}/{_namesakes[name]}", self._closed)
         self._thread = threading.Thread(target=self._serve, name="paceline-agreement", daemon=True)
+        if not file_name:
+            self._all.add(self)
+
+    @classmethod
+    def is_in_use(cls) -> bool:
+        return any(not agreement._closed.is_set() for agreement in cls._all)
 
     def next_step(self) -> None:
         """A step begins. If all ranks have agreed on a change for it, that is applied."""
@@ -101,7 +111,11 @@ class Agreement:
                 limit_s = min(_LEAST_WAIT_S + 2 * self._step_s(), _MOST_WAIT_S)
                 if self._ballot.vote(due.key, limit_s=limit_s) == YES:
                     due.change.apply()
-                    self.state = DirectiveState(generation=due.generation, since_step=step)
+                    self.state = DirectiveState(
+                        generation=due.directive.generation,
+                        since_step=step,
+                        remediation=due.directive.remediation,
+                    )
             finally:
                 due.kept.set()
 
@@ -164,7 +178,7 @@ class Agreement:
             except (DirectiveError, PlanError) as error:
                 objection = str(error)
             if (outcome := ballot.vote("prepared", objection)) == YES and change:
-                outcome = self._switch(directive.generation, change)
+                outcome = self._switch(directive, change)
 
         if outcome != YES:
             if change:
@@ -186,14 +200,14 @@ class Agreement:
                 f"stale: generation {directive.generation} is not after {self.state.generation}"
             )
 
-    def _switch(self, generation: int, change: Change) -> str:
+    def _switch(self, directive: Directive, change: Change) -> str:
         """A step that some rank has already begun is given up at no cost, for a later one."""
         ballot, waits_in_vain = self._ballot, 0
         for attempt in range(_MOST_TRIES):
             if ballot.rank == 0:
                 ballot.write(f"step/{attempt}", str(self._steps_begun + 2**attempt - 1))
             step = int(ballot.poll(f"step/{attempt}", math.inf) or 0)
-            appointment = _Appointment(step, f"met/{attempt}", generation, change)
+            appointment = _Appointment(step, f"met/{attempt}", directive, change)
             outcome = self._keep(appointment)
             waits_in_vain += outcome != _LATE
             if outcome == YES or waits_in_vain == _MOST_WAITS_IN_VAIN:

@@ -6,7 +6,7 @@ so those show only in their groups' counts, and in the waits that follow.
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -37,6 +37,7 @@ _OPERATIONS = {
 """By how a method's name begins."""
 _MOST_WORKS, _WATCHED_WEIGHTS = 4096, 3
 
+T = TypeVar("T")
 _KeyOf = Callable[..., Key | None]
 
 _waits: Waits | None = None
@@ -61,6 +62,13 @@ def timed_transfer(group: Any, wait: Callable[[], object]) -> Callable[[], objec
     own = group_for(group or dist.group.WORLD)
     timed = _timed(lambda _: wait(), lambda _: (own, TRANSFERS) if own else None)
     return lambda: timed(None)
+
+
+def timed_wait(wait: Callable[[], T], operation: str) -> T:
+    """For all ranks, in a group of Paceline's own."""
+    world = group_for(dist.group.WORLD)
+    result: T = _timed(lambda _: wait(), lambda _: (world, operation) if world else None)(None)
+    return result
 
 
 @guarded

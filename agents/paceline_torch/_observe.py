@@ -102,7 +102,7 @@ class _Observer:
         """A step runs from here to here."""
         if not self._timer:
             weights = (w for group in optimizer.param_groups for w in group["params"])
-            self._timer = StepTimer(self._sender, _training_device(next(weights, None)))
+            self._timer = StepTimer(self._sender, training_device(next(weights, None)))
         if self._counter.begins_step(optimizer):
             self._timer.end_step()
 
@@ -116,7 +116,7 @@ class _Observer:
             self._checkpointer.close()
 
 
-def _training_device(weight: torch.Tensor | None) -> torch.device:
+def training_device(weight: torch.Tensor | None) -> torch.device:
     """An optimizer's weights may be offloaded from the device that computes."""
     if (weight is None or weight.is_cpu) and torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())

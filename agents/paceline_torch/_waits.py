@@ -17,6 +17,7 @@ from paceline_torch._timing import TimingEvent
 
 Key = tuple[Group, str]
 """With the kind of operation."""
+Span = tuple[TimingEvent, TimingEvent]
 
 ALWAYS_TIMED_CALLS = 256
 """A step that has more is timed only now and then, unless the pace has moved."""
@@ -25,9 +26,7 @@ _MOST_TIMED_CALLS = 2**16
 
 @dataclass
 class StepWaits:
-    spans: defaultdict[Key, list[tuple[TimingEvent, TimingEvent]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    spans: defaultdict[Key, list[Span]] = field(default_factory=lambda: defaultdict(list))
     whole: bool = True
     """False if the rank may have waited where it was not timed, and so would look busy."""
 
@@ -70,6 +69,12 @@ class Waits:
         self.inside -= 1
         if began:
             self._step.spans[key].append((began, TimingEvent(self._device)))
+
+    def timed_so_far(self) -> dict[Key, int]:
+        return {key: len(spans) for key, spans in self._step.spans.items()}
+
+    def timed_since(self, known: dict[Key, int]) -> list[Span]:
+        return [span for key, own in self._step.spans.items() for span in own[known.get(key, 0) :]]
 
     def end_step(self, number: int) -> StepWaits:
         step, waited_in = self._step, {group for group, _ in self._step.spans}

@@ -16,7 +16,7 @@ import msgspec
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
-from paceline.api import Fabric, Remediation, StragglerPolicy, TrainingJob
+from paceline.api import Fabric, NodeRecord, Remediation, StragglerPolicy, TrainingJob
 from paceline.api.base import API_VERSION, Manifest
 
 _TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 20.0, 600.0
@@ -46,6 +46,7 @@ TRAINING_JOBS = Kind(API_VERSION, "TrainingJob", TrainingJob.plural)
 POLICIES = Kind(API_VERSION, "StragglerPolicy", StragglerPolicy.plural)
 REMEDIATIONS = Kind(API_VERSION, "Remediation", Remediation.plural)
 FABRICS = Kind(API_VERSION, "Fabric", Fabric.plural)
+NODE_RECORDS = Kind(API_VERSION, "NodeRecord", NodeRecord.plural)
 JOBS = Kind("batch/v1", "Job", "jobs")
 PODS = Kind("v1", "Pod", "pods")
 NODES = Kind("v1", "Node", "nodes")
@@ -55,6 +56,7 @@ SECRETS = Kind("v1", "Secret", "secrets")
 EVENTS = Kind("v1", "Event", "events")
 LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
+OWN_REVIEWS = Kind("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
 ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
 OWN_ACCESS_REVIEWS = Kind(
     "authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews"
@@ -172,6 +174,12 @@ class Kube:
 
     async def patch(self, kind: Kind, of: Manifest, changes: Manifest) -> Manifest:
         return await self._request("PATCH", kind.path_of(of), changes)
+
+    async def set_condition(self, kind: Kind, name: str, condition: Manifest) -> None:
+        """On one of Kubernetes' own kinds. Its other conditions stay as they are."""
+        headers = {"Accept": _JSON, "Content-Type": "application/strategic-merge-patch+json"}
+        patch = {"status": {"conditions": [condition]}}
+        await self._exchange("PATCH", f"{kind.path(name=name)}/status", headers, patch)
 
     async def annotate(self, kind: Kind, of: Manifest, key: str, value: str | None) -> Manifest:
         """None removes it."""

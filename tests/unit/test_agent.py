@@ -169,7 +169,7 @@ def heartbeats_reported(volume, world_size, steps_ms):
 def test_a_large_job_reports_few_steps_until_its_pace_moves_and_is_always_heard(volume):
     reported = heartbeats_reported(volume, 512, [1000] * 50 + [3000] + [1000] * 49 + [1300] * 5)
 
-    assert reported == [*range(31), 32, 64, 96, 101, 102, 103, 104]
+    assert reported == [*range(25), 64, 101, 102, 103, 104]
 
 
 def test_a_small_job_reports_every_step(volume):

@@ -10,7 +10,7 @@ from paceline.api.fleet import FleetBrakes
 from paceline.controller import metrics
 from paceline.policy.breaker import BreakerLimits, follow_breaker
 from paceline.policy.pruning import prunable
-from simulation import SimulatedJob, policy
+from simulation import STEPS_TO_FORGET, SimulatedJob, policy
 
 LIMITS = BreakerLimits(degraded_jobs=2, reverts=2)
 
@@ -50,7 +50,7 @@ def test_a_rejected_proposal_is_not_made_again_until_the_next_fault():
     assert "r1 ended as Withdrawn on this fault" in job.status.decisions[-1].message
 
     job.recover()
-    job.run(6).delay(2, 60)
+    job.run(STEPS_TO_FORGET).delay(2, 60)
     assert reasons(job.run(6)) == ["Rejected", "AwaitingApproval"]
 
 
@@ -114,13 +114,13 @@ def test_a_remedy_that_keeps_failing_spends_its_budget_and_pages():
     assert (reasons(job), spent()) == (["Refused"], 0)
 
     job.recover()
-    job.run(6).delay(2, 60)
+    job.run(STEPS_TO_FORGET).delay(2, 60)
     assert (reasons(job.run(8)), spent()) == (["Refused", "BudgetSpent"], 1)
 
 
 def test_one_job_with_a_flapping_link_backs_off_and_opens_no_breaker():
     job = SimulatedJob().run(14)
-    job.directed_penalty_ms = 400
+    job.policy, job.directed_penalty_ms = policy(flap_window="0s"), 400
     for _ in range(5):
         job.delay(1, 60)
         job.run(20).recover()

@@ -40,7 +40,7 @@ def test_every_alert_has_a_runbook(pytestconfig):
 def test_each_crd_is_far_below_the_limit_of_a_client_side_apply(pytestconfig):
     sizes = [file.stat().st_size for file in pytestconfig.rootpath.glob("crds/*.yaml")]
 
-    assert len(sizes) == 4
+    assert len(sizes) == 5
     assert max(sizes) < 128 * 1024
 
 

@@ -6,7 +6,7 @@ import pytest
 from paceline.api.job import JobPhase
 from paceline.pipeline import makespan, peak_activations
 from paceline.wire.directive import Directive, DirectiveError
-from simulation import SimulatedJob, policy
+from simulation import STEPS_TO_FORGET, SimulatedJob, policy
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_repair_without_gain_is_reverted_and_not_tried_again_on_that_fault(job
 
     job.directed_penalty_ms = 0
     job.recover()
-    job.run(5).delay(2, 60)
+    job.run(STEPS_TO_FORGET).delay(2, 60)
     assert repaired(job).phases == ["Reverted", "Active"]
 
 
@@ -115,6 +115,7 @@ def test_a_plan_is_kept_through_changes_that_no_other_would_gain_from(job):
 
 
 def test_a_fault_that_comes_and_goes_is_not_chased_but_is_repaired_once_it_stays(job):
+    job.policy = policy(flap_window="0s")
     for _ in range(20):
         job.run(5).recover()
         job.run(5).delay(2, 60)

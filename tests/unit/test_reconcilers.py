@@ -22,6 +22,7 @@ from paceline.controller.brakes import Brakes
 from paceline.controller.cluster import Cluster, Scope
 from paceline.controller.cluster_state import ClusterStateReader
 from paceline.controller.job import JobReconciler
+from paceline.controller.promql import Prometheus, PrometheusSettings
 from paceline.controller.worker import Workers
 from paceline.kube import ApiError
 from paceline.policy.breaker import BreakerLimits
@@ -59,7 +60,7 @@ class ReconciledJob(SimulatedJob):
         self.cluster = cluster = Cluster(self.api, Scope(), lambda: self.now)
         self.brakes = Brakes(cluster, "system", BreakerLimits())
         state, archive = (
-            ClusterStateReader(cluster, self.brakes, None),
+            ClusterStateReader(cluster, self.brakes, Prometheus(PrometheusSettings())),
             Archive(self.folder, 10**8, 10**8),
         )
         self.reconciler = JobReconciler(

@@ -39,6 +39,8 @@ def test_a_recording_replays_to_the_same_findings_and_decisions(recording):
     now = json.loads(CliRunner().invoke(app, ["replay", str(recording), "--json"]).stdout)
 
     assert now["matches_live"]
+    for made in *now["decisions"], *then["decisions"]:
+        assert made.pop("message"), "its wording may change"
     assert within(now, then) == then
 
 
@@ -69,7 +71,9 @@ def test_a_resource_keeps_its_fields_and_requires_no_new_one(file):
     def check(now, then):
         assert now.get("type") == then.get("type")
         assert set(now.get("required", ())) <= set(then.get("required", ()))
-        assert set(now.get("enum", ())) >= set(then.get("enum", ()))
+        assert {v for each in now.get("anyOf", [now]) for v in each.get("enum", ())} >= set(
+            then.get("enum", ())
+        )
         assert now.get("default") == then.get("default")
         for name, field in then.get("properties", {}).items():
             check(now["properties"][name], field)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter
 
 from paceline.api.fabric import Driver, StrategyName
 from paceline.api.orders import AgentConfig, Reply
+from paceline.fabric.validation import unknown_uplinks
 from paceline.wire.paths import BusyBucket, Misconfiguration, PathReport, ProbeResult
 from paceline_agent.paths.expiry import Expiry
 from paceline_agent.paths.loads import LoadMeter
@@ -39,6 +41,7 @@ class Member:
         self._prober: tuple[object, Prober] | None = None
         self._meter, self._expiry = LoadMeter(), Expiry()
         self._problem: Misconfiguration | None = None
+        self._interfaces: set[str] = set()
         self.detours: list[str] = []
         """While some uplink is dead, those that are not."""
 
@@ -65,13 +68,16 @@ class Member:
             self._probe()
         except OSError as error:
             problem = Misconfiguration(
-                "CannotProbe", f"its addresses and probe ports must be its own: {error}"
+                "CannotProbe",
+                f"its entry in spec.nodes must have its own addresses, and free ports: {error}",
             )
         probes = self._prober[1].results() if self._prober else ()
         self._expire(probes)
         routes = self._steer()
 
-        if (problem := routes.problem or problem) and problem != self._problem:
+        if (
+            problem := self._unknown_uplink() or routes.problem or problem
+        ) and problem != self._problem:
             log.warning("Cannot do what the Fabric asks: %s", problem.message)
         self._problem, config = problem, self._config
         self.detours = _detours(config, probes) if config else []
@@ -92,6 +98,15 @@ class Member:
         if self._prober:
             self._prober[1].close()
         self._prober = None
+
+    def _unknown_uplink(self) -> Misconfiguration | None:
+        """One that was here and has gone is a fault, and no mistake."""
+        if not (config := self._config):
+            return None
+        uplinks = {path.uplink for path in config.spec.paths}
+        self._interfaces = {*interface_names(), *(self._interfaces & uplinks)}
+        mistake = next(unknown_uplinks(config.spec, self._interfaces), None)
+        return Misconfiguration("UnknownInterface", mistake) if mistake else None
 
     def _take(self, config: AgentConfig | None) -> None:
         """The file's time is that of the operator's last word."""
@@ -139,6 +154,10 @@ class Member:
             self.close()
             self._prober = setup, Prober(config)
         self._prober[1].aim(config)
+
+
+def interface_names() -> list[str]:
+    return [name for _, name in socket.if_nameindex()]
 
 
 def _detours(config: AgentConfig, probes: tuple[ProbeResult, ...]) -> list[str]:

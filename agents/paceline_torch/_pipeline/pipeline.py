@@ -113,6 +113,7 @@ class Pipeline:
         layout = self._layout
         if directive.reduction:
             raise DirectiveError("unfit: a pipeline's gradients cannot be summed in the network")
+        directive.check_asks_only("pipeline_order", "delegated_links")
         if (order := directive.pipeline_order) is not None:
             if self.cannot_replan:
                 raise DirectiveError(f"unfit: {self.cannot_replan}")

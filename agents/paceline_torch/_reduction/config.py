@@ -33,6 +33,7 @@ class Resources:
         mode = directive.reduction and directive.reduction.mode
         if directive.pipeline_order is not None or directive.delegated_links:
             raise DirectiveError("unfit: this job has no pipeline")
+        directive.check_asks_only("reduction")
         if mode == "collnet" and not self.collnet:
             raise DirectiveError("unfit: NCCL has not been seen to run CollNet in this job")
         if mode == "aggregator" and self.groups.nodes > MAX_SEATS:

@@ -44,6 +44,12 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has gone silent."
           description: The job may hang, or an agent on one of its nodes may be down.
+      - alert: PacelineNodeSuspect
+        expr: max by (node) (paceline_node_suspect) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} slows the jobs that run on it."
+          description: "Run: paceline nodes"
       - alert: PacelineLinkFailing
         expr: max by (agent_node, port, trouble) (paceline_port_trouble{trouble=~"bad cable|down-trained link"}) == 1
         for: 10m

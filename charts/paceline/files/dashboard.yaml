@@ -92,3 +92,12 @@ panels:
       - refId: A
         expr: sum by (result) (rate(paceline_reports_total[5m]))
         legendFormat: "{{result}}"
+  - title: Nodes by the GPU-hours that they have cost
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 32, w: 24, h: 8}
+    fieldConfig: {defaults: {unit: short, min: 0}}
+    targets:
+      - refId: A
+        expr: topk(16, paceline_node_gpu_hours_lost)
+        legendFormat: "{{node}}"

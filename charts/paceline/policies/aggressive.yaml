@@ -12,6 +12,7 @@ spec:
     replanPipeline: {mode: Auto}
     reweightPaths: {mode: Auto}
     inNetworkReduction: {mode: Auto}
+    rebalanceBatch: {mode: Auto}
     evacuate:
       mode: Auto
       restartCost: 2m

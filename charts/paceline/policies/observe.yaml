@@ -8,4 +8,5 @@ spec:
     replanPipeline: {mode: Observe}
     reweightPaths: {mode: Observe}
     inNetworkReduction: {mode: Observe}
+    rebalanceBatch: {mode: Observe}
     evacuate: {mode: Observe}

@@ -58,6 +58,9 @@ spec:
             {{- end }}
             - --aggregator-key=/etc/paceline-aggregator/key
             - --recordings=/var/lib/paceline
+            {{- if or .Values.recordings.volume.enabled .Values.recordings.volume.existingClaim }}
+            - --recordings-last
+            {{- end }}
             - --recordings-mib={{ int .Values.recordings.totalMiB }}
             - --recordings-job-mib={{ int .Values.recordings.jobMiB }}
             - --breaker-minutes={{ .Values.breaker.windowMinutes }}

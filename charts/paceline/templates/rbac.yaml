@@ -23,6 +23,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
+  # It cannot edit a NodeRecord's spec, and so cannot clear a node.
+  - apiGroups: [paceline.dev]
+    resources: [noderecords]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [paceline.dev]
+    resources: [noderecords/status]
+    verbs: [update]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
@@ -37,6 +44,15 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # A suspect node gets a condition.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- if dig "suspectNodes" "taint" false .Values.defaultPolicy }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,7 +1,7 @@
 # For people. None is bound to anyone, and none is part of Kubernetes' own view, edit or admin.
 {{- define "paceline.viewing" }}
   - apiGroups: [paceline.dev]
-    resources: [trainingjobs, remediations, stragglerpolicies, fabrics]
+    resources: [trainingjobs, remediations, stragglerpolicies, fabrics, noderecords]
     verbs: [get, list, watch]
   # These two matter only in the operator's namespace.
   - apiGroups: [""]

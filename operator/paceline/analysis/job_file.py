@@ -29,10 +29,10 @@ def read_jobs(path: Path) -> list[TrainingJob]:
         except AnalysisError as error:
             advice = ", which takes another job's pod template as its spec.template"
             raise AnalysisError(f"{error}{advice * bool(objects)}") from None
-        return list(map(_job, meant))
+        return list(map(job_of, meant))
 
 
-def _job(manifest: Manifest) -> TrainingJob:
+def job_of(manifest: Manifest) -> TrainingJob:
     metadata = _metadata(manifest)
     title = f"the job {metadata.name}".rstrip()
     spec = checked_spec(manifest, _KIND, TrainingJobSpec, title)

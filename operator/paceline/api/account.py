@@ -35,6 +35,7 @@ class Signal(StrEnum):
     INSPECTOR = "Inspector"
     PIPELINE = "Pipeline"
     BUCKETS = "Buckets"
+    SAMPLES = "Samples"
     PATH_PROBES = "PathProbes"
     CHECKPOINTS = "Checkpoints"
 

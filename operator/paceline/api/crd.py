@@ -68,7 +68,7 @@ def _definition(resource: type[Resource]) -> Manifest:
 def _structural(node: Manifest, definitions: dict[str, Any]) -> Manifest:
     """Inline references, and spell "or null" as a field that may be left out."""
     node = dict(node)
-    if "anyOf" in node:
+    if {"type": "null"} in node.get("anyOf", ()):
         (present,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
         node = present | node
     if "$ref" in node:

@@ -51,6 +51,40 @@ class Trait(StrEnum):
         }[self]
 
 
+class Throttle(StrEnum):
+    POWER_CAP = "PowerCap"
+    HARDWARE_SLOWDOWN = "HardwareSlowdown"
+    THERMAL = "Thermal"
+    POWER_BRAKE = "PowerBrake"
+
+
+class Gpu(Model):
+    index: str
+    """Its number on the node."""
+    clock_mhz: int
+    """Its SM clock."""
+    peers_mhz: int | None = None
+    """That of the pod's other GPUs."""
+    celsius: int | None = None
+    """Its temperature."""
+    throttled_by: tuple[Throttle, ...] = ()
+    """Why its clock is held down."""
+
+    @property
+    def is_faulty(self) -> bool:
+        """Any busy GPU runs at its power cap."""
+        return bool(set(self.throttled_by) - {Throttle.POWER_CAP})
+
+    @property
+    def description(self) -> str:
+        return (
+            f"GPU {self.index} runs at {self.clock_mhz} MHz"
+            + f" against its peers' {self.peers_mhz}" * bool(self.peers_mhz)
+            + f", at {self.celsius} °C" * bool(self.celsius)
+            + f", throttled by {' and '.join(self.throttled_by)}" * bool(self.throttled_by)
+        )
+
+
 class Finding(Model):
     kind: FindingKind
     """`Network` for slow transfers, `Compute` for a late rank, `Hang` for a standstill."""
@@ -87,10 +121,18 @@ class Finding(Model):
     Probes cannot tell that of a path."""
     evidence: str
     """What was measured."""
+    gpu: Gpu | None = None
+    """The slow pod's slowest GPU, where Prometheus has DCGM's metrics."""
+    episodes: int | None = None
+    """Set once the place flaps: how many times it has failed."""
+    quiet_since: datetime | None = None
+    """Set while a place that flaps is between two episodes."""
+    quiet_seconds: int | None = None
+    """How long it has been quiet between its episodes, in all."""
 
     @property
     def identity(self) -> tuple[FindingKind, tuple[int, ...], tuple[str, ...], datetime]:
-        """The same for as long as one episode of one fault lasts."""
+        """The same for as long as one fault lasts, or flaps."""
         names = (self.path, *self.nodes) if self.path else self.pods
         # One pod may hold the same stage of several replicas.
         return self.kind, self.stages and self.stages + self.ranks, names, self.since
@@ -98,6 +140,10 @@ class Finding(Model):
     @property
     def began(self) -> datetime:
         return self.since - timedelta(milliseconds=self.found_after_ms or 0)
+
+    @property
+    def is_of_one_pods_compute(self) -> bool:
+        return self.kind is FindingKind.COMPUTE and len(self.pods) == 1 and not self.likely
 
     def cost_is_near(self, cost_ms: float, share: float) -> bool:
         return self.cost_ms is not None and abs(cost_ms - self.cost_ms) <= share * self.cost_ms
@@ -115,7 +161,9 @@ class Finding(Model):
         if self.path:
             return f"Trouble on {self.place} ({self.trouble}): {self.evidence}."
         cost = f"It costs about {self.cost_ms} ms a step."
-        return f"{self.kind} fault on {self.place}: {self.evidence}. {cost}"
+        said = self.evidence + (f"; {self.gpu.description}" if self.gpu else "")
+        flaps = f" It flaps, and has failed {self.episodes} times." * bool(self.episodes)
+        return f"{self.kind} fault on {self.place}: {said}. {cost}{flaps}"
 
     @property
     def place(self) -> str:

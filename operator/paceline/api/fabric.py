@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, JsonValue
 
 from paceline.api.base import GROUP, Address, Column, Model, Resource, immutable, rule, validated_by
 from paceline.api.paths import FabricStatus
@@ -13,6 +13,11 @@ RELEASE_ANNOTATION = f"{GROUP}/released-until"
 
 MAX_PATHS = 16
 MAX_AGGREGATORS = 32
+
+_NAMED_ONCE: dict[str, JsonValue] = {
+    "x-kubernetes-list-type": "map",
+    "x-kubernetes-list-map-keys": ["name"],
+}
 
 
 class Driver(StrEnum):
@@ -137,9 +142,9 @@ class FabricSpec(Model):
     """`Flow` for a few large flows. `Spray` for many, or for per-packet spraying."""
     dry_run: bool = False
     """Probe and plan, and show in `status.dryRun` what would be done."""
-    paths: tuple[Path, ...] = Field(default=(), max_length=MAX_PATHS)
+    paths: tuple[Path, ...] = Field(default=(), max_length=MAX_PATHS, json_schema_extra=_NAMED_ONCE)
     """The equal ways from any node to any other, such as spines. None, or at least two."""
-    nodes: tuple[Node, ...] = Field(min_length=2, max_length=2048)
+    nodes: tuple[Node, ...] = Field(min_length=2, max_length=2048, json_schema_extra=_NAMED_ONCE)
     """A node may be in one Fabric."""
     probes: Probes = Probes()
     """How the paths are measured."""
@@ -147,7 +152,9 @@ class FabricSpec(Model):
     """What no plan may overstep."""
     webhook: Webhook | None = None
     """For the `webhook` driver."""
-    aggregators: tuple[Aggregator, ...] = Field(default=(), max_length=MAX_AGGREGATORS)
+    aggregators: tuple[Aggregator, ...] = Field(
+        default=(), max_length=MAX_AGGREGATORS, json_schema_extra=_NAMED_ONCE
+    )
     """Where jobs on these nodes may have their gradients summed."""
     collnet: bool = False
     """Whether the switches can sum, through SHARP. Untested on that hardware."""

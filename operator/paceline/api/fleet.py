@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Self
 
-from paceline.api.base import Model, switched_on
+from paceline.api.base import Model
+from paceline.api.pause import Pause, parse_time
 
 BRAKES_CONFIG_MAP = "paceline-brakes"
-PAUSED, BREAKER, TRIPPED_AT, RESET_AT = "paused", "breaker", "breakerTrippedAt", "breakerResetAt"
+PAUSED, PAUSED_BY, PAUSED_REASON = "paused", "pausedBy", "pausedReason"
+BREAKER, TRIPPED_AT, RESET_AT = "breaker", "breakerTrippedAt", "breakerResetAt"
 
 
 class FleetBrakes(Model):
     paused: bool = False
+    pause: Pause | None = None
     breaker: str | None = None
     """Why it is open."""
     tripped_at: datetime | None = None
@@ -20,12 +23,15 @@ class FleetBrakes(Model):
     """What went wrong before this no longer counts."""
 
     @classmethod
-    def from_data(cls, data: Mapping[str, str]) -> Self:
+    def from_data(cls, data: Mapping[str, str], now: datetime | None = None) -> Self:
+        who, why = data.get(PAUSED_BY), data.get(PAUSED_REASON)
+        pause = Pause.read(data.get(PAUSED), who, why, now or datetime.now(UTC))
         return cls(
-            paused=switched_on(data.get(PAUSED)),
+            paused=bool(pause),
+            pause=pause,
             breaker=data.get(BREAKER) or None,
-            tripped_at=_time(data.get(TRIPPED_AT)),
-            reset_at=_time(data.get(RESET_AT)),
+            tripped_at=parse_time(data.get(TRIPPED_AT)),
+            reset_at=parse_time(data.get(RESET_AT)),
         )
 
     def breaker_data(self) -> dict[str, str | None]:
@@ -33,11 +39,3 @@ class FleetBrakes(Model):
         times = {TRIPPED_AT: self.tripped_at, RESET_AT: self.reset_at}
         written = {key: at.isoformat() if at else None for key, at in times.items()}
         return {BREAKER: self.breaker} | written
-
-
-def _time(text: str | None) -> datetime | None:
-    try:
-        time = datetime.fromisoformat(text or "")
-    except ValueError:
-        return None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)

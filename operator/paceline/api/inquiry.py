@@ -1,6 +1,9 @@
 """Between the `paceline` command and the operator."""
 
 import hashlib
+from datetime import datetime
+
+from pydantic import Field
 
 from paceline.api.account import Reading
 from paceline.api.base import Model
@@ -18,6 +21,12 @@ class Overview(Model):
     """Each job's recent steps, by its UID."""
     prometheus: Reading | None = None
     """The answer to a trivial query. None while it is being evaluated."""
+    interfaces: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Each node's."""
+    recordings_last: bool = False
+    """Whether they are on a volume that outlasts the operator's pod."""
+    recording_since: datetime | None = None
+    """When this operator began to lead."""
 
 
 def grant_for(token: str) -> str:

@@ -1,6 +1,7 @@
 """TrainingJob: a gang of pods that runs one distributed training script."""
 
-from datetime import datetime
+import re
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Self
 
@@ -17,15 +18,17 @@ from paceline.api.base import (
     Resource,
     immutable,
     rule,
-    switched_on,
     validated_by,
     with_condition,
 )
 from paceline.api.diagnosis import Baseline, Finding, Health
+from paceline.api.pause import Pause
 from paceline.api.policy import DEFAULT_POLICY, OBSERVING_POLICY, RemedyName
 from paceline.api.units import Duration
 
 PAUSED_ANNOTATION = f"{GROUP}/paused"
+PAUSED_BY_ANNOTATION, PAUSED_REASON_ANNOTATION = f"{GROUP}/paused-by", f"{GROUP}/paused-reason"
+EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
 REVERT_ANNOTATION = f"{GROUP}/revert"
 RELEARN_ANNOTATION = f"{GROUP}/relearn"
 RECORD_ANNOTATION = f"{GROUP}/record-grant"
@@ -168,8 +171,13 @@ class RemedyAvailability(Model):
     reason: str | None = None
     """Why it cannot, or why it leaves the present findings alone."""
 
+    @property
+    def gist(self) -> tuple[RemedyName, bool, str]:
+        """A time in its reason may move, which is no news."""
+        return self.name, self.available, re.sub(r"\d\d:\d\d:\d\d", "", self.reason or "")
 
-_OF_ONE_ATTEMPT = "DirectiveAccepted", "LibraryOn"
+
+_OF_ONE_ATTEMPT = "DirectiveAccepted", "LibraryOn", "NodesTrusted"
 
 
 class TrainingJobStatus(Model):
@@ -186,13 +194,18 @@ class TrainingJobStatus(Model):
     ready: str | None = None
     """Pods whose trainer has started, out of all, as `3/4`."""
     health: Health = Health.UNKNOWN
-    """`Mitigated` when a verified remedy answers every finding. `Unknown` without telemetry."""
+    """`Mitigated` when a verified remedy answers every finding. `Unknown` without telemetry.
+    A job that has ended has none."""
     step_time: str | None = None
     """The recent step time, rounded, as `1.25s`."""
     slowdown: str | None = None
     """The step time's excess over the baseline, as `54%`."""
     remedy: RemedyName | None = None
     """The latest remedy in force."""
+    paused: str | None = None
+    """Set while this job or all are paused, with who asked, until when, and why."""
+    next_step: str | None = None
+    """What a person should do next, if anything."""
     findings: tuple[Finding, ...] = ()
     """What is slow now."""
     past_findings: tuple[Finding, ...] = ()
@@ -227,8 +240,12 @@ class TrainingJobStatus(Model):
     """When it succeeded or failed."""
     conditions: tuple[Condition, ...] = ()
     """`Running`, `Succeeded`, `Failed`, `Healthy`, `PolicyFound`, `DirectiveAccepted`,
-    `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `TelemetryComplete`, `Wired`
-    and `Attached`."""
+    `LinksDelegated`, `InspectorOn`, `Instrumented`, `LibraryOn`, `TelemetryComplete`, `Wired`,
+    `NodesTrusted` and `Attached`."""
+
+    def to_manifest(self) -> Manifest:
+        manifest = super().to_manifest()
+        return {k: v for k, v in manifest.items() if k != "health" or not self.phase.ended}
 
     @property
     def attempt(self) -> int:
@@ -302,6 +319,7 @@ class TrainingJob(Resource):
         Column("Slowdown", ".status.slowdown"),
         Column("Remedy", ".status.remedy"),
         Column("Restarts", ".status.restarts", "integer"),
+        Column("Paused", ".status.paused"),
     )
 
     spec: TrainingJobSpec
@@ -318,7 +336,17 @@ class TrainingJob(Resource):
 
     @property
     def paused(self) -> bool:
-        return switched_on(self.metadata.annotations.get(PAUSED_ANNOTATION))
+        return self.pause(datetime.now(UTC)) is not None
+
+    def pause(self, now: datetime) -> Pause | None:
+        read = self.metadata.annotations.get
+        who, why = read(PAUSED_BY_ANNOTATION), read(PAUSED_REASON_ANNOTATION)
+        return Pause.read(read(PAUSED_ANNOTATION), who, why, now)
+
+    @property
+    def address(self) -> str:
+        """As a command takes it."""
+        return f"{self.metadata.name} -n {self.metadata.namespace}"
 
     @property
     def reverts(self) -> list[str]:

@@ -99,6 +99,10 @@ class PathFault(PathIssue):
     relapses: int = 0
     """How often it has gone bad again after coming back, each time within an hour."""
 
+    @property
+    def finding(self) -> Finding:
+        return super().finding.replace(episodes=self.relapses + 1 if self.relapses else None)
+
 
 class Collision(PathIssue):
     pins: tuple[Pin, ...]
@@ -126,6 +130,7 @@ class PathHealth(StrEnum):
     BAD = "Bad"
     PARTLY_BAD = "PartlyBad"
     RECOVERING = "Recovering"
+    UNVERIFIED = "Unverified"
     UNKNOWN = "Unknown"
 
 
@@ -133,7 +138,9 @@ class PathStatus(Model):
     name: str
     """The path."""
     health: PathHealth
-    """`Unknown` while no job's nodes probe it."""
+    """`Unknown` while no job's nodes probe it. `Unverified` if it has never answered."""
+    verified: bool | None = None
+    """Set once a probe has been answered on it. Only then does silence mean that it is dead."""
     rtt_ms: float | None = None
     """The round trip. The figures are rewritten when a health changes, and once a minute."""
     rate_mbps: int | None = None
@@ -172,11 +179,17 @@ class FabricStatus(Model):
     aggregators: tuple[AggregatorStatus, ...] = ()
     """Each aggregator's place and users."""
     conditions: tuple[Condition, ...] = ()
-    """`Ready`; with paths, also `PathsHealthy` and `Applied`."""
+    """`Ready`, and where they apply, `PathsHealthy`, `Applied` and `AggregatorsUsable`."""
 
     @property
     def issues(self) -> tuple[PathIssue, ...]:
         return (*self.faults, self.collision) if self.collision else self.faults
+
+    @property
+    def verified_paths(self) -> set[str]:
+        """The first release set no flag, and its other healths say the same."""
+        worked = PathHealth.HEALTHY, PathHealth.PARTLY_BAD, PathHealth.RECOVERING
+        return {path.name for path in self.paths if path.verified or path.health in worked}
 
     @property
     def concerns(self) -> tuple[PathIssue, ...]:

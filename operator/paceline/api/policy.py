@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from paceline.api.base import Column, Model, Resource
+from paceline.api.base import Column, Model, Resource, rule, validated_by
 from paceline.api.units import Duration, Percentage, share
 
 DEFAULT_POLICY, OBSERVING_POLICY = "default", "observe"
@@ -17,6 +17,7 @@ class RemedyName(StrEnum):
     REPLAN_PIPELINE = "ReplanPipeline"
     REWEIGHT_PATHS = "ReweightPaths"
     IN_NETWORK_REDUCTION = "InNetworkReduction"
+    REBALANCE_BATCH = "RebalanceBatch"
     EVACUATE = "Evacuate"
 
 
@@ -32,7 +33,11 @@ _YamlMode = Annotated[
     Mode,
     BeforeValidator(lambda value: Mode.OFF if value is False else value),
     WithJsonSchema(
-        {"enum": [*map(str, Mode), False], "x-kubernetes-preserve-unknown-fields": True}
+        {
+            # As alternatives, or the API server would offer "false" as a mode.
+            "anyOf": [{"enum": [*map(str, Mode)]}, {"enum": [False]}],
+            "x-kubernetes-preserve-unknown-fields": True,
+        }
     ),
 ]
 
@@ -83,11 +88,14 @@ class Remedies(Model):
     """Move traffic off a Fabric's bad path. The strictest mode among the jobs moved decides."""
     in_network_reduction: RemedyPolicy = RemedyPolicy()
     """Sum a DDP job's gradients in a Fabric's aggregators or switches."""
+    rebalance_batch: RemedyPolicy | None = None
+    """Move samples from a slow rank to its peers. By default, as `replanPipeline`."""
     evacuate: EvacuationPolicy = EvacuationPolicy()
     """Take a checkpoint, and start a new attempt away from the culprit."""
 
     def of(self, remedy: RemedyName) -> RemedyPolicy:
-        policy: RemedyPolicy = getattr(self, remedy.name.lower())
+        # A policy that only observed before a remedy existed must not let that one act.
+        policy: RemedyPolicy = getattr(self, remedy.name.lower()) or self.replan_pipeline
         return policy
 
     def mode(self, remedy: RemedyName) -> Mode:
@@ -99,10 +107,16 @@ class Persistence(Model):
     """The number of steps in a row."""
 
 
+_PLACEHOLDERS = rule(
+    r"!self.matches(r'[$][{]?(node|culprit|namespaces|jobs)\b') || self.contains('(?P<')",
+    "has a placeholder that is not one of $namespace, $job, $nodes and $culprits",
+)
+
+
 class Query(Model):
     name: str = Field(min_length=1, max_length=63)
     """As it appears in the job's status."""
-    query: str = Field(min_length=1, max_length=2048)
+    query: str = Field(min_length=1, max_length=2048, json_schema_extra=validated_by(_PLACEHOLDERS))
     """PromQL. It may use `$namespace` and `$job`, and `$nodes` and `$culprits` after `=~`."""
 
 
@@ -114,6 +128,20 @@ class Guard(Query):
         return not self.remedies or remedy in self.remedies
 
 
+class SuspectNodes(Model):
+    after: Duration = "30s"
+    """How long a fault must have lasted to count against its node. An evacuation always does."""
+    fade_after: Duration = "7d"
+    """How long an incident counts, with ever less weight."""
+    namespaces: int = Field(default=2, ge=2, le=100)
+    """How many must have had an incident on a node to make it suspect, with no other evidence."""
+    taint: bool = False
+    """Whether a suspect node gets a `NoSchedule` taint. Set it in the chart's `defaultPolicy`,
+    which gives the operator the right to."""
+    taint_at_most: Percentage = "5%"
+    """Of all nodes, rounded down."""
+
+
 class StragglerPolicySpec(Model):
     namespaces: tuple[Annotated[str, Field(max_length=63)], ...] = Field(default=(), max_length=256)
     """Those whose jobs may use it, by name or as `team-*`. By default, all."""
@@ -121,6 +149,9 @@ class StragglerPolicySpec(Model):
     """How far above its healthy time a step must be to count as slow."""
     persistence: Persistence = Persistence()
     """How long a slowdown must last to be acted on, and a recovery to be believed."""
+    flap_window: Duration = "1m"
+    """A fault that returns within this time flaps. Its finding then stays open, with any remedy
+    that costs little, until the place has been quiet for as long. `0s` turns that off."""
     hang_timeout: Duration = "10m"
     """How long live ranks may go without a step or a collective. Allow for checkpoints."""
     least_gain: Percentage = "5%"
@@ -135,6 +166,8 @@ class StragglerPolicySpec(Model):
     """No remedy starts while one of these returns a series, or cannot be evaluated."""
     evidence: tuple[Query, ...] = Field(default=(), max_length=16)
     """Shown beside a job's findings. They raise none, and start or hold nothing."""
+    suspect_nodes: SuspectNodes = SuspectNodes()
+    """What is made of a node's past. Only the policy `default` decides this, for all jobs."""
 
     @property
     def slowdown_share(self) -> float:

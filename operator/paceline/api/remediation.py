@@ -1,5 +1,6 @@
 """Remediation: one action on one job, with its evidence, prediction and result."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from enum import StrEnum
 
@@ -51,6 +52,20 @@ class PipelinePlan(Model):
     """The pipeline model's step time for the job's own plan under those delays."""
 
 
+class SlowRank(Model):
+    rank: int
+    """The global rank."""
+    slowness: float
+    """How many times as long as its peers it takes for a sample."""
+
+
+class BatchPlan(Model):
+    slow_ranks: tuple[SlowRank, ...]
+    """Those that give samples to the others. The ranks work out the shares for each step."""
+    lost_ms: float
+    """What they add to the forward and backward passes with no remedy, by the model."""
+
+
 class EvacuationPlan(Model):
     nodes: tuple[str, ...]
     """Those to leave."""
@@ -60,6 +75,8 @@ class EvacuationPlan(Model):
     """What the policy takes a restart to cost."""
     work_lost_seconds: int
     """With no checkpoint, the most work that is lost: all since the attempt began."""
+    request: str | None = None
+    """The annotation `paceline.dev/evacuate` that asked for it, if it was started by hand."""
 
 
 class Proposal(Model):
@@ -75,10 +92,19 @@ class Proposal(Model):
     """The plan, for `ReplanPipeline`."""
     reduction: ReductionPlan | None = None
     """The plan, for `InNetworkReduction`."""
+    batch: BatchPlan | None = None
+    """The plan, for `RebalanceBatch`."""
     evacuation: EvacuationPlan | None = None
     """The plan, for `Evacuate`."""
     fabric: str | None = None
     """The Fabric that holds the plan of `ReweightPaths`, or the aggregators."""
+
+    def is_about(self, findings: Sequence[Finding]) -> bool:
+        """Whether it was made for one of their places, at any time. With no place, it is."""
+        places = {finding.identity[:-1] for finding in findings}
+        return not (places and self.findings) or any(
+            f.identity[:-1] in places for f in self.findings
+        )
 
     def answers(self, finding: Finding) -> bool:
         if self.reduction:  # it lightens every link, also one that is found slow later
@@ -176,6 +202,11 @@ class Remediation(Resource):
         """
         reverted = self.phase is RemediationPhase.REVERTED and self.reason != REGRESSED
         return reverted or self.reason == REJECTED
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether this evacuation ended its attempt, which is over, and still holds."""
+        return self.phase.in_force or self.phase is RemediationPhase.INCONCLUSIVE
 
     def answers(self, finding: Finding) -> bool:
         """Whether it is verified, keeps its gain, and was started for this fault."""

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from paceline.api.base import rule, validated_by
 
+DURATION = "([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}"
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -25,7 +26,7 @@ def _written_as(pattern: str, advice: str) -> Any:
 
 
 _DURATION = _written_as(
-    "([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}",
+    DURATION,
     "must be a duration with a unit of s, m, h or d, as 90s or 1h30m",
 )
 _PERCENTAGE = _written_as(

@@ -5,24 +5,26 @@ from typing import Annotated
 import typer
 
 from paceline import __version__
-from paceline.cli.actions import approve, pause, reject, relearn, resume, revert
+from paceline.cli.actions import approve, evacuate, pause, reject, relearn, resume, revert
 from paceline.cli.analyze import analyze
 from paceline.cli.attach import attach
 from paceline.cli.cluster import AllNamespaces, Kubeconfig, KubeContext, Namespace
 from paceline.cli.credentials import credentials
 from paceline.cli.fabric import fabric
-from paceline.cli.inspection import doctor, explain, record, status
+from paceline.cli.inspection import doctor, explain, record, report, status
+from paceline.cli.nodes import nodes
 from paceline.cli.operator import operator
 from paceline.cli.plan import plan
 from paceline.cli.render import render
 from paceline.cli.replay import replay
 from paceline.cli.run import run
+from paceline.cli.validate import validate
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _panel, _commands in {
-    "Look": (status, explain, fabric, doctor, record, attach),
-    "Steer": (approve, reject, pause, resume, revert, relearn),
-    "With no cluster": (run, render, replay, analyze, plan),
+    "Look": (status, explain, nodes, fabric, doctor, record, report, attach),
+    "Steer": (approve, reject, pause, resume, revert, evacuate, relearn),
+    "With no cluster": (run, validate, render, replay, analyze, plan),
     "Run by the chart": (operator, credentials),
 }.items():
     for _command in _commands:

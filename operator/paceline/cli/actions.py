@@ -1,5 +1,6 @@
-"""`paceline approve`, `reject`, `pause`, `resume`, `revert` and `relearn`."""
+"""`paceline approve`, `reject`, `pause`, `resume`, `revert`, `evacuate` and `relearn`."""
 
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,7 +23,7 @@ async def approve(
     """Let a proposed remedy go ahead. Guards and brakes still hold."""
     from paceline.client import actions
 
-    _show(await actions.approve(access, job, remediation), output)
+    show(await actions.approve(access, job, remediation), output)
 
 
 @on_cluster
@@ -32,7 +33,7 @@ async def reject(
     """Turn a proposed remedy down, for as long as its cause lasts."""
     from paceline.client import actions
 
-    _show(await actions.reject(access, job, remediation), output)
+    show(await actions.reject(access, job, remediation), output)
 
 
 @on_cluster
@@ -42,19 +43,46 @@ async def revert(
     """Undo the remedies in force on a job, or one of them."""
     from paceline.client import actions
 
-    _show(await actions.revert(access, job, remediation), output)
+    show(await actions.revert(access, job, remediation), output)
+
+
+@on_cluster
+async def evacuate(
+    access: "Access",
+    job: Job,
+    node: Annotated[list[str], typer.Option(help="A node to leave. Give it again for more.")],
+    output: Output = None,
+) -> None:
+    """Restart a job away from a node, with a checkpoint if it can save one. Brakes still hold."""
+    from paceline.client import evacuation
+
+    show(await evacuation.evacuate(access, job, node), output)
 
 
 @on_cluster
 async def pause(
-    access: "Access", job: AnyJob = None, everything: _All = False, output: Output = None
+    access: "Access",
+    job: AnyJob = None,
+    everything: _All = False,
+    reason: Annotated[str | None, typer.Option(help="Shown wherever the pause is.")] = None,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="As 90m. By default, until resumed.")
+    ] = None,
+    output: Output = None,
 ) -> None:
     """Start no new remedy, on one job or on all. Training goes on."""
+    from paceline.api.units import DURATION, span
     from paceline.client import actions
 
     if bool(job) == everything:
         fail("name a job, or give --all")
-    _show(await (actions.pause(access, job) if job else actions.pause_all(access)), output)
+    if duration and not (re.fullmatch(DURATION, duration) and span(duration)):
+        fail(f"--for takes a duration with a unit of s, m, h or d, as 90m, not {duration!r}")
+    length = span(duration) if duration else None
+    if job:
+        show(await actions.pause(access, job, reason, length), output)
+    else:
+        show(await actions.pause_all(access, reason, length), output)
 
 
 @on_cluster
@@ -71,10 +99,10 @@ async def resume(
     if bool(job) == (everything or breaker):
         fail("name a job, or give --all or --breaker")
     if job:
-        _show(await actions.resume(access, job), output)
+        show(await actions.resume(access, job), output)
     else:
         done = await actions.release_brakes(access, unpause=everything, close_breaker=breaker)
-        _show(done, output)
+        show(done, output)
 
 
 @on_cluster
@@ -82,10 +110,10 @@ async def relearn(access: "Access", job: Job, output: Output = None) -> None:
     """Learn a job's healthy step time again, after its work has changed."""
     from paceline.client import actions
 
-    _show(await actions.relearn(access, job), output)
+    show(await actions.relearn(access, job), output)
 
 
-def _show(done: "Done", output: Format | None) -> None:
+def show(done: "Done", output: Format | None) -> None:
     if output:
         output.print(done.changed)
     else:

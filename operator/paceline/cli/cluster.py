@@ -44,6 +44,10 @@ _OperatorNamespace = Annotated[
 ]
 
 
+class _Unworkable(Exception):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     namespace: Namespace = None
@@ -53,6 +57,19 @@ class Target:
     paceline_namespace: _OperatorNamespace = None
 
     def run(self, work: "Callable[[Access], Awaitable[T]]") -> T:
+        try:
+            return self._run(work)
+        except _Unworkable as error:
+            fail(str(error))
+
+    def attempt(self, work: "Callable[[Access], Awaitable[None]]") -> str | None:
+        """Returns why it could not be done, if so."""
+        try:
+            return self._run(work)
+        except _Unworkable as error:
+            return str(error)
+
+    def _run(self, work: "Callable[[Access], Awaitable[T]]") -> T:
         # Imported here because the Kubernetes client takes a second to load.
         import asyncio
 
@@ -72,9 +89,10 @@ class Target:
         except BrokenPipeError:
             raise
         except (ApiError, ClientError, OSError) as error:
-            fail(str(error))
+            raise _Unworkable(error) from None
         except ValidationError as error:
-            fail(f"cannot read the cluster's {error.title}. Use the version that the operator has")
+            advice = "Use the version that the operator has"
+            raise _Unworkable(f"cannot read the cluster's {error.title}. {advice}") from None
 
 
 def on_cluster(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:

@@ -1,6 +1,7 @@
-"""`paceline status`, `explain`, `doctor` and `record`."""
+"""`paceline status`, `explain`, `doctor`, `record` and `report`."""
 
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,11 +9,15 @@ import typer
 from rich.console import Console
 
 from paceline.cli.cluster import AnyJob, Format, Job, Output, on_cluster
+from paceline.cli.failure import fail, warn
 
 if TYPE_CHECKING:
     from paceline.client.access import Access
 
 _OUTCOME_STYLES = {"ok": "green", "note": "yellow", "fail": "bold red"}
+_Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Also the remedies that cannot apply to this job.")
+]
 
 
 @on_cluster
@@ -20,6 +25,7 @@ async def status(
     access: "Access",
     job: AnyJob = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
+    verbose: _Verbose = False,
     output: Output = None,
 ) -> None:
     """Show the health of all jobs, or one job's steps, signals and remedies."""
@@ -32,7 +38,7 @@ async def status(
         return (jobs[0] if job else {"items": jobs}) | {"fleet": brakes and brakes.to_manifest()}
 
     def drawn(seen: Survey) -> Any:
-        return job_status(seen) if job else job_list(seen, access.namespace)
+        return job_status(seen, verbose) if job else job_list(seen, access.namespace)
 
     console = Console(highlight=False)
     if watch and output:
@@ -48,7 +54,9 @@ async def status(
 
 
 @on_cluster
-async def explain(access: "Access", job: Job, output: Output = None) -> None:
+async def explain(
+    access: "Access", job: Job, verbose: _Verbose = False, output: Output = None
+) -> None:
     """Say why a job is slow, who is only waiting, and what was done and skipped."""
     from paceline.client.explain import explanation, explanation_json
     from paceline.client.view import survey
@@ -57,7 +65,7 @@ async def explain(access: "Access", job: Job, output: Output = None) -> None:
     if output:
         output.print(explanation_json(seen.views[0]))
     else:
-        Console(highlight=False).print(explanation(seen))
+        Console(highlight=False).print(explanation(seen, verbose))
 
 
 @on_cluster
@@ -89,7 +97,40 @@ async def record(
     ],
 ) -> None:
     """Save every recent input to a job's detector and policy, for `replay`. It has no secrets."""
-    from paceline.client.download import save_recording
+    from paceline.analysis.incident.history import read_history
+    from paceline.client.download import download_recording, save
+    from paceline.client.ticket import missing_history
 
-    size = await save_recording(access, await access.job(job), file)
-    typer.echo(f"Wrote {size / 1024:,.0f} KiB. To replay it: paceline replay {file}")
+    found = await access.job(job)
+    if not (recording := await download_recording(access, found)):
+        fail(
+            f"the operator holds no recording of {found.metadata.name}. The chart's "
+            "`recordings` values set how much it keeps, and whether that outlasts its pod"
+        )
+    typer.echo(f"Wrote {await save(recording, file)}. To replay it: paceline replay {file}")
+    durable = (await access.overview()).recordings_last
+    for notice in missing_history(found, read_history(recording), durable, datetime.now(UTC)):
+        warn(notice)
+
+
+@on_cluster
+async def report(
+    access: "Access",
+    job: Job,
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, JOB.html.")
+    ] = None,
+) -> None:
+    """Write one page for a ticket, with the incident, its recording and its objects. No secrets."""
+    from paceline.analysis.incident.page import draw_page
+    from paceline.client.download import download_recording, save
+    from paceline.client.ticket import ticket_of
+    from paceline.client.view import survey
+
+    (view,) = (await survey(access, job)).views
+    recording = await download_recording(access, view.job)
+    ticket = ticket_of(view, recording, (await access.overview()).recordings_last)
+    file = file or Path(f"{view.job.metadata.name}.html")
+    typer.echo(f"Wrote {await save(draw_page(ticket).encode(), file)} to {file}.")
+    for notice in ticket.notices:
+        warn(notice)

@@ -48,6 +48,9 @@ def operator(
     recordings: Annotated[
         Path, typer.Option(metavar="DIR", help="Where it keeps the jobs' recordings.")
     ] = Path("recordings"),
+    recordings_last: Annotated[
+        bool, typer.Option(help="That folder outlasts the operator's pod.")
+    ] = False,
     recordings_mib: Annotated[int, typer.Option(min=1, help="For all jobs.")] = 512,
     recordings_job_mib: Annotated[int, typer.Option(min=1, help="For one job.")] = 128,
     breaker_jobs: Annotated[
@@ -108,6 +111,7 @@ def operator(
             aggregators=Aggregators(aggregator_key, namespace),
             prometheus=Prometheus(prometheus),
             archive=Archive(recordings, recordings_mib * 2**20, recordings_job_mib * 2**20),
+            recordings_last=recordings_last,
             breaker=BreakerLimits(breaker_jobs, breaker_percent / 100, breaker_reverts, window),
             library=instrumentation(library_image, instrument),
             namespace=namespace,

@@ -87,10 +87,11 @@ class Access:
                 namespaces = ", ".join(job.metadata.namespace for job in several)
                 raise ClientError(f"each of {namespaces} has a job {name}. Choose one with -n")
 
-    async def remediations(self, job: TrainingJob) -> list[Remediation]:
-        """The oldest first."""
-        label = f"{JOB_UID_LABEL}={job.metadata.uid}"
-        bodies = await self.listed(kube.REMEDIATIONS, job.metadata.namespace, label)
+    async def remediations(self, job: TrainingJob | None = None) -> list[Remediation]:
+        """Of one job or of all, the oldest first."""
+        label = f"{JOB_UID_LABEL}={job.metadata.uid}" if job else JOB_UID_LABEL
+        namespace = job.metadata.namespace if job else self.namespace
+        bodies = await self.listed(kube.REMEDIATIONS, namespace, label)
         return sorted(_readable(Remediation, bodies), key=lambda r: r.number)
 
     async def operator(self) -> Operator:

@@ -4,12 +4,20 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from paceline import kube
 from paceline.api import fleet
 from paceline.api.base import Manifest
-from paceline.api.job import PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION, TrainingJob
+from paceline.api.job import (
+    PAUSED_ANNOTATION,
+    PAUSED_BY_ANNOTATION,
+    PAUSED_REASON_ANNOTATION,
+    RELEARN_ANNOTATION,
+    REVERT_ANNOTATION,
+    TrainingJob,
+)
+from paceline.api.pause import Pause
 from paceline.api.remediation import JUST_PLANNED, Remediation, RemediationPhase
 from paceline.client.access import Access, ClientError
 from paceline.kube import ApiError
@@ -59,15 +67,16 @@ async def revert(access: Access, name: str, which: str | None) -> Done:
     return Done([*lines, _NOT_AGAIN], changed)
 
 
-async def pause(access: Access, name: str) -> Done:
-    job = await access.job(name)
-    changed = await _annotate(access, job, PAUSED_ANNOTATION, "true")
-    return Done([f"Paused Paceline for {job.metadata.name}, which trains on.", _STAYS], changed)
+async def pause(access: Access, name: str, reason: str | None, length: timedelta | None) -> Done:
+    job, order = await access.job(name), await _pause(access, reason, length)
+    changed = await _set_pause(access, job, order)
+    said = f"Paceline is paused for {job.metadata.name}{order.details}. The job trains on."
+    return Done([said, _STAYS], changed)
 
 
 async def resume(access: Access, name: str) -> Done:
     job = await access.job(name)
-    changed = await _annotate(access, job, PAUSED_ANNOTATION, None)
+    changed = await _set_pause(access, job, None)
     said = f"Resumed Paceline for {name}." if job.paused else f"{name} was not paused."
     try:
         return Done([said, *fleet_holds(await access.brakes())], changed)
@@ -85,9 +94,11 @@ async def relearn(access: Access, name: str) -> Done:
     return Done(lines, changed)
 
 
-async def pause_all(access: Access) -> Done:
-    changed = await _set_brakes(access, {fleet.PAUSED: "true"})
-    return Done(["Paused Paceline for all jobs, which train on.", _STAYS], changed)
+async def pause_all(access: Access, reason: str | None, length: timedelta | None) -> Done:
+    order = await _pause(access, reason, length)
+    data = {fleet.PAUSED: order.value, fleet.PAUSED_BY: order.by, fleet.PAUSED_REASON: order.reason}
+    said = f"Paceline is paused for all jobs{order.details}. They train on."
+    return Done([said, _STAYS], await _set_brakes(access, data))
 
 
 async def release_brakes(access: Access, *, unpause: bool, close_breaker: bool) -> Done:
@@ -96,13 +107,17 @@ async def release_brakes(access: Access, *, unpause: bool, close_breaker: bool) 
         fleet.BREAKER: close_breaker and "Closed the breaker. Only new trouble opens it again.",
     }
     said = {key: line for key, line in releases.items() if line}
-    changed = await _set_brakes(access, dict.fromkeys(said))
+    notes = (fleet.PAUSED_BY, fleet.PAUSED_REASON) if unpause else ()
+    changed = await _set_brakes(access, dict.fromkeys([*said, *notes]))
     left = fleet.FleetBrakes.from_data(changed.get("data") or {})
     return Done([*said.values(), *fleet_holds(left)], changed)
 
 
 def fleet_holds(brakes: fleet.FleetBrakes) -> list[str]:
-    paused = ["All jobs are paused. To end that: paceline resume --all"]
+    paused = [
+        f"All jobs are paused{(brakes.pause or Pause()).details}. "
+        "To end that: paceline resume --all"
+    ]
     breaker = [f"The breaker is open: {brakes.breaker}. To close it: paceline resume --breaker"]
     return paused * brakes.paused + breaker * bool(brakes.breaker)
 
@@ -156,6 +171,21 @@ async def _decide(access: Access, proposed: Remediation, field: str) -> Manifest
 
 async def _annotate(access: Access, job: TrainingJob, key: str, value: str | None) -> Manifest:
     return await access.api.annotate(kube.TRAINING_JOBS, job.to_manifest(), key, value)
+
+
+async def _pause(access: Access, reason: str | None, length: timedelta | None) -> Pause:
+    user = (await access.api.create(kube.OWN_REVIEWS, {}))["status"]["userInfo"]["username"]
+    return Pause(by=user, reason=reason, until=datetime.now(UTC) + length if length else None)
+
+
+async def _set_pause(access: Access, job: TrainingJob, order: Pause | None) -> Manifest:
+    annotations = {
+        PAUSED_ANNOTATION: order and order.value,
+        PAUSED_BY_ANNOTATION: order and order.by,
+        PAUSED_REASON_ANNOTATION: order and order.reason,
+    }
+    patch = {"metadata": {"uid": job.metadata.uid, "annotations": annotations}}
+    return await access.api.patch(kube.TRAINING_JOBS, job.to_manifest(), patch)
 
 
 async def _set_brakes(access: Access, data: dict[str, str | None]) -> Manifest:

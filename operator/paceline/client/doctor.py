@@ -52,6 +52,7 @@ class Doctor:
             "policy": self._policies,
             "brakes": self._brakes,
             "signals": self._signals,
+            "history": self._history,
             "fabric": self._fabrics,
         }
         for subject, check in checks.items():
@@ -66,7 +67,13 @@ class Doctor:
                 yield subject, Result("note", f"not checked: {error}", "Run it as an administrator")
 
     async def _resources(self) -> Results:
-        wanted = kube.TRAINING_JOBS, kube.POLICIES, kube.REMEDIATIONS, kube.FABRICS
+        wanted = (
+            kube.TRAINING_JOBS,
+            kube.POLICIES,
+            kube.REMEDIATIONS,
+            kube.FABRICS,
+            kube.NODE_RECORDS,
+        )
         served = await self._access.api.served(kube.TRAINING_JOBS.api_version)
         if missing := [kind.name for kind in wanted if kind.plural not in served]:
             yield Result("fail", f"this cluster has no CRD for {_some(missing)}", _UPGRADE)
@@ -171,6 +178,17 @@ class Doctor:
                 fix = "Correct its spec.policy, or that policy's spec.namespaces"
                 yield Result("fail", f"{name}: {why.rstrip('.')}", fix)
 
+    async def _history(self) -> Results:
+        if not (overview := self._overview):
+            return
+        if overview.recordings_last:
+            yield Result("ok", "recordings are on a volume, and outlast the operator")
+            return
+        since = overview.recording_since
+        back = f", and so go back only to {since:%b %d %H:%M} UTC" if since else ""
+        fix = "To keep them, set the chart's recordings.volume.enabled"
+        yield Result("note", f"recordings are lost with the operator's pod{back}", fix)
+
     async def _fabrics(self) -> Results:
         fabrics = list(map(Fabric.model_validate, await self._access.listed(kube.FABRICS)))
         if not fabrics:
@@ -182,8 +200,11 @@ class Doctor:
                 yield Result("ok", f"{name} is ready")
             else:
                 why = ready.message.rstrip(".") if ready else "the operator has yet to look at it"
-                fix = f"Correct that with `kubectl edit fabric {name}`, or in the chart's drivers"
+                fix = "Correct the Fabric or the chart's drivers. To change paths, delete it first"
                 yield Result("fail", f"{name} is not ready: {why}", fix)
+            for condition in fabric.status.conditions:
+                if condition.reason in ("Unverified", "Unusable"):
+                    yield Result("fail", f"{name}: {condition.message.rstrip('.')}")
             for issue in fabric.status.issues:
                 trouble = f"{name} has trouble on {issue.finding.place}"
                 yield Result("note", trouble, f"See the plan with `paceline fabric {name}`")

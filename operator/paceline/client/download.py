@@ -14,20 +14,15 @@ from paceline.kube import ApiError
 _GRANT_PATIENCE_S, _POLL_S = 15.0, 0.2
 
 
-async def save_recording(access: Access, job: TrainingJob, file: Path) -> int:
-    """Returns its size. A failed download leaves the file as it was."""
-    if not (recording := await _download(access, job)):
-        raise ClientError(
-            f"the operator holds no recording of {job.metadata.name}. The chart's "
-            "`recordings` values set how much it keeps, and whether that outlasts its pod"
-        )
+async def save(data: bytes, file: Path) -> str:
+    """Returns its size, in words."""
     try:
-        return await asyncio.to_thread(file.write_bytes, recording)
+        return f"{await asyncio.to_thread(file.write_bytes, data) / 1024:,.0f} KiB"
     except OSError as error:
         raise ClientError(f"cannot write {file}: {error.strerror}") from None
 
 
-async def _download(access: Access, job: TrainingJob) -> bytes:
+async def download_recording(access: Access, job: TrainingJob) -> bytes:
     """The operator gives it only to one who shows that they can annotate the job."""
     api, body, token = access.api, job.to_manifest(), secrets.token_urlsafe()
     route = (await access.operator()).route(f"{RECORDING_ROUTE}/{job.metadata.uid}")

@@ -17,6 +17,8 @@ _OPERATOR_NEEDS = (
     ("get create delete", kube.SERVICES, ""),
     ("list watch patch", kube.PODS, ""),
     ("list", kube.NODES, ""),
+    ("list watch create delete", kube.NODE_RECORDS, ""),
+    ("update", kube.NODE_RECORDS, "status"),
     ("list create", kube.EVENTS, ""),
     ("create", kube.TOKEN_REVIEWS, ""),
 )

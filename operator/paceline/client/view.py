@@ -1,12 +1,14 @@
 """What `status` and `explain` know of a job."""
 
 import contextlib
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from paceline import kube
 from paceline.api.account import TimeAccount
+from paceline.api.base import JOB_UID_LABEL
 from paceline.api.fleet import FleetBrakes
 from paceline.api.job import TrainingJob
 from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
@@ -27,6 +29,10 @@ class JobView:
     @property
     def ranks(self) -> int:
         return self.job.pods * self.job.spec.processes_per_node
+
+    @property
+    def awaiting_approval(self) -> list[Remediation]:
+        return [each for each in self.remediations if each.reason == "AwaitingApproval"]
 
     @property
     def healthy_ms(self) -> float | None:
@@ -54,8 +60,11 @@ class JobView:
             "name": metadata.name,
             "namespace": metadata.namespace,
             "policy": self.job.policy,
-            "paused": self.job.paused,
+            "health": self.job.status.health,
             **self.job.status.to_manifest(),
+            "paused": self.job.paused,
+            "pause": (pause := self.job.pause(self.now)) and pause.to_manifest(),
+            "awaitingApproval": [each.metadata.name for each in self.awaiting_approval],
             "recentStepsMs": self.steps_ms and list(self.steps_ms),
             "estimatedGpuHours": {"lost": round(lost, 3), "wonBack": round(won, 3)},
             "waitingRanks": self.waiting_ranks,
@@ -77,11 +86,15 @@ async def survey(access: Access, name: str | None) -> Survey:
         brakes = await access.brakes()
     with contextlib.suppress(ApiError, ClientError):
         steps = (await access.overview()).step_ms
+    by_job = defaultdict(list)
+    with contextlib.suppress(ApiError):
+        for remediation in () if name else await access.remediations():
+            by_job[remediation.metadata.labels.get(JOB_UID_LABEL)].append(remediation)
 
     async def view(job: TrainingJob) -> JobView:
         own = None if steps is None else steps.get(job.metadata.uid, ())
         if not name:
-            return JobView(job, own, now)
+            return JobView(job, own, now, tuple(by_job[job.metadata.uid]))
         policy = None
         with contextlib.suppress(ApiError):
             if body := await access.api.get(kube.POLICIES, "", job.policy):

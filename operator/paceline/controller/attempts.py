@@ -72,7 +72,7 @@ class Attempts:
         return present
 
     async def _start(self, job: TrainingJob) -> Manifest:
-        batch_job = render.indexed_job(job, self._library)
+        batch_job = render.indexed_job(job, self._library, self._cluster.disfavoured_nodes(job))
         # The Service comes first, so that no pod starts without a name to meet at.
         await self._create(job, kube.SERVICES, render.service(job))
         return self._cluster[kube.JOBS].put(await self._create(job, kube.JOBS, batch_job))

@@ -45,7 +45,7 @@ class Brakes:
         if body is None:
             self.current = self._unreadable("is missing")
             return
-        stored = FleetBrakes.from_data(body.get("data") or {})
+        stored = FleetBrakes.from_data(body.get("data") or {}, now)
         jobs = [job.status for job in cluster.training_jobs()]
         self.current = follow_breaker(stored, jobs, cluster.remediations(), self._limits, now)
         if self.current != stored:

@@ -9,15 +9,17 @@ from typing import cast
 from pydantic import ValidationError
 
 from paceline import kube
-from paceline.api.base import API_VERSION, JOB_UID_LABEL, Event, Manifest, Metadata, Resource
+from paceline.api.base import JOB_UID_LABEL, Event, Manifest, Metadata, Resource
 from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
-from paceline.api.policy import StragglerPolicy, StragglerPolicySpec
+from paceline.api.nodes import NodeRecord
+from paceline.api.policy import DEFAULT_POLICY, StragglerPolicy, StragglerPolicySpec, SuspectNodes
 from paceline.api.remediation import Remediation
 from paceline.controller import metrics
 from paceline.controller.attachments import Attachments
 from paceline.controller.cache import Cache
 from paceline.kube import ApiError, Kind, Kube
+from paceline.policy.node_memory import disfavoured
 from paceline.workload.attached import members
 from paceline.workload.render import attempt_name
 
@@ -43,16 +45,17 @@ class Scope:
 _KINDS = {
     kube.POLICIES: "",
     kube.FABRICS: "",
+    kube.NODE_RECORDS: "",
     kube.REMEDIATIONS: JOB_UID_LABEL,
     kube.JOBS: JOB_UID_LABEL,
     kube.PODS: JOB_UID_LABEL,
     kube.TRAINING_JOBS: "",
 }
-
-
+_CLUSTER_WIDE = kube.POLICIES, kube.FABRICS, kube.NODE_RECORDS
 _MODELS: dict[Kind, type[Resource]] = {
     kube.POLICIES: StragglerPolicy,
     kube.FABRICS: Fabric,
+    kube.NODE_RECORDS: NodeRecord,
     kube.REMEDIATIONS: Remediation,
     kube.TRAINING_JOBS: TrainingJob,
 }
@@ -72,7 +75,7 @@ class Cluster:
 
     async def list_everything(self) -> None:
         for kind, selector in self.scope.watched.items():
-            everywhere = kind in (kube.POLICIES, kube.FABRICS) or not self.scope.namespaces
+            everywhere = kind in _CLUSTER_WIDE or not self.scope.namespaces
             for namespace in ("",) if everywhere else self.scope.namespaces:
                 try:
                     listing = await self.api.list_all(kind, selector, namespace)
@@ -115,6 +118,17 @@ class Cluster:
         """The eldest first."""
         return cast("list[Fabric]", self._models(kube.FABRICS))
 
+    def node_records(self) -> list[NodeRecord]:
+        return cast("list[NodeRecord]", self._models(kube.NODE_RECORDS))
+
+    def node_rules(self) -> SuspectNodes:
+        return (self.policy(DEFAULT_POLICY) or StragglerPolicySpec()).suspect_nodes
+
+    def disfavoured_nodes(self, job: TrainingJob) -> dict[str, str]:
+        """With the reason for each."""
+        records, namespace = self.node_records(), job.metadata.namespace
+        return disfavoured(records, namespace, self.node_rules(), self.now())
+
     def training_jobs(self) -> list[TrainingJob]:
         return cast("list[TrainingJob]", self._models(kube.TRAINING_JOBS))
 
@@ -150,8 +164,8 @@ class Cluster:
         return self[kind].put(await self.api.create(kind, body))
 
     async def delete(self, kind: Kind, body: Manifest) -> None:
-        metadata = body["metadata"]
-        await self.api.delete(kind, metadata["namespace"], metadata["name"], metadata["uid"])
+        metadata, namespace = body["metadata"], body["metadata"].get("namespace", "")
+        await self.api.delete(kind, namespace, metadata["name"], metadata["uid"])
         self[kind].drop(body)
 
     async def set_status(self, kind: Kind, of: Manifest, status: Manifest) -> None:
@@ -183,7 +197,7 @@ class Cluster:
                 "namespace": owner.namespace or "default",
             },
             "involvedObject": {
-                "apiVersion": API_VERSION,
+                "apiVersion": kind.api_version,
                 "kind": kind.name,
                 "namespace": owner.namespace,
                 "name": owner.name,

@@ -1,5 +1,6 @@
 """The conditions that say whether a job is set up as it asks to be."""
 
+from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from paceline.api.job import TrainingJob, TrainingJobStatus
@@ -19,6 +20,18 @@ def with_policy_state(
         reason = "PolicyForbidden"
         message = f"StragglerPolicy {name} is not for {namespace}, so the job is only observed."
     return job.status.with_condition("PolicyFound", reason == "Found", reason, message, now)
+
+
+def with_node_state(
+    status: TrainingJobStatus, nodes: Collection[str], disfavoured: Mapping[str, str], now: datetime
+) -> TrainingJobStatus:
+    """Of the nodes as the attempt found them. What it then finds of one itself is a finding."""
+    if not (bad := [node for node in disfavoured if node in nodes]):
+        return status.with_condition("NodesTrusted", True, "Trusted", "No node is suspect.", now)
+    more = f" So are {len(bad) - 1} more of its nodes." * (len(bad) > 1)
+    message = f"It runs on {bad[0]}, which is suspect. {disfavoured[bad[0]]}.{more}"
+    message += " `paceline nodes` has the details."
+    return status.with_condition("NodesTrusted", False, "SuspectNode", message, now)
 
 
 def with_template_state(job: TrainingJob, now: datetime) -> TrainingJobStatus:

@@ -1,6 +1,7 @@
 """Leads each watch event and each agent's report to the reconciler that it concerns."""
 
 import time
+from sys import intern
 
 from paceline import kube
 from paceline.api.base import Manifest
@@ -12,7 +13,7 @@ from paceline.controller.fabric import FabricReconciler
 from paceline.controller.job import JobReconciler, Roster
 from paceline.controller.worker import Workers
 from paceline.kube import Kind
-from paceline.wire.reports import Report
+from paceline.wire.reports import MAX_INTERFACES, Report
 
 _NODE_FORGOTTEN_AFTER_S = 3600
 
@@ -29,6 +30,7 @@ class Dispatcher:
         self._fabric_of: dict[str, str] = {}
         """The UID of the eldest Fabric that names each node."""
         self._reported_at: dict[str, float] = {}
+        self.interfaces: dict[str, tuple[str, ...]] = {}
 
     def silences(self) -> dict[str, float]:
         """The seconds since each node last reported."""
@@ -39,6 +41,7 @@ class Dispatcher:
         self._follow_fabrics()
         since = time.monotonic() - _NODE_FORGOTTEN_AFTER_S
         self._reported_at = {node: at for node, at in self._reported_at.items() if at > since}
+        self.interfaces = {n: own for n, own in self.interfaces.items() if n in self._reported_at}
 
     def on_event(self, kind: Kind, body: Manifest, deleted: bool) -> None:
         uid = body["metadata"]["uid"]
@@ -54,6 +57,8 @@ class Dispatcher:
 
     def on_report(self, node: str, report: Report) -> Reply:
         self._reported_at[node], strangers = time.monotonic(), []
+        if report.interfaces:
+            self.interfaces[node] = tuple(map(intern, report.interfaces[:MAX_INTERFACES]))
         for part in report.pods:
             uid, host = self._roster.get(part.pod_uid, ("", None))
             if host is None or host.node != node:

@@ -22,11 +22,11 @@ from paceline.drivers.linux import LinuxDriver
 from paceline.drivers.rollout import Progress, Rollout
 from paceline.fabric.agent_configs import UP_TO_DATE, AgentConfigs, base_revision
 from paceline.fabric.decision import FabricInputs, decide
-from paceline.fabric.health import fabric_events, with_readiness
+from paceline.fabric.health import fabric_events, with_aggregators, with_readiness
 from paceline.fabric.probe_history import ProbeHistory
 from paceline.fabric.strategies import STRATEGIES
 from paceline.fabric.tenants import Tenant
-from paceline.fabric.validation import some_of, written_problem
+from paceline.fabric.validation import unknown_nodes, written_problem
 from paceline.wire.paths import Misconfiguration, PathReport
 
 _NODES_LISTED_EVERY = timedelta(seconds=30)
@@ -79,7 +79,8 @@ class FabricReconciler:
             problem, now = mistake or await self._unknown(fabric), cluster.now()
             status = with_readiness(fabric.status, problem, now.replace(microsecond=0))
         if not mistake:
-            status = status.replace(aggregators=await self._aggregators.survey(cluster, fabric))
+            aggregators = await self._aggregators.survey(cluster, fabric)
+            status = with_aggregators(status, aggregators, cluster.now().replace(microsecond=0))
         metrics.show_fabric(fabric.replace(status=status))
         if status == fabric.status:
             rest_s = _REST_OVER_WORK * (time.process_time() - began)
@@ -164,22 +165,21 @@ class FabricReconciler:
         if not problems:
             return None
         node = min(problems)
+        message = problems[node].message
         others = f" {len(problems) - 1} more nodes have a problem." * (len(problems) > 1)
         return Misconfiguration(
-            problems[node].reason, f"On {node}: {problems[node].message}.{others}"
+            problems[node].reason, f"On {node}: {message}{'.' * (message[-1:] not in '.?')}{others}"
         )
 
     async def _unknown(self, fabric: Fabric) -> Misconfiguration | None:
         now, generation = self._cluster.now(), fabric.metadata.generation
         last = self._unknown_nodes
         if not last or last[1] != generation or now - last[0] > _NODES_LISTED_EVERY:
-            silent = sorted(fabric.spec.by_name.keys() - self._reports().keys())
-            known = await self._cluster.api.names(kube.NODES) if silent else set()
-            unknown = [name for name in silent if name not in known]
-            problem = Misconfiguration(
-                "UnknownNode", f"The cluster has no node {some_of(unknown)}."
-            )
-            last = self._unknown_nodes = now, generation, problem if unknown else None
+            silent = fabric.spec.by_name.keys() - self._reports().keys()
+            known = await self._cluster.api.names(kube.NODES) if silent else fabric.spec.by_name
+            mistake = next(unknown_nodes(fabric.spec, {*known, *self._reports()}), None)
+            problem = Misconfiguration("UnknownNode", mistake) if mistake else None
+            last = self._unknown_nodes = now, generation, problem
         return last[2]
 
 

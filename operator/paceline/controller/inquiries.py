@@ -22,10 +22,12 @@ _PROBE_PERIOD_S = 5.0
 
 
 def inquiry_routes(
-    cluster: Cluster, dispatcher: Dispatcher, prometheus: Prometheus
+    cluster: Cluster, dispatcher: Dispatcher, prometheus: Prometheus, recordings_last: bool
 ) -> list[web.RouteDef]:
+    began = cluster.now()
+
     async def overview(_: web.Request) -> web.Response:
-        """It says no more than the metrics do."""
+        """It says little more than the metrics do."""
         answer = Overview(
             version=__version__,
             keeps_fabrics=cluster.scope.fabrics,
@@ -34,6 +36,9 @@ def inquiry_routes(
                 uid: each.recent_steps_ms() for uid, each in dispatcher.jobs.reconcilers.items()
             },
             prometheus=prometheus.latest(Prometheus.PROBE, {}, _PROBE_PERIOD_S),
+            interfaces=dispatcher.interfaces,
+            recordings_last=recordings_last,
+            recording_since=began,
         )
         return web.json_response(answer.to_manifest())
 

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from paceline import kube
 from paceline.api.base import Manifest, Metadata
 from paceline.api.diagnosis import Health
-from paceline.api.job import TrainingJob
+from paceline.api.job import JobPhase, TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.api.units import span
 from paceline.controller import metrics
@@ -16,7 +16,7 @@ from paceline.controller.aggregators import Aggregators
 from paceline.controller.attempts import Attempts
 from paceline.controller.cluster import Cluster
 from paceline.controller.cluster_state import ClusterStateReader
-from paceline.controller.conditions import with_policy_state, with_template_state
+from paceline.controller.conditions import with_node_state, with_policy_state, with_template_state
 from paceline.controller.tenancy import placement_of
 from paceline.engine.events import remediation_event
 from paceline.engine.job import JobEngine, Outcome, decide
@@ -144,6 +144,12 @@ class JobReconciler:
             job = job.replace(status=with_policy_state(job, cluster.policy(job.policy), now))
             if not job.spec.attach:
                 job = job.replace(status=with_template_state(job, now))
+        if job.status.phase is JobPhase.RUNNING:
+            trusted = job.status.condition("NodesTrusted")
+            if not trusted or trusted.status == "False":
+                nodes = {pod["spec"].get("nodeName") for pod in cluster.pods_of(job)}
+                disfavoured = cluster.disfavoured_nodes(job)
+                job = job.replace(status=with_node_state(job.status, nodes, disfavoured, now))
 
         self._enrol(
             {

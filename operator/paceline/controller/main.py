@@ -27,6 +27,7 @@ from paceline.controller.fabric import FabricReconciler
 from paceline.controller.inquiries import inquiry_routes
 from paceline.controller.job import JobReconciler, Roster
 from paceline.controller.lease import Lease
+from paceline.controller.nodes import NodeKeeper
 from paceline.controller.promql import Prometheus
 from paceline.controller.worker import Workers
 from paceline.kube import ApiError, Kind, Kube
@@ -55,6 +56,7 @@ class Settings:
     aggregators: Aggregators
     prometheus: Prometheus
     archive: Archive
+    recordings_last: bool
     breaker: BreakerLimits
     library: Instrumentation
     namespace: str
@@ -126,11 +128,13 @@ async def _lead(
     # Nothing is decided before everything is listed, since a remedy that is not yet known would
     # look like one to withdraw.
     await cluster.list_everything()
+    await asyncio.to_thread(settings.archive.read_folder)  # the last leader may have shared it
     await brakes.refresh()
     dispatcher.wake_all()
     for chore in (
         _keep_resyncing(cluster, dispatcher),
         brakes.keep_up(),
+        NodeKeeper(cluster).keep_up(),
         settings.certificate.keep_up(),
         _collect_garbage(),
     ):
@@ -138,7 +142,9 @@ async def _lead(
 
     authenticator = NodeAuthenticator(cluster.api, settings.agent_user)
     reports = report_app(authenticator, dispatcher.on_report, lambda: not (lease and lease.expired))
-    reports.add_routes(inquiry_routes(cluster, dispatcher, settings.prometheus))
+    reports.add_routes(
+        inquiry_routes(cluster, dispatcher, settings.prometheus, settings.recordings_last)
+    )
     async with _serving(
         reports, settings.address, settings.report_port, settings.certificate.context
     ):

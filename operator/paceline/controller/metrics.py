@@ -8,7 +8,9 @@ from prometheus_client import Counter, Gauge
 from paceline.api.diagnosis import Health
 from paceline.api.fabric import Fabric
 from paceline.api.job import JobPhase, TrainingJob
+from paceline.api.nodes import NodeRecord
 from paceline.api.paths import FULL_WEIGHT, PathHealth
+from paceline.api.policy import SuspectNodes
 from paceline.api.remediation import BUDGET_SPENT, Remediation
 
 STATUS_WRITES = Counter("paceline_status_writes", "Writes to a status.", ["kind"])
@@ -41,6 +43,10 @@ _FABRIC_READY = Gauge("paceline_fabric_ready", "1 if it can act, else 0.", ["fab
 _PATH = ["fabric", "path"]
 _PATH_BAD = Gauge("paceline_path_bad", "1 while all or part of it is bad, else 0.", _PATH)
 _PATH_SHARE = Gauge("paceline_path_share", "What is left of its usual share, from 0 to 1.", _PATH)
+_NODE_SUSPECT = Gauge("paceline_node_suspect", "1 while a node is suspect, else 0.", ["node"])
+_NODE_COST = Gauge(
+    "paceline_node_gpu_hours_lost", "What a node has cost jobs, with old incidents faded.", ["node"]
+)
 _shown_findings: dict[tuple[str, str], set[tuple[str, str]]] = {}
 
 
@@ -66,7 +72,7 @@ def show_job(job: TrainingJob, step_ms: float | None, remediations: Sequence[Rem
     costs = {
         (str(finding.kind), node): finding.cost_ms
         for finding in status.findings
-        if finding.cost_ms is not None
+        if finding.cost_ms is not None and not finding.quiet_since
         for node in finding.nodes or [""]
     }
     for place in _shown_findings.get(labels, set()) - costs.keys():
@@ -83,6 +89,14 @@ def forget_job(namespace: str, name: str) -> None:
         _HEALTH.remove(namespace, name, health)
     for place in _shown_findings.pop((namespace, name), ()):
         _FINDING.remove(namespace, name, *place)
+
+
+def show_nodes(records: Sequence[NodeRecord], rules: SuspectNodes, now: datetime) -> None:
+    _NODE_SUSPECT.clear()
+    _NODE_COST.clear()
+    for record in records:
+        _NODE_SUSPECT.labels(record.metadata.name).set(record.status.suspect)
+        _NODE_COST.labels(record.metadata.name).set(record.gpu_hours(rules, now))
 
 
 def show_fabric(fabric: Fabric) -> None:

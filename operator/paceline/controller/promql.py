@@ -18,48 +18,23 @@ from urllib3.util import Retry
 
 from paceline.api.account import Answer, Reading
 from paceline.api.policy import Query
+from paceline.api.queries import expand, unknown_placeholder
 
 _THREADS = 8
 _USED_FOR = 3
 """An answer is used for this many of its periods."""
 _FORGOTTEN_AFTER_S = 600
-_DETAIL_LENGTH = 200
+_DETAIL_LENGTH, _MOST_SERIES = 200, 256
 _MATCHES_NOTHING = r"[^\s\S]"
 
-_VARIABLE = r"\$(?:\{(?P<braced>\w+)\}|(?P<bare>\w+))"
-_TOKEN = re.compile(rf"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`|{_VARIABLE}""")
 
-
-def expand(query: str, values: Mapping[str, str]) -> str:
-    """Put in the values as text, whatever they hold, inside quotes or outside."""
-
-    def filled(text: str, escape: bool) -> str:
-        def value(variable: re.Match[str]) -> str:
-            if (found := values.get(variable["braced"] or variable["bare"])) is None:
-                return variable[0]  # as `$1` in label_replace
-            return "".join(map(_escaped, found)) if escape else found
-
-        return re.sub(_VARIABLE, value, text)
-
-    def token(match: re.Match[str]) -> str:
-        text = match[0]
-        if text[0] in "\"'":
-            return filled(text, escape=True)
-        if text[0] == "`":
-            return f'"{"".join(map(_escaped, filled(text[1:-1], escape=False)))}"'
-        known = (match["braced"] or match["bare"]) in values
-        return f'"{filled(text, escape=True)}"' if known else text
-
-    return _TOKEN.sub(token, query)
+Series = Sequence[tuple[Mapping[str, str], float]]
+"""Each one's labels and value."""
 
 
 def any_of(names: Sequence[str]) -> str:
     """A pattern for `=~`. An empty one would match every series that lacks the label."""
     return "|".join(re.sub(r"[^-\w]", r"\\\g<0>", name) for name in names) or _MATCHES_NOTHING
-
-
-def _escaped(character: str) -> str:
-    return f"\\x{ord(character):02x}" if character in "\"'\\\n\r" else character
 
 
 @dataclass(frozen=True)
@@ -75,6 +50,7 @@ class _Known:
     asked_at: float = -math.inf
     answered_at: float = -math.inf
     answer: tuple[Answer, str] = Answer.UNKNOWN, ""
+    series: Series = ()
     task: asyncio.Task[None] | None = None
 
 
@@ -88,22 +64,35 @@ class Prometheus:
 
     def latest(self, query: Query, values: Mapping[str, str], period_s: float) -> Reading | None:
         """None until there is a fresh answer. Jobs that ask the same thing share it."""
-        text, now = expand(query.query, values), time.monotonic()
+        if mistake := unknown_placeholder(query.query):
+            return Reading(name=query.name, answer=Answer.UNKNOWN, detail=mistake.rstrip("."))
+        if not (known := self._fresh(expand(query.query, values), period_s)):
+            return None
+        answer, detail = known.answer
+        return Reading(name=query.name, answer=answer, detail=detail[:_DETAIL_LENGTH])
+
+    def latest_series(self, text: str, period_s: float) -> Series:
+        known = self._fresh(text, period_s) if self._settings.url else None
+        return known.series if known else ()
+
+    def _fresh(self, text: str, period_s: float) -> _Known | None:
+        now = time.monotonic()
         if text not in self._known:
             recent = {t: k for t, k in self._known.items() if now - k.asked_at < _FORGOTTEN_AFTER_S}
             self._known = recent | {text: _Known()}
         known = self._known[text]
         if now - known.asked_at >= period_s and (known.task is None or known.task.done()):
             known.asked_at, known.task = now, asyncio.create_task(self._refresh(text, known))
-        if now - known.answered_at > _USED_FOR * period_s + self._settings.timeout_s:
-            return None
-        answer, detail = known.answer
-        return Reading(name=query.name, answer=answer, detail=detail[:_DETAIL_LENGTH])
+        is_stale = now - known.answered_at > _USED_FOR * period_s + self._settings.timeout_s
+        return None if is_stale else known
 
     async def evaluate(self, text: str) -> tuple[Answer, str]:
+        return (await self._evaluated(text))[0]
+
+    async def _evaluated(self, text: str) -> tuple[tuple[Answer, str], Series]:
         """What it says of an error names no address, since tenants read it."""
         if not self._settings.url:
-            return Answer.UNKNOWN, "the chart's prometheus.url is not set"
+            return (Answer.UNKNOWN, "the chart's prometheus.url is not set"), ()
         asked = asyncio.get_running_loop().run_in_executor(self._threads, self._ask, text)
         try:
             return _answer(await asyncio.wait_for(asked, self._settings.timeout_s))
@@ -117,10 +106,11 @@ class Prometheus:
             why = "the answer is not that of a Prometheus"
         except OSError:
             why = "Prometheus cannot be reached"
-        return Answer.UNKNOWN, why
+        return (Answer.UNKNOWN, why), ()
 
     async def _refresh(self, text: str, known: _Known) -> None:
-        known.answer, known.answered_at = await self.evaluate(text), time.monotonic()
+        known.answer, known.series = await self._evaluated(text)
+        known.answered_at = time.monotonic()
 
     def _ask(self, text: str) -> Any:
         settings, headers, session = self._settings, {}, requests.Session()
@@ -135,19 +125,20 @@ class Prometheus:
             return client.custom_query(text, limits, timeout=settings.timeout_s)
 
 
-def _answer(result: Any) -> tuple[Answer, str]:
+def _answer(result: Any) -> tuple[tuple[Answer, str], Series]:
     if not result:
-        return Answer.EMPTY, ""
+        return (Answer.EMPTY, ""), ()
     if not all(isinstance(series, dict) and "value" in series for series in result):
-        return Answer.UNKNOWN, "it must return an instant vector, as `up == 0` does"
+        return (Answer.UNKNOWN, "it must return an instant vector, as `up == 0` does"), ()
     values = [(series["metric"], float(series["value"][1])) for series in result]
     if not (real := [(labels, value) for labels, value in values if not math.isnan(value)]):
-        return Answer.UNKNOWN, "it returned NaN"
+        return (Answer.UNKNOWN, "it returned NaN"), ()
     labels, value = real[0]
     name = labels.pop("__name__", "")
     selector = ", ".join(f"{key}={json.dumps(text)}" for key, text in labels.items())
     more = f" (1 of {len(real)} series)" * (len(real) > 1)
-    return Answer.SERIES, f"{value:.3g}{more}: {name}{{{selector}}}"
+    kept = [series for series in real[:_MOST_SERIES] if math.isfinite(series[1])]
+    return (Answer.SERIES, f"{value:.3g}{more}: {name}{{{selector}}}"), kept
 
 
 def _refusal(error: str) -> str:

@@ -7,14 +7,21 @@ from datetime import datetime, timedelta
 from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import StragglerPolicySpec
+from paceline.api.units import span
 from paceline.detect.base import Candidate, Detector, Pace, Prior
 from paceline.detect.collective.detector import CollectiveDetector
 from paceline.detect.contention import explains, short_of_cpu
+from paceline.detect.flapping import follow_flapping
 from paceline.detect.hang import HangDetector
+from paceline.detect.per_sample import PerSampleDetector
 from paceline.detect.pipeline.detector import PipelineDetector
 from paceline.telemetry.store import Telemetry
 
-DETECTORS: tuple[Detector, ...] = HangDetector(), PipelineDetector(), CollectiveDetector()
+DETECTORS: tuple[Detector, ...] = (
+    HangDetector(),
+    PipelineDetector(),
+    PerSampleDetector(CollectiveDetector()),
+)
 """The most direct evidence first. A later one adds only what the earlier ones leave unexplained."""
 
 _PAST_STORED, _REMEMBERED = 5, timedelta(hours=1)
@@ -40,10 +47,11 @@ def diagnose(
     telemetry: Telemetry, status: TrainingJobStatus, policy: StragglerPolicySpec, now: datetime
 ) -> Diagnosis:
     known = tuple(finding for finding in status.findings if not finding.path)
+    flapping = [finding for finding in known if finding.episodes]
     past = tuple(f for f in status.past_findings if now - (f.until or f.since) < _REMEMBERED)
     diagnosis = Diagnosis(status.baseline, past=past)
     for detector in DETECTORS:
-        own = tuple(filter(detector.owns, known))
+        own = tuple(f for f in known if detector.owns(f) and not f.quiet_since)
         if not (seen := detector.detect(telemetry, Prior(diagnosis.baseline, own), policy, now)):
             diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *own))
             continue
@@ -52,7 +60,7 @@ def diagnose(
         diagnosis = Diagnosis(
             seen.baseline,
             _most_precise((*diagnosis.findings, *found)),
-            (*diagnosis.past, *(f for f in ended if not _recorded(f, past)))[-_PAST_STORED:],
+            (*diagnosis.past, *(f for f in ended if not _recorded(f, (*past, *flapping)))),
             diagnosis.heard or seen.heard,
             diagnosis.pace or seen.pace,
             diagnosis.workings or seen.workings,
@@ -60,6 +68,9 @@ def diagnose(
 
     if not diagnosis.heard:
         return Diagnosis(status.baseline, () if _expired(status, now) else known, past)
+    window = span(policy.flap_window)
+    findings, past = follow_flapping(known, diagnosis.findings, diagnosis.past, window, now)
+    diagnosis = replace(diagnosis, findings=findings, past=past[-_PAST_STORED:])
     hangs = any(finding.kind is FindingKind.HANG for finding in diagnosis.findings)
     if hangs:
         return replace(diagnosis, pace=None)
@@ -130,6 +141,7 @@ def _continued(known: Finding, candidate: Candidate) -> Finding:
         since=known.since,
         found_after_ms=known.found_after_ms,
         first_step=known.first_step,
+        gpu=known.gpu,
         last_step=seen.last_step,
         until=seen.until,
     )
@@ -139,7 +151,7 @@ def _recorded(ended: Finding, past: Sequence[Finding]) -> bool:
     """A detector that goes by step numbers reports an ended fault for many passes."""
     return ended.first_step is not None and any(
         (old.last_step or old.first_step or -1) >= ended.first_step
-        and (len(past) == _PAST_STORED or old.kind is ended.kind)
+        and (len(past) >= _PAST_STORED or old.kind is ended.kind)
         for old in past
     )
 

@@ -29,6 +29,8 @@ def time_account(
     for remediation in (r for r in remediations if r.phase is RemediationPhase.ACTIVE):
         if not (step_ms and (state := remediation.status) and state.result):
             continue
+        if any(f.quiet_since and remediation.answers(f) for f in status.findings):
+            continue
         if REMEDIES[remediation.spec.remedy].restarts:
             if (horizon := state.last_transition_time + _UNMEASURED_CREDIT) <= now:
                 continue

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from paceline.api.account import HELD, NOT_TRIED, SKIPPED, Decision
-from paceline.api.job import TrainingJobStatus
+from paceline.api.job import RemedyAvailability, TrainingJobStatus
 from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.remedies.rebalance_batch import NO_CONSENT
 
 KEPT = 32
 
@@ -48,8 +49,8 @@ def _skips(old: TrainingJobStatus, new: TrainingJobStatus, now: datetime) -> Ite
     if _unexplained(new) and not _unexplained(old):
         message = f"{NOT_TRIED}steps are slow, and no cause has been found."
         yield Decision(time=now, action=SKIPPED, reason="PlaceUnknown", message=message)
-    for remedy in new.remedies if new.findings else ():
-        if remedy.reason and (remedy not in old.remedies or not old.findings):
+    for remedy in newly_passed_over(old, new):
+        if remedy.reason != NO_CONSENT:  # nothing was decided: the job has not asked for it
             yield Decision(
                 time=now,
                 action=SKIPPED,
@@ -57,6 +58,11 @@ def _skips(old: TrainingJobStatus, new: TrainingJobStatus, now: datetime) -> Ite
                 reason="Declined" if remedy.available else "Unavailable",
                 message=f"{NOT_TRIED}{remedy.reason}.",
             )
+
+
+def newly_passed_over(old: TrainingJobStatus, new: TrainingJobStatus) -> list[RemedyAvailability]:
+    said = {remedy.gist for remedy in old.remedies if old.findings}
+    return [each for each in new.remedies if new.findings and each.reason and each.gist not in said]
 
 
 def _unexplained(status: TrainingJobStatus) -> bool:

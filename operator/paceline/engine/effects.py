@@ -9,6 +9,7 @@ from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.policy.inputs import JobInputs
 from paceline.remedies import effects_of
+from paceline.telemetry.steps import Step
 from paceline.telemetry.store import Telemetry
 from paceline.wire.directive import Directive, DirectiveError
 
@@ -45,12 +46,22 @@ def next_directive(
     if latest is None and current is None and not instructions:
         return None
     mode = wanted.reduction.mode if wanted.reduction else "ring"
-    if latest and latest.follows(wanted.pipeline_order, wanted.delegated_links, mode):
+    if (
+        latest
+        and latest.follows(wanted.pipeline_order, wanted.delegated_links, mode)
+        and _shares_samples_as(wanted, latest)
+    ):
         # Ranks that hear late of an ended remediation's plan would still switch to it.
         ended = {r.metadata.name for r in remediations if r.phase.ended}
         if not unheard or unheard.remediation not in ended or latest.directive.refusal:
             return None
     return wanted.encode()
+
+
+def _shares_samples_as(wanted: Directive, step: Step) -> bool:
+    if wanted.slow_ranks:
+        return step.directive.remediation == wanted.remediation
+    return not (step.batch and step.batch.rebalanced)
 
 
 def checkpoint_request(job: TrainingJob, remediations: Sequence[Remediation]) -> str | None:

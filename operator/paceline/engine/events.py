@@ -7,6 +7,7 @@ from paceline.api.diagnosis import Health
 from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import RemedyName
 from paceline.api.remediation import Remediation, RemediationPhase
+from paceline.engine.decisions import newly_passed_over
 
 # The condition states that get an event of their own, and whether it is a warning.
 _ANNOUNCED = {
@@ -19,6 +20,7 @@ _ANNOUNCED = {
     ("Running", "Resumed"): False,
     ("Failed", "DeadlineExceeded"): True,
     ("Wired", "VariablesOverridden"): True,
+    ("NodesTrusted", "SuspectNode"): True,
     ("Attached", "Conflict"): True,
     ("Attached", "SelectorRefused"): True,
     ("Attached", "NoTelemetryVolume"): True,
@@ -47,7 +49,8 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
     if new.attempt != old.attempt or new.phase.ended:
         return
 
-    if old.step_time and any(c.reason == "NoTelemetry" for c in new.conditions):
+    was_heard = old.step_time or any(c.reason == "Reconnecting" for c in old.conditions)
+    if was_heard and any(c.reason == "NoTelemetry" for c in new.conditions):
         yield Event("TelemetryLost", "Telemetry has stopped, so health is Unknown.", warning=True)
     if new.baseline and new.baseline.step_ms != (old.baseline and old.baseline.step_ms):
         yield Event("BaselineLearned", f"A healthy step takes {new.baseline.step_ms:.0f} ms.")
@@ -55,7 +58,8 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
     before, after = ({f.identity for f in status.findings} for status in (old, new))
     for finding in new.findings:
         if finding.identity not in before:
-            yield Event(finding.reason, finding.message, warning=True)
+            reason = "Flapping" if finding.episodes and not finding.path else finding.reason
+            yield Event(reason, finding.message, warning=True)
     known = before | {finding.identity for finding in old.past_findings}
     for finding in new.past_findings:
         if finding.identity not in known:  # it came and went between two passes
@@ -69,13 +73,13 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
         if ended and (finding.path or new.health is not Health.UNKNOWN):
             yield Event("Recovered", f"The fault on {finding.place} has ended.")
     # The last resort is passed over in nearly every incident, which is no news.
-    live = [remedy for remedy in new.remedies if remedy.name is not RemedyName.EVACUATE]
-    declined = [
-        f"{remedy.name} is not tried: {remedy.reason}."
-        for remedy in [remedy for remedy in live if remedy.available] or live
-        if remedy.reason and (remedy not in old.remedies or not old.findings)
+    live = [
+        remedy for remedy in newly_passed_over(old, new) if remedy.name is not RemedyName.EVACUATE
     ]
-    if new.findings and declined:
+    declined = [f"{each.name} is not tried: {each.reason}." for each in live if each.available]
+    if live and not any(r.available for r in new.remedies if r.name is not RemedyName.EVACUATE):
+        declined = ["No remedy can repair this job while it runs. `paceline status` says why."]
+    if declined:
         yield Event("RemedyDeclined", " ".join(declined))
 
 

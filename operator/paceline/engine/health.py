@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from paceline.api.diagnosis import Finding, FindingKind, Health
 from paceline.api.job import TrainingJobStatus
-from paceline.api.remediation import Remediation
+from paceline.api.remediation import Remediation, Result
 from paceline.detect.findings import Diagnosis
 
 
@@ -23,22 +23,31 @@ _NO_TELEMETRY = Verdict(
     "No recent step has been heard from every rank. That takes spec.instrument or "
     "NCCL Inspector, and an agent on each of its nodes.",
 )
+_RECONNECTING = Verdict(
+    Health.UNKNOWN, "Reconnecting", "The operator has restarted, and waits for the agents' reports."
+)
+_AGENTS_RECONNECT_IN = timedelta(seconds=30)
 NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
 _PLACE_UNKNOWN = Verdict(
     Health.DEGRADED,
     "PlaceUnknown",
-    "Steps are slow, and no measured link or stage accounts for it.",
+    "Steps are slow, and no rank or link that is measured accounts for it.",
 )
 _SHORT_OF_CPU, _NODES_NAMED = "ShortOfCpu", 4
 
 
 def judge(
-    status: TrainingJobStatus, diagnosis: Diagnosis, remediations: Sequence[Remediation]
+    status: TrainingJobStatus,
+    diagnosis: Diagnosis,
+    remediations: Sequence[Remediation],
+    ever_heard: bool,
+    now: datetime,
 ) -> Verdict:
+    """`ever_heard` is whether this operator has had any report on the job."""
     # Paths are probed by the agents, so what is found of them needs no telemetry from the job.
     findings = [finding for finding in status.findings if finding.path or diagnosis.pace]
     if not diagnosis.heard and not findings:
-        return _NO_TELEMETRY
+        return _RECONNECTING if _is_reconnecting(status, ever_heard, now) else _NO_TELEMETRY
     hang = next((f for f in diagnosis.findings if f.kind is FindingKind.HANG), None)
     if hang and diagnosis.heard:
         return Verdict(Health.DEGRADED, hang.reason, hang.message)
@@ -48,8 +57,8 @@ def judge(
     if left := unanswered(findings, remediations):
         worst = max(left, key=lambda f: (bool(f.path), f.cost_ms or 0))
         return Verdict(Health.DEGRADED, worst.reason, worst.message)
-    if findings:
-        places = " and ".join(finding.place for finding in findings)
+    if answered := [f for f in findings if any(r.answers(f) for r in remediations)]:
+        places = " and ".join(finding.place for finding in answered)
         return Verdict(
             Health.MITIGATED, "Mitigated", f"A verified remedy answers the fault on {places}."
         )
@@ -62,11 +71,20 @@ def judge(
         where = ", ".join(nodes[:_NODES_NAMED]) + " and others" * (len(nodes) > _NODES_NAMED)
         message = f"Steps are slow, since ranks wait for a CPU on {where}. Is something else busy?"
         return Verdict(Health.DEGRADED, _SHORT_OF_CPU, said.message if said else message)
+    if findings:
+        flaps = f"{findings[0].place} flaps, and has failed {findings[0].episodes} times"
+        return Verdict(Health.HEALTHY, "Flapping", f"Steps take their healthy time, but {flaps}.")
     traits = (
         "; ".join(trait.description for trait in status.baseline.traits) if status.baseline else ""
     )
     own = f" No host is at fault for this: {traits}." if traits else ""
     return Verdict(Health.HEALTHY, "OnPace", f"Steps take their healthy time.{own}")
+
+
+def _is_reconnecting(status: TrainingJobStatus, ever_heard: bool, now: datetime) -> bool:
+    if (said := status.condition("Healthy")) and said.reason == _RECONNECTING.reason:
+        return now - said.last_transition_time < _AGENTS_RECONNECT_IN
+    return status.health is not Health.UNKNOWN and not ever_heard
 
 
 def with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> TrainingJobStatus:
@@ -78,4 +96,16 @@ def with_verdict(status: TrainingJobStatus, verdict: Verdict, now: datetime) -> 
 def unanswered(
     findings: Sequence[Finding], remediations: Sequence[Remediation]
 ) -> tuple[Finding, ...]:
-    return tuple(f for f in findings if not any(r.answers(f) for r in remediations))
+    active = (finding for finding in findings if not finding.quiet_since)
+    return tuple(f for f in active if not any(r.answers(f) for r in remediations))
+
+
+def rebalanced(
+    findings: Sequence[Finding], remediations: Sequence[Remediation]
+) -> list[tuple[Finding, Result]]:
+    return [
+        (finding, remediation.status.result)
+        for remediation in remediations
+        if remediation.spec.proposal.batch and remediation.status and remediation.status.result
+        for finding in filter(remediation.answers, findings)
+    ]

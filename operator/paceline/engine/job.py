@@ -18,6 +18,7 @@ from paceline.detect.findings import Diagnosis, diagnose
 from paceline.engine import decisions, effects, health, status_fields
 from paceline.engine.accounting import time_account
 from paceline.engine.events import job_events
+from paceline.engine.next_step import next_step
 from paceline.engine.relearning import relearn
 from paceline.engine.step_time import with_step_time
 from paceline.policy import lifecycle
@@ -99,11 +100,13 @@ def decide(snapshot: Snapshot) -> Outcome:
             spare_nodes=inputs.cluster.spare_nodes,
             policy=policy,
             now=now,
+            rebalanced=health.rebalanced(status.findings, remediations) if diagnosis.heard else (),
         )
         remediations = lifecycle.advance(remediations, context, inputs)
         choice = choose(context, remediations, inputs)
         status = status_fields.with_remedies(status, remediations, choice)
-        status = health.with_verdict(status, health.judge(status, diagnosis, remediations), now)
+        verdict = health.judge(status, diagnosis, remediations, telemetry.ever_heard, now)
+        status = health.with_verdict(status, verdict, now)
 
     # Work out what to tell people, and what to ask of the ranks.
     stored, step_ms = (
@@ -111,7 +114,10 @@ def decide(snapshot: Snapshot) -> Outcome:
         diagnosis.pace.step_ms if diagnosis.pace else None,
     )
     made = decisions.between(job.status, status, inputs.remediations, remediations, now)
-    status = with_step_time(status, stored, step_ms, snapshot.step_time_shown, now).replace(
+    status = with_step_time(status, stored, diagnosis.pace, policy, snapshot.step_time_shown, now)
+    status = status.replace(
+        paused=None if status.phase.ended else status_fields.pause_in_words(inputs, now),
+        next_step=next_step(job.replace(status=status), remediations, inputs),
         decisions=(*status.decisions, *made)[-decisions.KEPT :],
         time_account=time_account(status, step_ms, remediations, now),
     )

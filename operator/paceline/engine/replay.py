@@ -106,7 +106,11 @@ class _Player:
         if self._stored and self._stored[0].metadata.uid != metadata.uid:
             raise entries.RecordingError("it goes on with another job. Give each job a file")
         self.replay.job = "/".join(filter(None, (metadata.namespace, metadata.name)))
-        self._stored = _in_step_with(recorded, self._state) if self.replay.dry_run else recorded
+        if self.replay.dry_run:
+            recorded = _in_step_with(recorded, self._state)
+        elif self._stored:
+            recorded = _in_own_words(recorded, self._stored)
+        self._stored = recorded
 
     def take_setting(self, recorded: Settings) -> None:
         ran, placement, cluster = recorded
@@ -217,6 +221,16 @@ def _in_step_with(recorded: Stored, own: Stored) -> Stored:
     orders = {k: v for k, v in job.metadata.annotations.items() if k != REVERT_ANNOTATION}
     followed = job.replace(metadata=job.metadata.replace(annotations=orders), status=status)
     return followed, tuple(map(as_answered, remediations))
+
+
+def _in_own_words(recorded: Stored, own: Stored) -> Stored:
+    """Another release's reason for passing over a remedy would look like a new one."""
+    (job, remediations), ours = recorded, own[0].status
+    remedies = (
+        mine if (mine := ours.availability(each.name)) and mine.reason and each.reason else each
+        for each in job.status.remedies
+    )
+    return job.replace(status=job.status.replace(remedies=tuple(remedies))), remediations
 
 
 def _unworded(outcome: format_v1.Outcome | None) -> object:

@@ -5,7 +5,9 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from paceline.api.account import Signal
+from paceline.api.diagnosis import Finding
 from paceline.api.job import TrainingJobStatus
+from paceline.api.pause import Pause
 from paceline.api.policy import RemedyName
 from paceline.api.remediation import Remediation
 from paceline.detect.findings import Diagnosis
@@ -46,6 +48,7 @@ def with_diagnosis(
         Signal.INSPECTOR: telemetry.inspector.hosts,
         Signal.PIPELINE: step and step.pipeline,
         Signal.BUCKETS: step and step.reduction,
+        Signal.SAMPLES: step and step.batch,
         Signal.PATH_PROBES: placement and placement.fabric.spec.paths,
         Signal.CHECKPOINTS: heartbeats and all(heartbeat.checkpoint for heartbeat in heartbeats),
     }
@@ -59,7 +62,10 @@ def with_diagnosis(
         if state:
             status = status.with_condition(kind, *state, now)
     # A Fabric finds its own faults, from the agents' probes.
-    findings = *diagnosis.findings, *(i.finding for i in (placement.issues if placement else ()))
+    findings = (
+        *(_with_gpu(finding, inputs) for finding in diagnosis.findings),
+        *(issue.finding for issue in (placement.issues if placement else ())),
+    )
     return status.replace(
         baseline=diagnosis.baseline,
         findings=findings,
@@ -77,6 +83,19 @@ def with_remedies(
         remedies=tuple(filter(None, map(by_name.get, RemedyName))),
         remedy=next((r.spec.remedy for r in reversed(remediations) if r.phase.in_force), None),
     )
+
+
+def pause_in_words(inputs: JobInputs, now: datetime) -> str | None:
+    if inputs.cluster.all_paused:
+        return f"all jobs{(inputs.cluster.pause or Pause()).details}"
+    return f"this job{own.details}" if (own := inputs.job.pause(now)) else None
+
+
+def _with_gpu(finding: Finding, inputs: JobInputs) -> Finding:
+    """The first reading stands, unless a later one shows a fault, since the finding is stored."""
+    read = inputs.cluster.gpus.get(finding.pods[0]) if finding.is_of_one_pods_compute else None
+    is_news = read and (not finding.gpu or (read.is_faulty and not finding.gpu.is_faulty))
+    return finding.replace(gpu=read) if is_news else finding
 
 
 def _library(heartbeats: Iterable[Heartbeat]) -> _State | None:
@@ -111,4 +130,4 @@ def _delegation(step: Step, ever: bool) -> _State | None:
         if ranks := [str(rank) for rank in sorted(links) if links[rank] == state]:
             where = f"from rank {', '.join(ranks[:_RANKS_NAMED])} to the next stage"
             return _State(state != "Unreachable", state, f"{message}: {where}.")
-    return _State(False, "Off", "All links are direct.") if ever else None
+    return _State(False, "Off", "Every link is on the job's own transport again.") if ever else None

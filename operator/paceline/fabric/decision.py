@@ -1,7 +1,7 @@
 """One pass over a Fabric: follow its faults, make its plan, and track the plan's rollout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from paceline.api.fabric import Fabric
@@ -44,6 +44,7 @@ class Decision:
 
 def decide(fabric: Fabric, inputs: FabricInputs) -> Decision:
     """All that it remembers is in the status, so a restarted caller carries straight on."""
+    inputs = replace(inputs, evidence=inputs.evidence.verified_by(fabric.status))
     now, tenants = inputs.now, inputs.tenants
     fabric = fabric.replace(status=_with_rollout(fabric.status, inputs))
     jobs = tuple(sorted(tenant.name for tenant in tenants))

@@ -8,11 +8,13 @@ from math import isfinite
 from paceline.api.base import Event, with_condition
 from paceline.api.fabric import Fabric
 from paceline.api.paths import FabricStatus, PathHealth, PathStatus
+from paceline.api.reduction import AggregatorStatus
 from paceline.fabric.survey import Survey
 from paceline.fabric.validation import some_of
 from paceline.wire.paths import Misconfiguration
 
 _FIGURES_LAST = timedelta(minutes=1)
+_USABLE = "AggregatorsUsable"
 
 _State = tuple[bool | None, str, str]
 
@@ -29,7 +31,9 @@ def with_health(
     status = fabric.status
     paths = tuple(_path_status(name, status, survey) for name in fabric.spec.path_names)
     stale = survey.paths and now - (status.measured_at or now) >= _FIGURES_LAST
-    if stale or [path.health for path in paths] != [path.health for path in status.paths]:
+    if stale or [(p.health, p.verified) for p in paths] != [
+        (p.health, p.verified) for p in status.paths
+    ]:
         status = status.replace(paths=paths, measured_at=now)
 
     unheard = f" No agent reports from {some_of(silent)}." if silent else ""
@@ -60,6 +64,25 @@ def with_readiness(
     return status.replace(conditions=conditions)
 
 
+def with_aggregators(
+    status: FabricStatus, aggregators: tuple[AggregatorStatus, ...], now: datetime
+) -> FabricStatus:
+    conditions = tuple(c for c in status.conditions if aggregators or c.type != _USABLE)
+    problems = [
+        f"spec.aggregators[{n}]: {each.problem}."
+        for n, each in enumerate(aggregators)
+        if each.problem
+    ]
+    if aggregators:
+        reason, message = (
+            ("Unusable", problems[0]) if problems else ("Usable", "All can be offered.")
+        )
+        conditions = with_condition(
+            conditions, _USABLE, not problems, reason=reason, message=message, now=now
+        )
+    return status.replace(aggregators=aggregators, conditions=conditions)
+
+
 def fabric_events(old: FabricStatus, new: FabricStatus) -> Iterator[Event]:
     before = {(issue.finding.identity, issue.trouble) for issue in old.issues}
     for issue in new.issues:
@@ -70,7 +93,10 @@ def fabric_events(old: FabricStatus, new: FabricStatus) -> Iterator[Event]:
             yield Event("PathRestored", f"The fault on {fault.finding.place} has ended.")
     said = {(c.type, c.reason) for c in old.conditions}
     for c in new.conditions:
-        warning = c.reason in ("EveryPathBad", "RolledBack") or (c.type, c.status) == (
+        warning = c.reason in ("EveryPathBad", "RolledBack", "Unverified") or (
+            c.type,
+            c.status,
+        ) == (
             "Ready",
             "False",
         )
@@ -89,17 +115,21 @@ def _path_status(name: str, status: FabricStatus, survey: Survey) -> PathStatus:
     faults = [fault for fault in status.faults if fault.path == name]
     bad = [fault.nodes for fault in faults if not fault.clear_since]
     reading = survey.paths.get(name)
-    if () in bad or () in survey.ailing:
+    verified = name in status.verified_paths or bool(reading and not reading.dead) or None
+    if any(path == name for path, _ in survey.unverified):
+        health = PathHealth.UNVERIFIED
+    elif () in bad or () in survey.ailing:
         health = PathHealth.BAD
     elif faults:
         health = PathHealth.PARTLY_BAD if bad else PathHealth.RECOVERING
     else:
         health = PathHealth.HEALTHY if reading else PathHealth.UNKNOWN
     if not reading:
-        return PathStatus(name=name, health=health)
+        return PathStatus(name=name, health=health, verified=verified)
     return PathStatus(
         name=name,
         health=health,
+        verified=verified,
         rtt_ms=round(reading.rtt_ms, 3) if isfinite(reading.rtt_ms) else None,
         rate_mbps=round(reading.rate_mbps) or None,
         lost_percent=round(100 * reading.loss, 1),
@@ -118,6 +148,9 @@ def _paths_state(status: FabricStatus, survey: Survey) -> _State:
         return None, "NoProbes", "No probes have been heard. They follow running jobs."
     if bad := [fault.finding.place for fault in status.faults if not fault.clear_since]:
         return False, "BadPath", f"Trouble on {some_of(bad)}."
+    if unverified := [path + "".join(f" at {n}" for n in at) for path, at in survey.unverified]:
+        message = f"No probe has ever been answered on {some_of(unverified)}, so nothing is cut."
+        return None, "Unverified", f"{message} Check its uplink, its addresses and the cabling."
     return True, "Healthy", "No path is clearly worse than another."
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from statistics import median
 
+from paceline.api.diagnosis import PathTrouble
 from paceline.api.fabric import FabricSpec
-from paceline.api.paths import Scope
+from paceline.api.paths import FabricStatus, Scope
 from paceline.fabric.flows import Traffic
 from paceline.fabric.readings import read_pairs
 from paceline.fabric.survey import Place, Survey, survey
@@ -25,12 +26,30 @@ class Evidence:
     """The signs that have been seen for long enough to be called a fault."""
     traffic: Traffic | None = None
     """Only where the agents can see flows, and have for a while."""
+    answered: Collection[tuple[str, str]] = ()
+    """Each path and node that this operator has seen to work together."""
+
+    def verified_by(self, status: FabricStatus) -> "Evidence":
+        """A place that was never seen to work is unverified, and not dead."""
+        known = {(fault.path, fault.nodes) for fault in status.faults}
+
+        def has_worked(path: str, scope: Scope) -> bool:
+            at_the_nodes = all((path, node) in self.answered for node in scope)
+            return (path, scope) in known or (at_the_nodes and path in status.verified_paths)
+
+        signs = self.survey.signs
+        silent = [p for p in signs if signs[p].trouble is PathTrouble.DEAD and not has_worked(*p)]
+        rest = {place: sign for place, sign in signs.items() if place not in silent}
+        unverified = [place for place in silent if place in self.lasting]
+        return replace(self, survey=replace(self.survey, signs=rest, unverified=unverified))
 
 
 class ProbeHistory:
     def __init__(self) -> None:
         self._history: dict[str, tuple[datetime, tuple[PathReport, ...]]] = {}
         self._first_seen: dict[Place, datetime] = {}
+        self._answered: set[tuple[str, str]] = set()
+        """Each path and node between which a probe has been answered."""
 
     def add(self, node: str, report: PathReport, now: datetime) -> None:
         """It may be called while another thread looks."""
@@ -53,6 +72,13 @@ class ProbeHistory:
             if all(node in latest for node in pair)
         }
         found = survey(readings, spec.probes.least_delay_ms, marks_count)
+        self._answered |= {
+            (path, node)
+            for pair, paths in readings.items()
+            for path, reading in paths.items()
+            for node in pair
+            if not reading.dead
+        }
 
         places = [*found.signs, *(_every_path(scope) for scope in found.ailing)]
         self._first_seen = {place: self._first_seen.get(place, now) for place in places}
@@ -62,7 +88,8 @@ class ProbeHistory:
             if now - since >= (_WHOLE_LASTS if path and not scope else _PART_LASTS)
         }
         ailing = {s: sign for s, sign in found.ailing.items() if _every_path(s) in lasting}
-        return Evidence(replace(found, ailing=ailing), lasting, self._traffic(latest, found))
+        traffic = self._traffic(latest, found)
+        return Evidence(replace(found, ailing=ailing), lasting, traffic, self._answered)
 
     def _traffic(self, latest: Mapping[str, PathReport], found: Survey) -> Traffic | None:
         history = {node: self._history[node][1] for node in latest if latest[node].probes}

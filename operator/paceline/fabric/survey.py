@@ -24,6 +24,8 @@ class Survey:
     """Where every path is bad: at a node, or everywhere. No other path is an answer to that."""
     judged: Collection[Pair] = ()
     """The pairs that the signs rest on, which leaves out those of ailing nodes."""
+    unverified: Collection[Place] = ()
+    """Where no probe is answered, or ever was. That may be a mistake in the Fabric."""
 
     def measures(self, scope: Scope) -> bool:
         return any(covers(scope, pair) for pair in self.judged)

@@ -1,9 +1,11 @@
 """What is wrong with a Fabric as written, beyond what the API server can check."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from ipaddress import IPv4Address
 
 from paceline.api.fabric import Driver, Fabric, FabricSpec
+from paceline.api.spelling import nearest
 from paceline.wire.paths import Misconfiguration
 
 _NAMED = 3
@@ -11,7 +13,7 @@ _NAMED = 3
 
 def written_problem(spec: FabricSpec, elders: Sequence[Fabric]) -> Misconfiguration | None:
     """Where two Fabrics claim one thing, the elder keeps it."""
-    if mistake := next(_mistakes(spec), None):
+    if mistake := next(mistakes(spec), None):
         return Misconfiguration("Invalid", mistake)
     for elder in elders:
         if shared := sorted(_claims(spec) & _claims(elder.spec)):
@@ -26,7 +28,55 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _mistakes(spec: FabricSpec) -> Iterator[str]:
+def unknown_nodes(spec: FabricSpec, known: Collection[str]) -> Iterator[str]:
+    others = set(known) - spec.by_name.keys()
+    for index, node in enumerate(spec.nodes):
+        if node.name not in known:
+            mistake = f"the cluster has no node {node.name}.{nearest(node.name, others)}"
+            yield f"spec.nodes[{index}].name: {mistake}"
+
+
+def unknown_uplinks(spec: FabricSpec, interfaces: Collection[str]) -> Iterator[str]:
+    others = set(interfaces) - {path.uplink for path in spec.paths}
+    for index, path in enumerate(spec.paths):
+        if path.uplink and path.uplink not in interfaces:
+            mistake = f"there is no interface {path.uplink}.{nearest(path.uplink, others)}"
+            yield f"spec.paths[{index}].uplink: {mistake}"
+
+
+def rule_mistakes(spec: FabricSpec) -> Iterator[str]:
+    """Those that the API server refuses by the CRD's own rules, for where there is none."""
+    driver, paths = spec.driver, spec.paths
+    if len(paths) < 2 if driver else paths:
+        yield "spec.paths: a driver needs two paths or more, and paths need a driver"
+    if not (driver or spec.aggregators or spec.collnet):
+        yield "spec: needs a driver and paths, or aggregators, or collnet"
+    if (driver is Driver.WEBHOOK) != bool(spec.webhook):
+        yield "spec.webhook: must be given for the webhook driver, and for no other"
+    if driver and spec.limits.min_paths > len(paths):
+        yield "spec.limits.minPaths: cannot exceed the number of paths"
+    for index, path in enumerate(paths):
+        if (driver is Driver.LINUX and not path.uplink) or (driver is Driver.FRR and not path.frr):
+            needed = "uplink" if driver is Driver.LINUX else "frr"
+            yield f"spec.paths[{index}].{needed}: missing. The {driver} driver needs it"
+    for index, each in enumerate(spec.aggregators):
+        if bool(each.address) == bool(each.pod):
+            yield f"spec.aggregators[{index}]: needs either an address or a pod"
+    places = [(f"nodes[{n}].addresses", node.addresses) for n, node in enumerate(spec.nodes)]
+    places += [
+        (f"aggregators[{n}].address", (a.address,))
+        for n, a in enumerate(spec.aggregators)
+        if a.address
+    ]
+    for place, addresses in places:
+        for address in addresses:
+            try:
+                IPv4Address(address)
+            except ValueError:
+                yield f"spec.{place}: {address} is no IPv4 address"
+
+
+def mistakes(spec: FabricSpec) -> Iterator[str]:
     paths, nodes = spec.paths, spec.nodes
     must_differ: dict[str, Iterable[object]] = {
         "paths have the name": (path.name for path in paths),

@@ -13,7 +13,11 @@ def follow_evacuations(
 ) -> TrainingJobStatus:
     """It goes by the stored Remediations, so a restart is never begun and then forgotten."""
     evacuations = [r for r in remediations if effects_of(r).avoided_nodes]
-    avoided = tuple(sorted({node for r in evacuations for node in effects_of(r).avoided_nodes}))
+    # A move that could not be judged is no reason to go back.
+    plans = (r.spec.proposal.evacuation for r in remediations if r.has_moved)
+    unrefuted = {node for plan in plans if plan for node in plan.nodes} & set(status.avoided_nodes)
+    wanted = {node for r in evacuations for node in effects_of(r).avoided_nodes}
+    avoided = tuple(sorted(wanted | unrefuted))
     if any(remediation.spec.attempt == status.attempt for remediation in evacuations):
         message = f"Starting attempt {status.attempt + 1} away from {', '.join(avoided)}."
     elif status.phase is JobPhase.RESTARTING and set(status.avoided_nodes) - set(avoided):

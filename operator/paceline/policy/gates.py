@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from paceline.api.account import Answer
-from paceline.api.job import PAUSED_ANNOTATION
+from paceline.api.pause import Pause
 from paceline.api.policy import Mode, RemedyName, StragglerPolicySpec
 from paceline.api.remediation import BUDGET_SPENT, Remediation
 from paceline.api.units import span
@@ -16,10 +16,11 @@ _Hold = tuple[str, str]
 _FIRST_BACK_OFF, _REVERTS_REMEMBERED = timedelta(minutes=1), timedelta(hours=1)
 
 
-def pause(inputs: JobInputs) -> str | None:
+def pause(inputs: JobInputs, now: datetime) -> str | None:
+    """As a clause."""
     if inputs.cluster.all_paused:
-        return "all jobs are paused"
-    return f"the job has the annotation {PAUSED_ANNOTATION}" if inputs.job.paused else None
+        return f"all jobs are paused{(inputs.cluster.pause or Pause()).details}"
+    return f"the job is paused{own.details}" if (own := inputs.job.pause(now)) else None
 
 
 def hold(
@@ -32,7 +33,7 @@ def hold(
     if inputs.mode(name) is Mode.APPROVE and not proposed.spec.approved:
         message = "Waiting for approval: `paceline approve`, or set spec.approved to true."
         return Reason("AwaitingApproval", message)
-    for word, why in _brakes(name, history, inputs, policy, now):
+    for word, why in _brakes(proposed, history, inputs, policy, now):
         return Reason(word, f"Held, since {why}.")
     return None
 
@@ -54,13 +55,14 @@ def change_on_trial(name: RemedyName, history: Sequence[Remediation]) -> Remedia
 
 
 def _brakes(
-    name: RemedyName,
+    proposed: Remediation,
     history: Sequence[Remediation],
     inputs: JobInputs,
     policy: StragglerPolicySpec,
     now: datetime,
 ) -> Iterator[_Hold]:
-    if why := pause(inputs):
+    name = proposed.spec.remedy
+    if why := pause(inputs, now):
         yield "Paused", why
     if inputs.cluster.breaker:
         yield "BreakerOpen", f"the fleet's breaker is open: {inputs.cluster.breaker}"
@@ -71,6 +73,7 @@ def _brakes(
         elif reading and reading.answer is Answer.UNKNOWN:
             yield "GuardUnknown", f"the guard {guard.name} cannot be evaluated: {reading.detail}"
     yield from _rationed(name, history, policy, now)
+    yield from _backing_off(proposed, history, now)
     if other := change_on_trial(name, history):
         yield "OneAtATime", f"{other.metadata.name} has yet to be verified"
 
@@ -94,7 +97,13 @@ def _rationed(
     if (last := max(rests_from, default=None)) and now < (until := last + span(rules.cooldown)):
         yield "Cooldown", f"its cooldown of {rules.cooldown} lasts until {until:%H:%M:%S} UTC"
 
-    ended = (status.last_transition_time for _, status in started if status.reason == "NoGain")
+
+def _backing_off(
+    proposed: Remediation, history: Sequence[Remediation], now: datetime
+) -> Iterator[_Hold]:
+    remedy, findings = proposed.spec.remedy, proposed.spec.proposal.findings
+    own = (r for r in history if r.spec.remedy is remedy and r.spec.proposal.is_about(findings))
+    ended = (r.status.last_transition_time for r in own if r.status and r.reason == "NoGain")
     if len(reverts := [at for at in ended if now - at < _REVERTS_REMEMBERED]) > 1:
         until = max(reverts) + _FIRST_BACK_OFF * 2 ** min(len(reverts) - 2, 5)
         if now < until:

@@ -7,7 +7,9 @@ from pydantic import Field
 
 from paceline.api.account import Reading
 from paceline.api.base import Model
+from paceline.api.diagnosis import Gpu
 from paceline.api.job import TrainingJob, TrainingJobStatus
+from paceline.api.pause import Pause
 from paceline.api.policy import Mode, RemedyName, StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.remedies.base import Placement
@@ -15,6 +17,10 @@ from paceline.remedies.base import Placement
 
 class ClusterState(Model):
     all_paused: bool = False
+    pause: Pause | None = None
+    """Who has paused all jobs, and why."""
+    gpus: dict[str, Gpu] = Field(default_factory=dict)
+    """By the pods that are slow."""
     breaker: str | None = None
     """Why it is open."""
     guards: dict[str, Reading] = Field(default_factory=dict)

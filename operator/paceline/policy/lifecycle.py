@@ -60,7 +60,7 @@ def advance(
     for index, remediation in enumerate(remediations):
         if remediation.phase.ended:
             continue
-        if not (transition := _by_order(remediation, inputs)):
+        if not (transition := _by_order(remediation, inputs, now)):
             seen = REMEDIES[remediation.spec.remedy].observe(remediation, context)
             transition = _by_evidence(remediation, seen, context) or _by_deadline(
                 remediation, seen, context, inputs
@@ -75,7 +75,9 @@ def advance(
     if first := next((r for r in after if r.phase.on_trial and _is_shared(r)), None):
         superseded = _inconclusive("Superseded", f"{first.metadata.name} goes first")
         for index, remediation in enumerate(after):
-            if remediation.phase.on_trial and not _is_shared(remediation):
+            # A restart cannot be taken back, so it is seen through.
+            restarts = REMEDIES[remediation.spec.remedy].restarts
+            if remediation.phase.on_trial and not (_is_shared(remediation) or restarts):
                 after[index] = _moved(remediations[index], superseded, now)
     return tuple(after)
 
@@ -90,7 +92,7 @@ def end_if_outlived(
     return _moved(remediation, _Transition(Phase.WITHDRAWN, "AttemptEnded", message), now)
 
 
-def _by_order(remediation: Remediation, inputs: JobInputs) -> _Transition | None:
+def _by_order(remediation: Remediation, inputs: JobInputs, now: datetime) -> _Transition | None:
     """What people have asked for, which needs no evidence."""
     phase, name = remediation.phase, remediation.spec.remedy
     if remediation.status is None:
@@ -101,7 +103,7 @@ def _by_order(remediation: Remediation, inputs: JobInputs) -> _Transition | None
         return _Transition(Phase.WITHDRAWN, REJECTED, "Rejected by hand.")
     if (mode := inputs.mode(name)) is Mode.OFF or (mode is Mode.OBSERVE and phase.in_force):
         return _withdrawn("PolicyChanged", f"the policy's mode is now {mode}")
-    if phase is Phase.APPLYING and REMEDIES[name].restarts and (why := gates.pause(inputs)):
+    if phase is Phase.APPLYING and REMEDIES[name].restarts and (why := gates.pause(inputs, now)):
         return _Transition(Phase.WITHDRAWN, "Paused", f"Withdrawn before the restart, since {why}.")
     return None
 

@@ -25,7 +25,8 @@ def prunable(
         counts = started and age < max(span(rules.budget.per), span(rules.cooldown))
         bars = remediation.ruled_out and remediation.spec.attempt == status.attempt
         proposal = remediation.spec.proposal
-        return bool(counts or (bars and any(map(proposal.answers, status.findings))))
+        avoids = proposal.evacuation and remediation.has_moved
+        return bool(counts or avoids or (bars and any(map(proposal.answers, status.findings))))
 
     surplus, keep_for = len(remediations) - MOST_KEPT, span(policy.keep_remediations)
     return [

@@ -28,10 +28,18 @@ class Archive:
         self._sizes: dict[str, dict[Path, int]] = {}
         """By job, the oldest first."""
         self._next, self._total = 0, 0
-        for file in sorted(folder.iterdir()):
-            if name := _NAME.fullmatch(file.name):
-                size = self._sizes.setdefault(name["uid"], {})[file] = file.stat().st_size
-                self._next, self._total = int(name["number"]) + 1, self._total + size
+        self.read_folder()
+
+    def read_folder(self) -> None:
+        """Takes over the segments that are there."""
+        with self._lock:
+            self._sizes, self._total = {}, 0
+            for file in sorted(self._folder.iterdir()):
+                with contextlib.suppress(FileNotFoundError):  # a leader has just dropped it
+                    if name := _NAME.fullmatch(file.name):
+                        size = file.stat().st_size
+                        self._sizes.setdefault(name["uid"], {})[file] = size
+                        self._next, self._total = int(name["number"]) + 1, self._total + size
 
     def keep(self, uid: str, chunks: Sequence[Chunk]) -> bool:
         """Whether more may follow. If not, the job must open a new segment. Raises OSError."""

@@ -58,6 +58,15 @@ class PipelineStep(msgspec.Struct):
     own_order: tuple[str, ...]
 
 
+class BatchStep(msgspec.Struct):
+    sizes: tuple[int, ...]
+    lockstep: bool
+    obstacle: str
+    rebalanced: bool
+    slowness: _Times
+    compute_ms: float
+
+
 class Step(msgspec.Struct, omit_defaults=True):
     number: int
     ranks: int
@@ -67,6 +76,7 @@ class Step(msgspec.Struct, omit_defaults=True):
     cannot_replan: str
     reduction: ReductionRecord | None
     capabilities: tuple[str, ...] = FIRST_CAPABILITIES
+    batch: BatchStep | None = None
 
 
 class HeardStep(msgspec.Struct):

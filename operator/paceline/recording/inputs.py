@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from paceline.api.base import Manifest, Metadata
 from paceline.api.fabric import Fabric
-from paceline.api.job import PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION, TrainingJob
+from paceline.api.job import (
+    EVACUATE_ANNOTATION,
+    PAUSED_ANNOTATION,
+    RELEARN_ANNOTATION,
+    REVERT_ANNOTATION,
+    TrainingJob,
+)
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.policy.inputs import ClusterState
@@ -15,10 +21,13 @@ from paceline.remedies.base import Placement
 Stored = tuple[TrainingJob, tuple[Remediation, ...]]
 Settings = tuple[StragglerPolicySpec | None, Placement | None, ClusterState]
 
+_BEFORE_THEY_EXISTED = {"flapWindow": "0s"}
+"""What a policy meant before it had these fields."""
+
 
 def bare(job: TrainingJob, remediations: Sequence[Remediation]) -> Stored:
     """A pod template holds secrets, and so does the annotation in which kubectl repeats it."""
-    orders = PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION
+    orders = PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION, EVACUATE_ANNOTATION
     metadata = _named(job.metadata).replace(
         uid=job.metadata.uid,
         annotations={k: v for k, v in job.metadata.annotations.items() if k in orders},
@@ -50,7 +59,7 @@ def to_setting(settings: Settings) -> Setting:
 def from_setting(setting: Setting) -> Settings:
     policy, placement = None, None
     if setting.policy is not None:
-        policy = StragglerPolicySpec.model_validate(setting.policy)
+        policy = StragglerPolicySpec.model_validate(_BEFORE_THEY_EXISTED | setting.policy)
     if fields := setting.placement:
         fabric = Fabric.model_validate(fields["fabric"])
         placement = replace(Placement(**fields), fabric=fabric, nodes=tuple(fields["nodes"]))

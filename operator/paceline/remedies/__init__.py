@@ -4,6 +4,7 @@ from paceline.api.policy import RemedyName
 from paceline.api.remediation import Remediation
 from paceline.remedies.base import Effects, Remedy, Ticket
 from paceline.remedies.evacuate import Evacuate
+from paceline.remedies.rebalance_batch import RebalanceBatch
 from paceline.remedies.reduction.remedy import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
 from paceline.remedies.reweight_paths import ReweightPaths
@@ -12,6 +13,7 @@ REMEDIES: dict[RemedyName, Remedy] = {
     RemedyName.REPLAN_PIPELINE: ReplanPipeline(),
     RemedyName.REWEIGHT_PATHS: ReweightPaths(),
     RemedyName.IN_NETWORK_REDUCTION: InNetworkReduction(),
+    RemedyName.REBALANCE_BATCH: RebalanceBatch(),
     RemedyName.EVACUATE: Evacuate(),
 }
 

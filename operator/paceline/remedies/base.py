@@ -53,6 +53,8 @@ class Context:
     policy: StragglerPolicySpec
     """The defaults, while the job's own is missing."""
     now: datetime
+    rebalanced: Sequence[tuple[Finding, Result]] = ()
+    """The findings that `RebalanceBatch` answers, which it can do only in part."""
 
     @property
     def findings(self) -> tuple[Finding, ...]:

@@ -1,7 +1,8 @@
 """Evacuate: take a checkpoint, and start a new attempt away from the culprit. It cordons nothing.
 
 It waits until the fault has cost as much as a restart would. However long the fault would have
-lasted, the job then loses at most twice what it would with hindsight.
+lasted, the job then loses at most twice what it would with hindsight. Where samples have been
+rebalanced, only what is still being lost counts.
 
 `Applying` is the wait for the checkpoint, and `Verifying` begins with the restart. It is `Active`
 for as long as the job keeps off those nodes.
@@ -9,10 +10,12 @@ for as long as the job keeps off those nodes.
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from paceline.api.account import Signal
 from paceline.api.diagnosis import Finding, FindingKind
-from paceline.api.job import JobPhase, TrainingJobStatus
+from paceline.api.job import EVACUATE_ANNOTATION, JobPhase, TrainingJob, TrainingJobStatus
+from paceline.api.pause import parse_time
 from paceline.api.remediation import EvacuationPlan, Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import in_words, span
@@ -28,7 +31,29 @@ from paceline.remedies.base import (
     Ticket,
 )
 
-_LONGEST_SILENCE = timedelta(hours=1)
+NO_SPARE_NODE = "no spare node"
+_LONGEST_SILENCE = _REQUEST_LASTS = timedelta(hours=1)
+
+
+class Request(NamedTuple):
+    """An evacuation that someone has asked for, with an annotation."""
+
+    nodes: tuple[str, ...]
+    at: datetime
+
+    @property
+    def text(self) -> str:
+        return f"{','.join(self.nodes)} {self.at.isoformat(timespec='seconds')}"
+
+
+def open_request(job: TrainingJob, history: Sequence[Remediation], now: datetime) -> Request | None:
+    text = job.metadata.annotations.get(EVACUATE_ANNOTATION, "")
+    nodes, _, time = text.strip().partition(" ")
+    if not (at := parse_time(time)) or abs(now - at) > _REQUEST_LASTS:
+        return None
+    request = Request(tuple(sorted(set(nodes.split(",")))), at)
+    plans = (remediation.spec.proposal.evacuation for remediation in history)
+    return None if any(plan and plan.request == request.text for plan in plans) else request
 
 
 def culprits(findings: Sequence[Finding]) -> list[Finding]:
@@ -55,23 +80,31 @@ class Evacuate(Remedy):
     ) -> Proposal | Declined | None:
         status, rules = context.job.status, context.policy.remedies.evacuate
         busy = any(r.phase is Phase.PROPOSED or r.phase.on_trial for r in history)
-        if busy or not context.unanswered or status.phase is not JobPhase.RUNNING:
+        if busy or status.phase is not JobPhase.RUNNING:
             return None
-        if not (found := culprits(context.unanswered)):
+        if request := open_request(context.job, history, context.now):
+            return _by_hand(request, context)
+        shares = {finding: _share_lost(finding, status) for finding in context.unanswered}
+        shares |= {f: _share_left(result, status) for f, result in context.rebalanced}
+        if not shares:
+            return None
+        if not (found := culprits(list(shares))):
             return Declined("no node is known for sure to be at fault")
-        finding = max(found, key=lambda finding: _share_lost(finding, status))
+        finding = max(found, key=shares.__getitem__)
         if past := next((r for r in history if _bars(r, finding, status)), None):
             return Declined(f"{past.metadata.name} ended as {past.phase} on this fault")
-        if (lost := _share_lost(finding, status)) < context.least_gain:
+        if (lost := shares[finding]) < context.least_gain:
             return Declined(f"the fault costs less than {context.policy.least_gain} of a step")
-        if lost * (context.now - finding.began) < span(rules.restart_cost):
-            return Declined(f"the fault has yet to cost the {rules.restart_cost} of a restart")
-        if context.spare_nodes is None:
-            return None
         nodes = tuple(dict.fromkeys(finding.nodes))
-        if context.spare_nodes < len(nodes):
-            return Declined(f"no spare node with room could stand in for {' and '.join(nodes)}")
-        return _proposal(finding, nodes, context)
+        if lacking := _lacks_room(nodes, context):
+            return lacking
+        quiet = timedelta(seconds=finding.quiet_seconds or 0)
+        if context.now < (due := finding.began + quiet + span(rules.restart_cost) / lost):
+            return Declined(
+                f"it waits until the fault has cost the {rules.restart_cost} of a restart, "
+                f"which will be at {due:%H:%M:%S} UTC"
+            )
+        return None if context.spare_nodes is None else _proposal((finding,), nodes, lost, context)
 
     def effects(self, remediation: Remediation, ticket: Ticket) -> Effects:
         plan = _plan(remediation.spec.proposal)
@@ -85,7 +118,7 @@ class Evacuate(Remedy):
             return Observation()  # the nodes that it has left can no longer be measured
         if phase is Phase.VERIFYING:
             return _new_attempt(proposal, context)
-        if not context.still_finds(proposal):
+        if not (_plan(proposal).request or context.still_finds(proposal)):
             return Observation(Cause.GONE)
         if context.spare_nodes is not None and context.spare_nodes < len(_plan(proposal).nodes):
             return Observation(obstacle=Reason("NoSpareNode", "no node is spare now"))
@@ -96,7 +129,24 @@ class Evacuate(Remedy):
         )
 
 
-def _proposal(finding: Finding, nodes: tuple[str, ...], context: Context) -> Proposal:
+def _lacks_room(nodes: Sequence[str], context: Context) -> Declined | None:
+    if context.spare_nodes is None or context.spare_nodes >= len(nodes):
+        return None
+    return Declined(f"{NO_SPARE_NODE} with room could stand in for {' and '.join(nodes)}")
+
+
+def _by_hand(request: Request, context: Context) -> Proposal | Declined | None:
+    if context.spare_nodes is None or context.spare_nodes < len(request.nodes):
+        return _lacks_room(request.nodes, context)
+    found = tuple(f for f in culprits(context.findings) if set(f.nodes) <= set(request.nodes))
+    proposal = _proposal(found[:1], request.nodes, 0, context)
+    plan = _plan(proposal).replace(request=request.text)
+    return proposal.replace(evacuation=plan, predicted_step_ms=None)
+
+
+def _proposal(
+    findings: tuple[Finding, ...], nodes: tuple[str, ...], share_lost: float, context: Context
+) -> Proposal:
     status, hangs = context.job.status, context.hang
     asks = Signal.CHECKPOINTS in status.signals and not hangs
     at_stake = context.now - (_running_since(status) or context.now)
@@ -112,9 +162,9 @@ def _proposal(finding: Finding, nodes: tuple[str, ...], context: Context) -> Pro
     step_ms = context.pace.step_ms if context.pace else None
     return Proposal(
         summary=summary,
-        findings=(finding,),
+        findings=findings,
         degraded_step_ms=round(step_ms) if step_ms else None,
-        predicted_step_ms=round(step_ms * (1 - _share_lost(finding, status))) if step_ms else None,
+        predicted_step_ms=round(step_ms * (1 - share_lost)) if step_ms else None,
         evacuation=EvacuationPlan(
             nodes=nodes,
             checkpoint=asks,
@@ -152,6 +202,8 @@ def _new_attempt(proposal: Proposal, context: Context) -> Observation:
     if context.job.status.phase is not JobPhase.RUNNING:
         late = Reason("NeverStarted", f"The new attempt did not start within {patience}.")
         return Observation(deadline=Deadline(span(patience), late))
+    if _plan(proposal).request:  # whoever asked may know more than step times show
+        return Observation(helps=True, detail="the job runs away from those nodes, as was asked")
     if not context.pace:
         return Observation(deadline=Deadline(span(patience) + _LONGEST_SILENCE))
     if not (before_ms := proposal.degraded_step_ms):
@@ -163,6 +215,8 @@ def _new_attempt(proposal: Proposal, context: Context) -> Observation:
 
 def _bars(past: Remediation, finding: Finding, status: TrainingJobStatus) -> bool:
     """A rank that is as slow on another node has a cause that no move will cure."""
+    if not past.spec.proposal.findings:
+        return False
     (cause,) = past.spec.proposal.findings
     if past.reason == "NoGain" and past.spec.attempt + 1 == status.attempt:
         return (cause.kind, cause.ranks) == (finding.kind, finding.ranks)
@@ -174,6 +228,10 @@ def _share_lost(finding: Finding, status: TrainingJobStatus) -> float:
         return 1.0
     cost_ms = finding.cost_ms or 0
     return cost_ms / (status.baseline.step_ms + cost_ms) if status.baseline else 0.0
+
+
+def _share_left(result: Result, status: TrainingJobStatus) -> float:
+    return max(0.0, 1 - status.baseline.step_ms / max(1, result.step_ms)) if status.baseline else 0
 
 
 def _running_since(status: TrainingJobStatus) -> datetime | None:

@@ -55,7 +55,8 @@ class ReplanPipeline(Remedy):
     ) -> Proposal | Declined | None:
         recent = context.steps[-context.persistence :]
         busy = any(not remediation.phase.ended for remediation in history)
-        if all(f.path for f in context.findings) or busy or not _comparable(recent, history):
+        no_cause = all(finding.path or finding.quiet_since for finding in context.findings)
+        if no_cause or busy or not _comparable(recent, history):
             return None
         tried = [
             r
@@ -72,10 +73,14 @@ class ReplanPipeline(Remedy):
             if _plan(r.spec.proposal).delegated_links
         )
         answer = _new_plan(context.findings, recent, delegate, context.least_gain)
-        if isinstance(answer, Declined):
-            return answer
         # A fault that has just moved or ended leaves a mixture of steps. Wait for it to settle.
-        needed = _steps_to_settle(context, history)
+        if isinstance(answer, Declined):
+            of_links = any(f.kind is FindingKind.NETWORK and f.stages for f in context.findings)
+            settled = all(_alike(_delays(step), _delays(recent[0])) for step in recent)
+            return answer if settled or not of_links else None
+        at_this_place = [r for r in history if r.spec.proposal.is_about(answer.findings)]
+        flaps = any(finding.episodes for finding in answer.findings)
+        needed = len(recent) if flaps else _steps_to_settle(context, at_this_place)
         if sum(_same_cause(answer, step) for step in context.steps[-needed:]) == needed:
             return answer
         restless = f"faults have come and gone, so this one must first hold for {needed} steps"
@@ -96,11 +101,18 @@ class ReplanPipeline(Remedy):
         # The step of the switch overlaps the old plan's last one, so it is left out.
         latest_first = takewhile(lambda step: _runs(proposal, step), reversed(steps))
         trial = [step for step in latest_first if step.number > step.directive.since_step]
+        flaps = any(f.episodes and proposal.answers(f) for f in context.findings)
+        if flaps and (why := _too_costly_when_quiet(proposal, trial, context)):
+            return Observation(Cause.GONE, detail=why)
+        if flaps:  # it is judged by the episodes alone
+            trial = [step for step in trial if _same_cause(proposal, step)]
         needed = VERIFICATION_STEPS if phase is Phase.VERIFYING else LASTING_STEPS
         trial = trial[:needed][::-1]
         # One step more than a finding takes to close, so that a recovery is not called a change.
         recent = steps[-context.persistence - 1 :]
-        if phase is Phase.VERIFYING:
+        if flaps and any(_is_quiet(proposal, step) for step in recent):
+            changed = False
+        elif phase is Phase.VERIFYING and not flaps:
             changed = sum(not _same_cause(proposal, step) for step in trial) > 1
         else:
             changed = len(recent) > context.persistence and _outdated(remediation, recent, context)
@@ -169,6 +181,22 @@ def _same_cause(proposal: Proposal, step: Step) -> bool:
         for now, then, state in zip(_delays(step), planned, states, strict=True)
     ]
     return _alike(_delays(step), expected)
+
+
+def _is_quiet(proposal: Proposal, step: Step) -> bool:
+    planned_ms = max(_plan(proposal).link_delay_ms)
+    return bool(step.pipeline) and max(_delays(step)) < _NO_DELAY * planned_ms
+
+
+def _too_costly_when_quiet(proposal: Proposal, trial: Sequence[Step], context: Context) -> str:
+    """A plan for a link that flaps is kept between episodes, unless it slows the job then."""
+    quiet, baseline = [s for s in trial if _is_quiet(proposal, s)], context.job.status.baseline
+    if not baseline or len(quiet) < VERIFICATION_STEPS:
+        return ""
+    costly = typical_step_ms(quiet[:VERIFICATION_STEPS]) > baseline.step_ms * (
+        1 + context.least_gain
+    )
+    return "the link is quiet, and the plan slows the job while it is" * costly
 
 
 def _outdated(remediation: Remediation, steps: Sequence[Step], context: Context) -> bool:
@@ -269,7 +297,7 @@ def _why_no_order_helps(links: Sequence[Finding], timings: Problem, least_gain: 
     if narrow := [link for link in links if microbatch_ms(link.stages[0]) > busiest_ms]:
         return (
             f"{narrow[0].place} has lost bandwidth: it needs longer for a microbatch than any "
-            "stage does, which no order can hide; it takes a better path"
+            "stage does. No order can hide that, so the link needs mending"
         )
     if min(timings.max_activations) >= timings.microbatches * timings.stages // timings.ranks:
         return f"no order would gain {least_gain:.0%} of a step"

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from statistics import median
 
 from paceline.pipeline import Gaps, Order, Problem, count_links, placement_of, validate
+from paceline.telemetry.batches import BatchStep, join_batches
 from paceline.telemetry.links import link_timing
 from paceline.wire.records import (
     FIRST_CAPABILITIES,
@@ -78,6 +79,7 @@ class Step:
     """As the rank that waited least saw it. The others also waited for that one."""
     capabilities: tuple[str, ...] = FIRST_CAPABILITIES
     """The directive's instructions that every rank understands."""
+    batch: BatchStep | None = None
 
     @property
     def reduction_mode(self) -> ReductionMode:
@@ -105,6 +107,7 @@ def join(records: Sequence[StepRecord]) -> Step:
     # A switch comes at one step, but each rank hears of a refusal in its own time.
     directive = next((r.directive for r in records if r.directive.refusal), first.directive)
     stages = {record.rank: record.stage for record in records if record.stage}
+    batches = [r.batch for r in sorted(records, key=lambda r: r.rank) if r.batch]
     return Step(
         number=first.step,
         ranks=len(records),
@@ -113,6 +116,7 @@ def join(records: Sequence[StepRecord]) -> Step:
         pipeline=_join_replicas(stages) if len(stages) == len(records) else None,
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
         reduction=_join_reductions([r.reduction for r in records]),
+        batch=join_batches(batches) if len(batches) == len(records) else None,
         capabilities=tuple(
             sorted(frozenset.intersection(*map(frozenset, {r.capabilities for r in records})))
         ),

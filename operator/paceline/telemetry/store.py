@@ -34,6 +34,8 @@ class Telemetry:
     """The last step that the pass before had, of the first process of each source."""
     complete: bool = False
     """These are a finished job's whole logs, so no more will come."""
+    ever_heard: bool = True
+    """False until the first report on the job, as after a restart of the operator."""
 
     @cached_property
     def hosts(self) -> Mapping[str, Host]:
@@ -109,6 +111,7 @@ class TelemetryStore:
             nics=self._nics.view(now),
             last_heard=min(heard) if len(heard) >= max(1, pods) else None,
             judged=self._judged,
+            ever_heard=bool(heard or self.steps.hosts),
         )
         sources = filter(None, (telemetry.heartbeats.logs, telemetry.inspector.logs))
         self._judged = {(first := min(logs)): logs[first].last_step for logs in sources}

@@ -72,7 +72,9 @@ class Thinner:
 
 
 def is_uneventful(report: Report) -> bool:
-    return not (report.symptoms or report.paths or any(map(has_news, report.pods)))
+    return not (
+        report.symptoms or report.paths or report.interfaces or any(map(has_news, report.pods))
+    )
 
 
 def has_news(pod: PodReport) -> bool:

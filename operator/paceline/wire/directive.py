@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from ipaddress import IPv4Address
 from typing import Any, Literal, TypeVar
 
+from paceline.wire.batch_plan import SlowRanks
 from paceline.wire.records import MAX_COUNT, MAX_TEXT_LENGTH
 
 VERSION = 1
@@ -13,8 +14,9 @@ MAX_DIRECTIVE_BYTES = 128 * 1024
 MAX_AGGREGATORS = 32
 MAX_SEATS = 256
 MAX_SHARE = 100
+MAX_SLOW_RANKS, MAX_SLOWNESS = 64, 100
 
-INSTRUCTIONS = "delegated_links", "pipeline_order", "reduction"
+INSTRUCTIONS = "delegated_links", "pipeline_order", "reduction", "slow_ranks"
 """The fields that ask something of the ranks. Ranks report them as their capabilities."""
 
 STEPS_BEFORE_TRIAL = 6
@@ -64,6 +66,12 @@ class Directive:
     """Where gradients are summed. None returns the job to the ring."""
     remediation: str = ""
     """Who asks. A refusal repeats it."""
+    slow_ranks: SlowRanks = ()
+    """Those that give some of their samples to the others."""
+
+    def check_asks_only(self, *known: str) -> None:
+        if others := [name for name in INSTRUCTIONS if getattr(self, name) and name not in known]:
+            raise DirectiveError(f"unfit: this job has no use for {others[0]}")
 
     def encode(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":"))
@@ -104,7 +112,22 @@ class Directive:
             if fields.get("reduction") is not None
             else None,
             remediation=_field(fields, "remediation", str) if "remediation" in fields else "",
+            slow_ranks=_slow_ranks(fields.get("slow_ranks", [])),
         )
+
+
+def _slow_ranks(pairs: object) -> SlowRanks:
+    def checked(pair: object) -> tuple[int, float]:
+        match pair:
+            case [int(rank), int(factor) | float(factor)] if (
+                rank >= 0 and 1 < factor <= MAX_SLOWNESS
+            ):
+                return rank, float(factor)
+        raise DirectiveError("malformed: slow_ranks must hold ranks, each with a factor above 1")
+
+    if not isinstance(pairs, list) or len(pairs) > MAX_SLOW_RANKS:
+        raise DirectiveError(f"malformed: slow_ranks must be a list of at most {MAX_SLOW_RANKS}")
+    return tuple(map(checked, pairs))
 
 
 def _reduction(fields: dict[str, Any]) -> Reduction:

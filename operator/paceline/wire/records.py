@@ -14,7 +14,8 @@ MAX_STAGES = 64
 MAX_MICROBATCHES = 512
 MAX_LINK_SAMPLES = 16
 MAX_BUCKET_SAMPLES = 32
-MAX_COUNT = 2**53
+MAX_PIECE_SIZES = 32
+MAX_COUNT, MAX_SAMPLES = 2**53, 2**24
 MAX_WAITS, MAX_PROGRESS = 64, 128
 
 TRANSFERS = "send and recv"
@@ -156,6 +157,30 @@ class ReductionRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BatchRecord:
+    """What one rank has loaded and run in one step, in a job that lets its samples be moved."""
+
+    sizes: tuple[int, ...]
+    """The samples in each microbatch that it loaded. 1 for each, if they cannot be cut."""
+    lockstep: bool
+    """Every forward pass may hold collectives, so all ranks must run equally many."""
+    obstacle: str = ""
+    """Why its samples cannot be moved."""
+    slow_ranks: int = 0
+    """How many the directive in force names."""
+    pieces: tuple[tuple[int, int, float], ...] = ()
+    """For each size that it ran: how many, and their time less waits. Empty if it was not timed."""
+
+    def __post_init__(self) -> None:
+        _check_range("microbatches", 0, MAX_MICROBATCHES, len(self.sizes))
+        _check_range("piece sizes", 0, MAX_PIECE_SIZES, len(self.pieces))
+        counts = (number for size, count, _ in self.pieces for number in (size, count))
+        _check_range("counts", 1, MAX_SAMPLES, *self.sizes, *counts)
+        _check_range("times", 0, _MAX_MS, *(ms for _, _, ms in self.pieces))
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Refusal:
     reason: str
     remediation: str = ""
@@ -173,9 +198,12 @@ class DirectiveState:
     since_step: int = 0
     refusal: Refusal | None = None
     """Set while the latest directive is one that they turned down."""
+    remediation: str = ""
+    """Who asked for the directive in force. The first release's ranks do not say."""
 
     def __post_init__(self) -> None:
         _check_range("generation and since_step", 0, MAX_COUNT, self.generation, self.since_step)
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.remediation))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +220,7 @@ class StepRecord:
     cannot_replan: str = ""
     """Why the pipeline cannot be re-planned. It may then have no stage record."""
     reduction: ReductionRecord | None = None
+    batch: BatchRecord | None = None
     directive: DirectiveState = DirectiveState()
     capabilities: tuple[str, ...] = FIRST_CAPABILITIES
     """The directive's instructions that this rank understands. It is sent no others."""

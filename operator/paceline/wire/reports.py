@@ -8,6 +8,7 @@ from paceline.wire.records import Heartbeat, StepRecord
 
 REPORT_PERIOD_S = 2.0
 MAX_REPORT_BYTES = 1024 * 1024
+MAX_INTERFACES = 64
 MAX_REPORTS_A_SECOND = 10
 """From one node."""
 
@@ -63,6 +64,8 @@ class Report:
     symptoms: tuple[NicAnomaly, ...] = ()
     paths: PathReport | None = None
     """From a node that a Fabric names."""
+    interfaces: tuple[str, ...] = ()
+    """The node's own, now and then, so that a Fabric can be checked before it is applied."""
 
 
 Symptom = NicAnomaly  # its name in the first release

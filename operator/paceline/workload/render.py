@@ -1,6 +1,6 @@
 """The objects that make up one attempt of a job: an Indexed Job and a headless Service."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from paceline.api.base import (
     API_VERSION,
@@ -57,10 +57,14 @@ def service(job: TrainingJob) -> Manifest:
     return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job), "spec": spec}
 
 
-def indexed_job(job: TrainingJob, library: Instrumentation = _AS_THE_CHART) -> Manifest:
+def indexed_job(
+    job: TrainingJob, library: Instrumentation = _AS_THE_CHART, disfavoured: Collection[str] = ()
+) -> Manifest:
     """Raises TemplateError. The template has no schema, so this is the first to trip over one."""
     try:
         template = _pod_template(job, library)
+        if disfavoured:
+            _prefer_others(template["spec"], disfavoured)
     except (AttributeError, TypeError):
         raise TemplateError(
             "env, volumeMounts and volumes must be lists of objects, and labels and affinity maps"
@@ -161,15 +165,28 @@ def _join_queue(job: TrainingJob, metadata: Manifest) -> None:
 
 def _keep_off(pod: Manifest, nodes: Sequence[str]) -> None:
     """Terms are alternatives, so each of the user's gets the demand."""
-    part = pod
-    for key in "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution":
-        part = part.setdefault(key, {})
-    # A test of a field takes only one value.
-    demands = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    part = _node_affinity(pod).setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    demands = _not_on(nodes)
     part["nodeSelectorTerms"] = [
         term | {"matchFields": [*term.get("matchFields", ()), *demands]}
         for term in part.get("nodeSelectorTerms") or [{}]
     ]
+
+
+def _prefer_others(pod: Manifest, nodes: Collection[str]) -> None:
+    """A job that fits nowhere else still runs."""
+    wishes = _node_affinity(pod).setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
+    wishes.append({"weight": 100, "preference": {"matchFields": _not_on(nodes)}})
+
+
+def _node_affinity(pod: Manifest) -> Manifest:
+    part: Manifest = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    return part
+
+
+def _not_on(nodes: Collection[str]) -> list[Manifest]:
+    # A test of a field takes only one value.
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
 
 
 def _environment(job: TrainingJob, container: Manifest) -> list[Manifest]:

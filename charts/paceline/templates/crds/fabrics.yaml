@@ -121,6 +121,9 @@ spec:
                   type: object
                 maxItems: 16
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               nodes:
                 description: A node may be in one Fabric.
                 items:
@@ -157,6 +160,9 @@ spec:
                 maxItems: 2048
                 minItems: 2
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               probes:
                 properties:
                   port:
@@ -282,6 +288,9 @@ spec:
                     rule: has(self.address) != has(self.pod)
                 maxItems: 32
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               collnet:
                 default: false
                 description: Whether the switches can sum, through SHARP. Untested on that hardware.
@@ -331,9 +340,15 @@ spec:
                       - Bad
                       - PartlyBad
                       - Recovering
+                      - Unverified
                       - Unknown
                       type: string
-                      description: '`Unknown` while no job''s nodes probe it.'
+                      description: '`Unknown` while no job''s nodes probe it. `Unverified` if it has never
+                        answered.'
+                    verified:
+                      type: boolean
+                      description: Set once a probe has been answered on it. Only then does silence mean
+                        that it is dead.
                     rttMs:
                       type: number
                       description: The round trip. The figures are rewritten when a health changes, and
@@ -750,7 +765,7 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: '`Ready`; with paths, also `PathsHealthy` and `Applied`.'
+                description: '`Ready`, and where they apply, `PathsHealthy`, `Applied` and `AggregatorsUsable`.'
                 items:
                   properties:
                     type:

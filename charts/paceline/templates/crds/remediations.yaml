@@ -75,6 +75,7 @@ spec:
                 - ReplanPipeline
                 - ReweightPaths
                 - InNetworkReduction
+                - RebalanceBatch
                 - Evacuate
                 type: string
                 description: The remedy.
@@ -171,6 +172,46 @@ spec:
                         evidence:
                           description: What was measured.
                           type: string
+                        gpu:
+                          properties:
+                            index:
+                              description: Its number on the node.
+                              type: string
+                            clockMhz:
+                              description: Its SM clock.
+                              type: integer
+                            peersMhz:
+                              type: integer
+                              description: That of the pod's other GPUs.
+                            celsius:
+                              type: integer
+                              description: Its temperature.
+                            throttledBy:
+                              default: []
+                              description: Why its clock is held down.
+                              items:
+                                enum:
+                                - PowerCap
+                                - HardwareSlowdown
+                                - Thermal
+                                - PowerBrake
+                                type: string
+                              type: array
+                          required:
+                          - index
+                          - clockMhz
+                          type: object
+                          description: The slow pod's slowest GPU, where Prometheus has DCGM's metrics.
+                        episodes:
+                          type: integer
+                          description: 'Set once the place flaps: how many times it has failed.'
+                        quietSince:
+                          format: date-time
+                          type: string
+                          description: Set while a place that flaps is between two episodes.
+                        quietSeconds:
+                          type: integer
+                          description: How long it has been quiet between its episodes, in all.
                       required:
                       - kind
                       - since
@@ -265,6 +306,33 @@ spec:
                     - linkMbps
                     type: object
                     description: The plan, for `InNetworkReduction`.
+                  batch:
+                    properties:
+                      slowRanks:
+                        description: Those that give samples to the others. The ranks work out the shares
+                          for each step.
+                        items:
+                          properties:
+                            rank:
+                              description: The global rank.
+                              type: integer
+                            slowness:
+                              description: How many times as long as its peers it takes for a sample.
+                              type: number
+                          required:
+                          - rank
+                          - slowness
+                          type: object
+                        type: array
+                      lostMs:
+                        description: What they add to the forward and backward passes with no remedy,
+                          by the model.
+                        type: number
+                    required:
+                    - slowRanks
+                    - lostMs
+                    type: object
+                    description: The plan, for `RebalanceBatch`.
                   evacuation:
                     properties:
                       nodes:
@@ -282,6 +350,10 @@ spec:
                         description: 'With no checkpoint, the most work that is lost: all since the attempt
                           began.'
                         type: integer
+                      request:
+                        type: string
+                        description: The annotation `paceline.dev/evacuate` that asked for it, if it was
+                          started by hand.
                     required:
                     - nodes
                     - checkpoint

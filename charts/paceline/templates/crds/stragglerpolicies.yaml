@@ -87,6 +87,16 @@ spec:
                 type: object
                 default: {}
                 description: How long a slowdown must last to be acted on, and a recovery to be believed.
+              flapWindow:
+                default: 1m
+                description: A fault that returns within this time flaps. Its finding then stays open,
+                  with any remedy that costs little, until the place has been quiet for as long. `0s`
+                  turns that off.
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                  rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
               hangTimeout:
                 default: 10m
                 description: How long live ranks may go without a step or a collective. Allow for checkpoints.
@@ -127,16 +137,18 @@ spec:
                   replanPipeline:
                     properties:
                       mode:
+                        anyOf: &id001
+                        - enum:
+                          - 'Off'
+                          - Observe
+                          - Approve
+                          - Auto
+                        - enum:
+                          - false
                         default: Auto
                         description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
                           for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
                           withdraw a remedy in force.'
-                        enum: &id001
-                        - 'Off'
-                        - Observe
-                        - Approve
-                        - Auto
-                        - false
                         x-kubernetes-preserve-unknown-fields: true
                       cooldown:
                         default: 0s
@@ -172,11 +184,11 @@ spec:
                   reweightPaths:
                     properties:
                       mode:
+                        anyOf: *id001
                         default: Auto
                         description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
                           for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
                           withdraw a remedy in force.'
-                        enum: *id001
                         x-kubernetes-preserve-unknown-fields: true
                       cooldown:
                         default: 0s
@@ -209,11 +221,11 @@ spec:
                   inNetworkReduction:
                     properties:
                       mode:
+                        anyOf: *id001
                         default: Auto
                         description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
                           for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
                           withdraw a remedy in force.'
-                        enum: *id001
                         x-kubernetes-preserve-unknown-fields: true
                       cooldown:
                         default: 0s
@@ -242,17 +254,54 @@ spec:
                     type: object
                     default: {}
                     description: Sum a DDP job's gradients in a Fabric's aggregators or switches.
+                  rebalanceBatch:
+                    properties:
+                      mode:
+                        anyOf: *id001
+                        default: Auto
+                        description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
+                          for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
+                          withdraw a remedy in force.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id002
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                        type: object
+                        default: {}
+                        description: A limit for each job.
+                    type: object
+                    description: Move samples from a slow rank to its peers. By default, as `replanPipeline`.
                   evacuate:
                     properties:
                       mode:
+                        anyOf:
+                        - enum:
+                          - 'Off'
+                          - Observe
+                          - Approve
+                          - Auto
+                        - enum:
+                          - false
                         default: Approve
                         description: As for the other remedies.
-                        enum:
-                        - 'Off'
-                        - Observe
-                        - Approve
-                        - Auto
-                        - false
                         x-kubernetes-preserve-unknown-fields: true
                       cooldown:
                         default: 30m
@@ -330,6 +379,9 @@ spec:
                       maxLength: 2048
                       minLength: 1
                       type: string
+                      x-kubernetes-validations:
+                      - message: has a placeholder that is not one of $namespace, $job, $nodes and $culprits
+                        rule: '!self.matches(r''[$][{]?(node|culprit|namespaces|jobs)\b'') || self.contains(''(?P<'')'
                     remedies:
                       default: []
                       description: Those that it holds. By default, all.
@@ -338,9 +390,10 @@ spec:
                         - ReplanPipeline
                         - ReweightPaths
                         - InNetworkReduction
+                        - RebalanceBatch
                         - Evacuate
                         type: string
-                      maxItems: 4
+                      maxItems: 5
                       type: array
                   required:
                   - name
@@ -364,12 +417,58 @@ spec:
                       maxLength: 2048
                       minLength: 1
                       type: string
+                      x-kubernetes-validations:
+                      - message: has a placeholder that is not one of $namespace, $job, $nodes and $culprits
+                        rule: '!self.matches(r''[$][{]?(node|culprit|namespaces|jobs)\b'') || self.contains(''(?P<'')'
                   required:
                   - name
                   - query
                   type: object
                 maxItems: 16
                 type: array
+              suspectNodes:
+                properties:
+                  after:
+                    default: 30s
+                    description: How long a fault must have lasted to count against its node. An evacuation
+                      always does.
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                      rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                  fadeAfter:
+                    default: 7d
+                    description: How long an incident counts, with ever less weight.
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a duration with a unit of s, m, h or d, as 90s or 1h30m
+                      rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]{1,3})?[dhms]){1,4}$')
+                  namespaces:
+                    default: 2
+                    description: How many must have had an incident on a node to make it suspect, with
+                      no other evidence.
+                    maximum: 100
+                    minimum: 2
+                    type: integer
+                  taint:
+                    default: false
+                    description: Whether a suspect node gets a `NoSchedule` taint. Set it in the chart's
+                      `defaultPolicy`, which gives the operator the right to.
+                    type: boolean
+                  taintAtMost:
+                    default: 5%
+                    description: Of all nodes, rounded down.
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a percentage from 1% to 999%, as 15%
+                      rule: type(self) == string && self.matches('^[1-9][0-9]{0,2}([.][0-9]{1,2})?%$')
+                type: object
+                default: {}
+                description: What is made of a node's past. Only the policy `default` decides this, for
+                  all jobs.
             type: object
             default: {}
           apiVersion:

@@ -4,6 +4,7 @@ Waiting that overlaps compute shows in full and costs nothing. So waits say who 
 the clock says whether that matters.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,9 +20,12 @@ from paceline.telemetry.timeline import Group, OperationSeries, Timeline
 
 _OWN_SHARE = 0.4
 """Of its cost, by which a culprit's own time must have grown."""
-_SHARE_IF_BLURRED = 0.4
-"""Of the step's loss. Plain logs put long waits in the wrong steps, which makes small leads."""
+_SMALL_SHARE, _SIGMAS_IF_SMALL = 0.4, 4
+"""Plain logs put long waits in the wrong steps. So a small share of the loss must stand far out."""
 _SMOOTHED_STEPS = 2
+_CHANCE = 1e-7
+"""That pauses at random are taken for a slow rank, in any one step."""
+_FEWEST_PAUSES = 8
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,10 @@ def late_processes(
     sigma, learned_from = noise(zeroed(lead)), int(reference.best.sum())
     for process in np.flatnonzero((lateness >= threshold).sum(axis=1) > persistence // 2).tolist():
         logged = np.flatnonzero(compared[process])
-        steps = persistence * (3 if _is_thin(timeline, process) else 1)
+        by_chance = _too_long_for_chance(np.delete(lead >= threshold / 2, process, axis=0))
+        steps = max(by_chance, persistence * (3 if _is_thin(timeline, process) else 1))
         # Smoothing and bridging spread one pause over the steps beside it.
-        if timeline.has_gaps or (timeline.blur_ms and timeline.has_pipeline):
+        if timeline.has_gaps or (timeline.blur_ms and (timeline.has_pipeline or by_chance)):
             steps += _SMOOTHED_STEPS
         runs = episodes(
             lateness[process, logged], threshold[logged], sigma, steps, learned_from=learned_from
@@ -68,10 +73,13 @@ def late_processes(
             series, position = where_awaited(timeline, process, span.columns)
             waits = np.where(timeline.logged > 0, reference.waits_ms, np.nan)[series.members]
             own_ms = lost_ms - (typical(waits[:, span.columns]) - typical(waits[:, before]))
+            doubt_ms = _SIGMAS_IF_SMALL * float(
+                np.std(zeroed(np.delete(lead, process, axis=0)[:, span.columns]))
+            )
             # One that passes on a wait has done no more itself. If most have, the job has grown.
             if (
                 own_ms[position] >= _OWN_SHARE * cost_ms > 0
-                and cost_ms >= _SHARE_IF_BLURRED * lost_ms * bool(timeline.blur_ms)
+                and not (timeline.blur_ms and cost_ms < min(_SMALL_SHARE * lost_ms, doubt_ms))
                 and typical(np.delete(own_ms, position)) < lost_ms / 2
             ):
                 evidence = awaited_evidence(series, position, span.columns)
@@ -82,6 +90,14 @@ def late_processes(
                     evidence,
                     bool(typical(at_home[process, during]) >= cost_ms / 2),
                 )
+
+
+def _too_long_for_chance(others_late: Flags) -> int:
+    """Ranks that often pause, as for garbage collection, sometimes do so several steps running."""
+    onsets = others_late[:, 1:] & ~others_late[:, :-1]
+    if onsets.sum() < _FEWEST_PAUSES:
+        return 0
+    return math.ceil(math.log(_CHANCE / len(onsets)) / math.log(onsets.mean()))
 
 
 def _leads(timeline: Timeline, excess: Floats) -> Floats:

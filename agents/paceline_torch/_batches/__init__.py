@@ -1,0 +1,1 @@
+"""Moves samples from a slow rank to its data-parallel peers."""

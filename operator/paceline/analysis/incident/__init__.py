@@ -1,0 +1,1 @@
+"""`paceline report`: one page that holds an incident, for a ticket."""

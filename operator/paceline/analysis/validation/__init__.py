@@ -1,0 +1,1 @@
+"""`paceline validate`: finds the mistakes in manifests before they are applied."""
