@@ -31,6 +31,7 @@ class ScenarioName(StrEnum):
     TORCHTITAN = "torchtitan"
     PATHS = "paths"
     REDUCTION = "reduction"
+    GPU = "gpu"
 
 
 app = typer.Typer(
@@ -86,7 +87,7 @@ def down() -> None:
 def demo(
     scenario: Annotated[
         ScenarioName,
-        typer.Option(help="A slow link, the same under torchtitan, a bad spine, or a slow fabric."),
+        typer.Option(help="A slow link, alone or under torchtitan; a slow spine, fabric or GPU."),
     ] = ScenarioName.PIPELINE,
     local: Annotated[
         bool, typer.Option("--local", help="Four processes and no cluster. Needs no root.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import rebalance
 from paceline_lab.frameworks import framework_packages
 from paceline_lab.paths import EXAMPLE
 
@@ -71,6 +72,16 @@ def test_trainer_with_fsdp2(torchrun, tmp_path):
     first, second = (line.split()[-1] for line in run.weights)
     assert first != second, "each rank holds a shard"
     assert run.pipeline_steps == []
+
+
+@slow
+def test_a_rebalanced_trainer_has_the_stock_ones_gradients_and_logs_its_losses():
+    stock, ours = (rebalance.measure("trainer", 2, stock) for stock in (True, False))
+
+    assert ours.samples_run[-1].tolist() != stock.samples_run[-1].tolist()
+    assert ours.samples_run.sum(1).tolist() == stock.samples_run.sum(1).tolist()
+    assert (ours.gradients - stock.gradients).abs().max() < 1e-5 * stock.gradients.abs().max()
+    assert (ours.losses - stock.losses).abs().max() < 1e-4
 
 
 @slow

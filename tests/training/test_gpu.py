@@ -21,6 +21,7 @@ from paceline.wire.records import Wait
 from paceline_torch import adapt_reduction, observe
 from pipelines import MICROBATCHES, Job, instrument, with_and_without, with_ddp, with_fsdp
 from ranks import STEPS_TO_AGREE, WIDTH, CheckedTraining, all_forwards_first, directive, publish
+from rebalancing import PARALLEL, Training, slow_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(100)]
 
@@ -186,3 +187,16 @@ def test_the_hook_and_checkpoints_work_with_several_ranks_a_node(on_gpu):
         return weights[0] == weights[1], len(saved)
 
     assert on_gpu.run(work, ranks=4) == [(True, 1)] * 4
+
+
+@pytest.mark.parametrize("parallel", PARALLEL)
+def test_rebalanced_steps_give_the_same_gradients(on_gpu, parallel):
+    def work(_):
+        training = Training(parallel, DEVICE)
+        publish(slow_ranks(1, {1: 3.0}))
+        training.run(STEPS_TO_AGREE + 3)
+        return training.samples_run[-1], training.worst_error
+
+    ran, errors = zip(*on_gpu.run(work, 4), strict=True)
+    assert ran[1] < min(ran[0], *ran[2:])
+    assert max(errors) < 1e-10

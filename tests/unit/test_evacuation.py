@@ -2,9 +2,10 @@ from datetime import timedelta
 
 import pytest
 
-from paceline.api.job import PAUSED_ANNOTATION
+from paceline.api.job import EVACUATE_ANNOTATION, PAUSED_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.controller.spares import fits
+from paceline.remedies.evacuate import Request
 from paceline.wire.records import Checkpoint
 from simulation import HangingJob
 
@@ -147,3 +148,32 @@ def test_a_node_is_spare_if_the_pod_could_start_on_it(pod, node, taken, spare):
     body = {"metadata": {"name": "n", "labels": {"zone": "a"}}, "spec": node, "status": status}
 
     assert fits({"containers": [asked]} | pod, body, taken) == spare
+
+
+def ask_to_leave(job, node):
+    job.annotate(EVACUATE_ANNOTATION, Request((node,), job.now).text)
+    return job.run(2)
+
+
+def test_an_evacuation_by_hand_needs_no_fault_and_happens_once():
+    job = ask_to_leave(SavingJob(), "node-2").save(range(4)).run(30)
+
+    assert (job.status.attempt, job.status.avoided_nodes) == (2, ("node-2",))
+    assert job.phases == ["Active"]
+
+
+def test_an_evacuation_by_hand_waits_for_a_spare_node_and_for_a_pause():
+    job = ask_to_leave(SavingJob(spare_nodes=0), "node-2")
+    assert not job.remediations
+
+    job.annotate(PAUSED_ANNOTATION, "true")
+    job.cluster_state = job.cluster_state.replace(spare_nodes=1)
+    assert (job.run(2).last.reason, job.status.attempt) == ("Paused", 1)
+
+
+def test_it_keeps_its_nodes_when_another_remedy_is_needed_while_it_is_verified():
+    job = SavingJob().until_asked().save(range(4))
+    job.run(8).delay(2, 60)
+
+    assert job.run(40).status.avoided_nodes == ("node-1",)
+    assert job.status.health == "Mitigated"

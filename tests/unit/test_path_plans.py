@@ -61,7 +61,7 @@ def test_flow_keeps_slow_paths_if_their_flows_would_crowd_the_rest_even_more():
     [({"mbps": 50}, 25), ({"marks": 0.4}, 60), ({"mbps": 50, "marks": 0.5}, 12), ({"loss": 1}, 0)],
 )
 def test_spray_weighs_capacity_and_marks_and_holds_its_weight_through_noise(wire, weight):
-    lab = SimulatedFabric(strategy="Spray").spoil("b", **wire).run(20)
+    lab = SimulatedFabric(strategy="Spray").run(1).spoil("b", **wire).run(20)
 
     assert weights_of(lab, "b") == [pytest.approx(weight, rel=0.2)]
 
@@ -71,7 +71,7 @@ def test_spray_weighs_capacity_and_marks_and_holds_its_weight_through_noise(wire
 )
 def test_a_path_comes_back_gradually_after_its_hold(strategy, steps):
     lab = SimulatedFabric(strategy=strategy, limits={"holdSeconds": 12})
-    lab.spoil("b", loss=1).run(4).recover()
+    lab.run(1).spoil("b", loss=1).run(4).recover()
 
     assert lab.seconds_until(lambda: len(lab.plans) > 1) == 13
     lab.seconds_until(lambda: lab.status.restored)
@@ -81,7 +81,7 @@ def test_a_path_comes_back_gradually_after_its_hold(strategy, steps):
 
 @pytest.mark.parametrize("fully_back", [False, True])
 def test_a_flapping_path_stays_out_longer_each_time(fully_back):
-    lab, holds = SimulatedFabric(limits={"holdSeconds": 4}), []
+    lab, holds = SimulatedFabric(limits={"holdSeconds": 4}).run(1), []
     for _ in range(3):
         lab.spoil("b", loss=1).run(3).recover()
         holds.append(lab.seconds_until(lambda: lab.status.plan.weight("b") > 0) - 1)
@@ -91,7 +91,8 @@ def test_a_flapping_path_stays_out_longer_each_time(fully_back):
 
 
 def test_the_tail_of_a_dead_path_is_not_taken_for_a_milder_fault():
-    lab = SimulatedFabric(strategy="Spray").spoil("b", loss=1).run(3).spoil("b", loss=0.4).run(3)
+    lab = SimulatedFabric(strategy="Spray").run(1)
+    lab.spoil("b", loss=1).run(3).spoil("b", loss=0.4).run(3)
     assert (lab.faults, lab.cuts) == ([("b", (), "Dead")], {("b",): 0})
 
     assert lab.run(30).faults == [("b", (), "Lossy")]
@@ -310,3 +311,13 @@ def test_a_mistake_in_a_fabric_is_named(change, words):
 
     assert written_problem(spec, []) is None
     assert words in written_problem(wrong, []).message
+
+
+def test_a_path_that_was_never_seen_to_work_is_unverified_and_not_cut():
+    lab = SimulatedFabric().spoil("c", loss=1).run(60)
+
+    assert (lab.faults, lab.cuts) == ([], {})
+    assert [path.name for path in lab.status.paths if path.health == "Unverified"] == ["c"]
+
+    lab.recover().run(15).restart_operator()
+    assert lab.spoil("c", loss=1).run(15).cuts == {("c",): 0}

@@ -244,6 +244,7 @@ def test_a_background_task_that_dies_takes_the_health_endpoint_with_it(job, monk
         **dict.fromkeys(main.Settings.__dataclass_fields__)
         | {"scope": Scope(), "breaker": BreakerLimits(), "namespace": "system"}
         | {"address": "127.0.0.1", "metrics_port": port, "report_port": 0}
+        | {"archive": SimpleNamespace(read_folder=lambda: None)}
         | {"certificate": SimpleNamespace(keep_up=keep_up, context=None)}
     )
     asyncio.run(run())

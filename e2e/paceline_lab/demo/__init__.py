@@ -6,17 +6,22 @@ from paceline_lab.demo.bad_spine import play_bad_spine
 from paceline_lab.demo.local import local_testbed
 from paceline_lab.demo.on_cluster import cluster_testbed
 from paceline_lab.demo.scenario import play
-from paceline_lab.demo.script import PATHS, PIPELINE, REDUCTION, TORCHTITAN
+from paceline_lab.demo.script import GPU, PATHS, PIPELINE, REDUCTION, TORCHTITAN
 from paceline_lab.demo.slow_fabric import play_slow_fabric
+from paceline_lab.demo.slow_gpu import play_slow_gpu
 from paceline_lab.demo.summary import Summary, summarize
 from paceline_lab.demo.view import View
 
-_ACROSS_SPINES = {"paths": (PATHS, play_bad_spine), "reduction": (REDUCTION, play_slow_fabric)}
+_CLUSTER_ONLY = {
+    "paths": (PATHS, play_bad_spine),
+    "reduction": (REDUCTION, play_slow_fabric),
+    "gpu": (GPU, play_slow_gpu),
+}
 
 
 def run_demo(console: Console, scenario: str, *, local: bool) -> Summary:
-    if scenario in _ACROSS_SPINES:
-        script, play_on = _ACROSS_SPINES[scenario]
+    if scenario in _CLUSTER_ONLY:
+        script, play_on = _CLUSTER_ONLY[scenario]
         view = View(console, script)
         with cluster_testbed(view) as cluster, view.live():
             run = play_on(cluster, view)

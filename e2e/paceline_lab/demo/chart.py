@@ -10,7 +10,15 @@ from paceline.api.diagnosis import Health
 from paceline.detect.pipeline.baseline import WARM_UP_STEPS
 from paceline_lab.cluster.topology import SPINES
 from paceline_lab.demo.run import DELAY_MS, STAGES, Run, Step
-from paceline_lab.demo.script import PATHS, PIPELINE, REDUCTION, SLOW_FABRIC_MEGABITS, TORCHTITAN
+from paceline_lab.demo.script import (
+    GPU,
+    PATHS,
+    PIPELINE,
+    REDUCTION,
+    SLOW_FABRIC_MEGABITS,
+    SLOW_GPU_POD,
+    TORCHTITAN,
+)
 
 _ROWS = 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -27,7 +35,13 @@ _STYLE = {
 def panel(run: Run, width: int) -> RenderableType:
     room = max(1, width - _FRAME_WIDTH - _AXIS_WIDTH)
     steps = [step for step in run.steps if step.number >= WARM_UP_STEPS][-room:]
-    wiring = {PIPELINE: _pipeline, TORCHTITAN: _replicas, PATHS: _spines, REDUCTION: _links}
+    wiring = {
+        PIPELINE: _pipeline,
+        TORCHTITAN: _replicas,
+        PATHS: _spines,
+        REDUCTION: _links,
+        GPU: _gpus,
+    }
     lines = wiring[run.script](run), Text(), *_bars(run, steps), Text(), _status(run)
     return Panel(Group(*lines), title="Step time", title_align="left", border_style="dim")
 
@@ -61,6 +75,12 @@ def _links(run: Run) -> Text:
     way = " ⇄ aggregator" if run.job.status.remedy else ", in a ring"
     cap = f"   every link at {SLOW_FABRIC_MEGABITS} Mbit/s" * run.fault_is_on
     return Text.assemble(("  ".join(run.hosts) + way, "bold"), (cap, "bold red"))
+
+
+def _gpus(run: Run) -> Text:
+    slow = run.hosts[SLOW_GPU_POD] if run.fault_is_on else None
+    names = ((f"{h} (half speed)", "bold red") if h == slow else (h, "bold") for h in run.hosts)
+    return Text("   ").join(Text(*name) for name in names)
 
 
 def _bars(run: Run, steps: list[Step]) -> list[Text]:

@@ -9,6 +9,7 @@ from paceline_lab import paths
 from paceline_lab.frameworks import add_torchtitan
 
 SLOW_FABRIC_MEGABITS = 200
+SLOW_GPU_POD = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,4 +54,11 @@ REDUCTION = Script(
     paced="Compute time",
     trouble="slow fabric",
     repair="summed in the network",
+)
+GPU = Script(
+    job="a PyTorch DDP job that accumulates gradients through balanced(),",
+    example=paths.REBALANCE_EXAMPLE,
+    paced="Compute time",
+    trouble="slow GPU",
+    repair="rebalanced",
 )

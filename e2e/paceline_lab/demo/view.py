@@ -20,7 +20,7 @@ _MAX_WIDTH = 100
 class View:
     def __init__(self, console: Console, script: Script = PIPELINE) -> None:
         self.script = script
-        console.width = min(console.width, _MAX_WIDTH)
+        self.width = console.width = min(console.width, _MAX_WIDTH)
         self._console = console
         self._live = Live(console=console, auto_refresh=False)
         self._began = time.monotonic()
@@ -39,6 +39,9 @@ class View:
 
     def tell_fault(self, message: str) -> None:
         self._tell("fault", message, "red")
+
+    def quote(self, output: str) -> None:
+        self._console.print(Text(output.rstrip()))
 
     @contextmanager
     def live(self) -> Iterator[None]:

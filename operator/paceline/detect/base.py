@@ -17,6 +17,8 @@ class Prior:
     baseline: Baseline | None
     findings: tuple[Finding, ...]
     """The detector's own open ones."""
+    quiet: Sequence[Finding] = ()
+    """Those that flap, and are between two episodes."""
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def diagnose(
     diagnosis = Diagnosis(status.baseline, past=past)
     for detector in DETECTORS:
         own = tuple(f for f in known if detector.owns(f) and not f.quiet_since)
-        if not (seen := detector.detect(telemetry, Prior(diagnosis.baseline, own), policy, now)):
+        prior = Prior(diagnosis.baseline, own, [f for f in flapping if f.quiet_since])
+        if not (seen := detector.detect(telemetry, prior, policy, now)):
             diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *own))
             continue
         candidates = list(_adding_to(diagnosis, seen.candidates))

@@ -30,7 +30,7 @@ def next_step(
             f"Nothing yet. {trial.spec.remedy} is being tried, and is undone if it does not help."
         )
     if status.health is Health.DEGRADED:
-        return _for_degraded(job, verdict.reason)
+        return _for_degraded(job, remediations, verdict.reason)
     if places := " and ".join(dict.fromkeys(finding.place for finding in status.findings)):
         return f"Nothing is urgent. To have {places} mended, attach to a ticket: {_report(job)}"
     return None
@@ -51,7 +51,7 @@ def _for_held(proposed: Remediation, job: TrainingJob, inputs: JobInputs) -> str
     }.get(proposed.reason or "")
 
 
-def _for_degraded(job: TrainingJob, reason: str) -> str:
+def _for_degraded(job: TrainingJob, remediations: Sequence[Remediation], reason: str) -> str:
     status = job.status
     if any(finding.kind is FindingKind.HANG for finding in status.findings):
         return "Follow the runbook PacelineJobHangs."
@@ -62,7 +62,8 @@ def _for_degraded(job: TrainingJob, reason: str) -> str:
     if not (found := culprits(status.findings)):
         return f"No node is known to be at fault. Follow {_DEGRADED}."
 
-    worst = max(found, key=lambda finding: finding.cost_ms or 0)
+    active = [r for r in remediations if r.phase is RemediationPhase.ACTIVE]
+    worst = max(found, key=lambda f: (not any(r.answers(f) for r in active), f.cost_ms or 0))
     evacuation = status.availability(RemedyName.EVACUATE)
     if not evacuation or not evacuation.available:
         return f"To have {worst.place} mended, attach to a ticket: {_report(job)}"

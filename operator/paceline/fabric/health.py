@@ -93,13 +93,8 @@ def fabric_events(old: FabricStatus, new: FabricStatus) -> Iterator[Event]:
             yield Event("PathRestored", f"The fault on {fault.finding.place} has ended.")
     said = {(c.type, c.reason) for c in old.conditions}
     for c in new.conditions:
-        warning = c.reason in ("EveryPathBad", "RolledBack", "Unverified") or (
-            c.type,
-            c.status,
-        ) == (
-            "Ready",
-            "False",
-        )
+        is_unready = (c.type, c.status) == ("Ready", "False")
+        warning = is_unready or c.reason in ("EveryPathBad", "RolledBack", "Unverified")
         if warning and (c.type, c.reason) not in said:
             yield Event(c.reason, c.message, warning=True)
     known = {(aggregator.name, aggregator.problem) for aggregator in old.aggregators}
@@ -123,7 +118,7 @@ def _path_status(name: str, status: FabricStatus, survey: Survey) -> PathStatus:
     elif faults:
         health = PathHealth.PARTLY_BAD if bad else PathHealth.RECOVERING
     else:
-        health = PathHealth.HEALTHY if reading else PathHealth.UNKNOWN
+        health = PathHealth.HEALTHY if reading and verified else PathHealth.UNKNOWN
     if not reading:
         return PathStatus(name=name, health=health, verified=verified)
     return PathStatus(

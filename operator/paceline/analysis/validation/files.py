@@ -59,13 +59,15 @@ def _is_meant_for_us(manifest: Manifest) -> bool:
 
 
 def _check(path: Path, manifest: Manifest) -> Checked:
-    metadata, kind = manifest.get("metadata"), str(manifest.get("kind"))
+    metadata, kind = manifest.get("metadata"), str(manifest.get("kind", ""))
     names = metadata if isinstance(metadata, dict) else {}
     name = str(names.get("name") or names.get("generateName") or "")
     checked = Checked(path, f"{kind} {name}".strip())
     checked.mistakes += _metadata_mistakes(names, name)
     try:
         if kind == "TrainingJob":
+            if isinstance(spec := manifest.get("spec"), dict):
+                checked.mistakes += template_mistakes(spec.get("template"))
             checked.resource = job = job_of(manifest)
             checked.mistakes += _job_mistakes(job)
         elif kind == "StragglerPolicy":
@@ -76,10 +78,11 @@ def _check(path: Path, manifest: Manifest) -> Checked:
             fabric = checked_spec(manifest, kind, FabricSpec, "it")
             checked.resource = Fabric(metadata=Metadata(name=name), spec=fabric)
             checked.mistakes += (*rule_mistakes(fabric), *mistakes(fabric))
+        elif "kind" in manifest:
+            hint = nearest(kind, _KINDS)
+            checked.mistakes.append(f"kind: {kind} is not one of Paceline's.{hint}")
         else:
-            checked.mistakes.append(
-                f"kind: {kind} is not one of Paceline's.{nearest(kind, _KINDS)}"
-            )
+            checked.mistakes.append(f"kind: missing. It has only {', '.join(map(str, manifest))}")
     except AnalysisError as error:
         heading, *complaints = str(error).split("\n  ")
         checked.mistakes += complaints or [heading]
@@ -95,7 +98,6 @@ def _metadata_mistakes(metadata: Manifest, name: str) -> Iterator[str]:
 
 def _job_mistakes(job: TrainingJob) -> Iterator[str]:
     spec = job.spec
-    yield from template_mistakes(spec.template)
     for name in "suspend", "deadline", "inspector", "instrument", "max_activations":
         if spec.attach and getattr(spec, name):
             field = type(spec).model_fields[name].alias

@@ -57,7 +57,8 @@ def bridged(values: Floats) -> Floats:
         filled[row] = rolling(values[row, known[row]], 3, 0.5)[
             np.clip(latest, 0, known[row].sum() - 3)
         ]
-        filled[row, np.flatnonzero(known[row])[-1] + _LONG_WINDOW :] = np.nan
+        first, last = np.flatnonzero(known[row])[[0, -1]]
+        filled[row, : max(0, first - _LONG_WINDOW)] = filled[row, last + _LONG_WINDOW :] = np.nan
     return filled
 
 

@@ -43,7 +43,7 @@ class PipelineDetector:
             return Detection(baseline, unchanged(known))
 
         tolerated_ms = baseline.step_ms * policy.slowdown_share
-        candidates = _candidates(window, recent, baseline, tolerated_ms, known, now)
+        candidates = _candidates(window, recent, baseline, tolerated_ms, known, prior.quiet, now)
         found = sorted(candidates, key=lambda candidate: candidate.finding.identity)
         slow = [
             step.duration_ms >= baseline.step_ms + tolerated_ms and step.directed_order is None
@@ -69,6 +69,7 @@ def _candidates(
     baseline: Baseline,
     tolerated_ms: float,
     known: Sequence[Finding],
+    quiet: Sequence[Finding],
     now: datetime,
 ) -> Iterator[Candidate]:
     def is_slow(step: Step) -> bool:
@@ -85,9 +86,12 @@ def _candidates(
         return round(sum(step.duration_ms for step in own))
 
     open_places = {(finding.kind, finding.ranks) for finding in known}
+    # A plan that is kept between episodes may hide the next one from the step time.
+    hidden = {(f.kind, f.ranks) for f in quiet if recent[-1].directed_order}
     for place, sightings in _sightings(recent, baseline, window.hosts).items():
         lasting = len(sightings) == len(recent) and sightings[0].cost_ms >= _OPENS_AT * tolerated_ms
-        opens = lasting and place not in open_places and all(map(is_slow, recent))
+        costly = place in hidden or all(map(is_slow, recent))
+        opens = lasting and costly and place not in open_places
         if opens or (place in open_places and sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms):
             typical, after_ms = sightings[len(sightings) // 2], lasted_ms(place) if opens else None
             yield Candidate(_finding(typical, window, now, after_ms), opens, updates=lasting)
