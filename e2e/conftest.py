@@ -5,10 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from fabrics import STEERING
 from harness import Job, Lab, policy_manifest, skip_without_privilege
+from paceline_lab.cluster import faults, routes
 from paceline_lab.cluster.images import write_thin_image
 from paceline_lab.cluster.nodeless import LocalOperator, nodeless_cluster
 from paceline_lab.cluster.site import Site
+from paceline_lab.cluster.topology import SPINES
 from paceline_lab.host import wait_until
 from paceline_lab.install import install_paceline
 from paceline_lab.janitor import Janitor
@@ -59,6 +62,7 @@ def kubectl(cluster):
     kubectl("delete", "trainingjobs", "--all")
     kubectl("delete", "pods", "--all", "--wait=false")
     wait_until("the job's pods are gone", lambda: not kubectl.items("pods"))
+    kubectl("delete", "noderecords", "--all")
     kubectl("delete", "namespace", kubectl.namespace, "--wait=false")
 
 
@@ -124,3 +128,22 @@ def operator(control_plane):
     operator.start()
     yield operator
     operator.kill()
+
+
+@pytest.fixture(scope="module")
+def linux_driver(lab, cluster):
+    install_paceline(cluster, STEERING)
+    yield
+    install_paceline(cluster, "--reset-values")
+
+
+@pytest.fixture
+def spines(lab, linux_driver, cluster, fault):
+    """With limited spines. Whatever a test does, deleting its Fabric must undo."""
+    site = Site(lab.folder)
+    for spine in SPINES:
+        faults.throttle_spine(site, spine, 200)
+    before = routes.next_hops(site)
+    yield site
+    cluster("delete", "fabrics", "--all", "--timeout=90s")
+    assert routes.next_hops(site) == before

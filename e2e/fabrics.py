@@ -14,6 +14,8 @@ from paceline_lab.host import LabError, run, wait_until
 from paceline_lab.kubectl import Kubectl
 from paceline_lab.paths import ALL_REDUCE_EXAMPLE, FABRIC_EXAMPLES
 
+STEERING = "--set=drivers.linux.enabled=true"
+
 
 def fabric_manifest(example="linux", **spec):
     manifest = yaml.safe_load((FABRIC_EXAMPLES / f"{example}.yaml").read_text())

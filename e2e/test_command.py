@@ -19,7 +19,10 @@ from paceline_lab.paths import CHART
         ({"hangTimeout": 600}, "spec.hangTimeout.*a unit of s, m, h or d"),
         ({"remedies": {"evacuate": {"cooldown": "5min"}}}, "evacuate.cooldown.*as 90s"),
         ({"leastGain": "0.05"}, "spec.leastGain.*as 15%"),
-        ({"remedies": {"evacuate": {"mode": "auto"}}}, 'evacuate.mode.*"Approve", "Auto"'),
+        (
+            {"remedies": {"evacuate": {"mode": "auto"}}},
+            'evacuate.mode.*"Approve", "Auto"(?!, "false")',
+        ),
     ],
 )
 def test_kubectl_refuses_a_mistyped_policy(cluster, spec, advice):

@@ -1,39 +1,24 @@
 """A bad spine under an unmodified job, with the linux driver. gloo ends a job on any reset."""
 
+import json
 import time
 
 import pytest
 
-from fabrics import LiveFabric, all_reduce_job, fabric_manifest
-from harness import killed
+from fabrics import STEERING, LiveFabric, all_reduce_job, fabric_manifest
+from harness import killed, paceline
 from paceline_lab.cluster import faults, routes
-from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import NODES, SPINES, Spine
 from paceline_lab.host import LabError, wait_until
 from paceline_lab.install import NAMESPACE, install_paceline
+from typos import name_typos
 
 pytestmark = pytest.mark.slow
 
-STEERING = "--set=drivers.linux.enabled=true"
-
-
-@pytest.fixture(scope="module")
-def steering(lab, cluster):
-    install_paceline(cluster, STEERING)
-    yield
-    install_paceline(cluster, "--reset-values")
-
 
 @pytest.fixture
-def site(lab, steering, cluster, fault):
-    """With limited spines. Whatever a test does, deleting its Fabric must undo."""
-    site = Site(lab.folder)
-    for spine in SPINES:
-        faults.throttle_spine(site, spine, 200)
-    before = routes.next_hops(site)
-    yield site
-    cluster("delete", "fabrics", "--all", "--timeout=90s")
-    assert routes.next_hops(site) == before
+def site(spines):
+    return spines
 
 
 @pytest.fixture
@@ -257,6 +242,24 @@ def test_a_wrong_fabric_names_its_problem_and_changes_nothing(job, site, fault, 
 
     with pytest.raises(LabError, match="delete the Fabric"):
         fabric.edit(driver="webhook", webhook={"url": "https://controller.example/plan"})
+
+
+def test_no_misspelt_name_in_a_fabric_moves_a_route(job, site, kubectl, tmp_path):
+    before, sound = routes.next_hops(site), fabric_manifest()
+    watched_fabric(kubectl)
+    for typo, manifest in name_typos(sound, {"paths.uplink", "nodes.name"}):
+        (file := tmp_path / "fabric.json").write_text(json.dumps(manifest))
+        said = paceline(kubectl, "validate", file, fails=True)
+        assert f"{typo}. Is it {typo[1:]}?" in said
+    kubectl("delete", "fabrics", "--all")
+
+    sound["spec"]["paths"][2]["uplink"] = "spine3"
+    fabric = LiveFabric.apply(kubectl, sound)
+    message = fabric.wait_for_reason("Ready", "UnknownInterface").message
+    assert "spec.paths[2].uplink: there is no interface spine3. Is it spine-3?" in message
+    job.wait_for_steps(20)
+    assert (fabric.status.faults, job.remediations, routes.next_hops(site)) == ((), [], before)
+    assert "spine3" in paceline(kubectl, "doctor", fails=True)
 
 
 def test_an_rdma_job_is_told_that_host_routes_cannot_move_it(site, fault, kubectl):
