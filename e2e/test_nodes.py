@@ -24,9 +24,8 @@ pytestmark = pytest.mark.slow
 
 
 def listed(kubectl):
-    return {
-        each["node"]: each for each in json.loads(paceline(kubectl, "nodes", "--json"))["items"]
-    }
+    items = json.loads(paceline(kubectl, "nodes", "-o", "json"))["items"]
+    return {each["node"]: each for each in items}
 
 
 def condition(kubectl, node):
@@ -59,7 +58,6 @@ def test_a_slow_node_is_rebalanced_then_left_and_remembered_until_it_is_cleared(
     job.assert_never_interrupted()
     overview = paceline(kubectl, "status", "-A")
     assert all(words in overview for words in (slow, "Evacuate"))
-    print(overview, paceline(kubectl, "explain", job.name))
 
     paceline(kubectl, "approve", job.name)
     (evacuation,) = (r.metadata.name for r in job.remediations if r.spec.remedy == "Evacuate")
@@ -107,9 +105,8 @@ def test_a_tenants_own_telemetry_marks_no_node_and_an_administrator_can(
     assert NODE_TAINT not in json.dumps(tenant.get("node", accused))
     events = tenant("get", "events", "-A", f"--field-selector=involvedObject.name={accused}")
     assert "a bent pin" in events
-    assert accused in json.dumps(
-        running_job(new_tenant(control_plane)).pods()[0]["spec"]["affinity"]
-    )
+    later = running_job(new_tenant(control_plane))
+    assert accused in json.dumps(later.pods()[0]["spec"]["affinity"])
 
     paceline(tenant, "nodes", "clear", accused)
     wait_until("it is cleared", lambda: condition(tenant, accused) == "False", period_s=0.5)

@@ -152,3 +152,9 @@ def test_a_restart_is_weighed_against_what_is_still_being_lost():
 
     assert steps_until_proposed(job) > 3 * unaided
     assert [r.phase for r in job.remediations] == ["Active", "Proposed"]
+
+
+def test_the_forecast_of_a_restart_starts_from_the_rebalanced_step():
+    job = slowed(restart_cost="1s", steps=40)
+
+    assert job.remediations[-1].spec.proposal.predicted_step_ms == pytest.approx(642, abs=5)

@@ -47,7 +47,7 @@ class JobView:
     @property
     def waiting_ranks(self) -> int | None:
         """Those that are slow only because others are. None unless every culprit is known."""
-        findings, spec = self.job.status.findings, self.job.spec
+        findings, spec = [f for f in self.job.status.findings if not f.path], self.job.spec
         if not findings or not all(finding.pods and not finding.likely for finding in findings):
             return None
         ranks = {rank for finding in findings for rank in finding.ranks}

@@ -5,7 +5,7 @@ snapshot alone, so it may run on any thread, and a restarted caller carries stra
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -100,9 +100,14 @@ def decide(snapshot: Snapshot) -> Outcome:
             spare_nodes=inputs.cluster.spare_nodes,
             policy=policy,
             now=now,
-            rebalanced=health.rebalanced(status.findings, remediations) if diagnosis.heard else (),
         )
         remediations = lifecycle.advance(remediations, context, inputs)
+        if diagnosis.heard:  # one that has just been verified leaves less to do
+            context = replace(
+                context,
+                unanswered=health.unanswered(context.unanswered, remediations),
+                rebalanced=health.rebalanced(status.findings, remediations),
+            )
         choice = choose(context, remediations, inputs)
         status = status_fields.with_remedies(status, remediations, choice)
         verdict = health.judge(status, diagnosis, remediations, telemetry.ever_heard, now)
