@@ -1,6 +1,7 @@
 """The agent's uplink against the operator's endpoint, over real TLS on the loopback."""
 
 import asyncio
+import gzip
 import socket
 import ssl
 import threading
@@ -15,8 +16,9 @@ from builders import step_record
 from paceline.api.orders import Reply
 from paceline.kube import ApiError
 from paceline.server import limits
+from paceline.server.overload import Overloaded, ReportQueue
 from paceline.server.reports import report_app
-from paceline.telemetry.codec import encode_report
+from paceline.telemetry.codec import REPORT_HEADERS, encode_report
 from paceline.wire.channels import REPORT_ROUTE
 from paceline.wire.reports import MAX_REPORT_BYTES, PodReport, Report
 from paceline_agent.uplink import Uplink
@@ -30,11 +32,11 @@ async def authenticate(token, _address):
     return {"good": "node-1", "other": "node-2"}.get(token)
 
 
-def post(operator, body, token="good"):
+def post(operator, body, token="good", headers=None):
     return httpx.post(
         operator.url + REPORT_ROUTE,
         content=body,
-        headers={"Authorization": f"Bearer {token}"} if token else {},
+        headers=({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {}),
         verify=ssl.create_default_context(cafile=operator.ca),
         trust_env=False,
     )
@@ -136,6 +138,42 @@ def test_an_oversized_report_is_refused_before_its_body_is_sent(operator):
         connection.sendall(head.encode())
 
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [(gzip.compress(b" " * 50 * MAX_REPORT_BYTES), 413), (b"not gzip", 400)],
+    ids=["unpacks to too much", "damaged"],
+)
+def test_a_bad_compressed_report_is_refused(operator, body, status):
+    assert post(operator, body, headers=REPORT_HEADERS).status_code == status
+    assert not operator.received
+
+
+def test_an_overloaded_operator_asks_for_fewer_steps_and_then_for_all_again():
+    async def report():
+        async with queue.turn():
+            clock.now += 0.1
+        return queue.stride
+
+    async def burst(count):
+        return await asyncio.gather(*(report() for _ in range(count)), return_exceptions=True)
+
+    async def run():
+        assert set(await burst(20)) == {1}, "one pause is no overload"
+        flood = await burst(60)
+        assert any(isinstance(outcome, Overloaded) for outcome in flood)
+
+        async def keep_reporting():
+            return [await report() for _ in range(30)]
+
+        await asyncio.gather(*(keep_reporting() for _ in range(10)))
+        assert queue.stride == 8
+        assert [await report() for _ in range(300)][-1] == 1
+
+    clock = SimpleNamespace(now=0.0)
+    queue = ReportQueue(lambda: clock.now)
+    asyncio.run(run())
 
 
 def test_a_node_that_reports_too_often_is_refused_and_no_other_is(operator, monkeypatch):
