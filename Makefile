@@ -6,7 +6,7 @@ IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test unit test-frameworks test-gpu e2e e2e-kind check generate constraints tools
 
-demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, paths, reduction, gpu
+demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, multipath, paths, reduction, gpu
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
 test: tools unit  ## Unit, training-process and cluster tests

@@ -13,10 +13,9 @@ from rich.console import Console
 from paceline_lab.cluster import faults, routes
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import NODES, SPINES, Spine
-from paceline_lab.demo.bad_spine import SLOW_MEGABITS, SPINE_MEGABITS
 from paceline_lab.demo.on_cluster import ClusterTestbed, cluster_testbed
 from paceline_lab.demo.run import Step
-from paceline_lab.demo.script import PATHS
+from paceline_lab.demo.script import PATHS, SLOW_MEGABITS, SPINE_MEGABITS
 from paceline_lab.demo.view import View
 from paceline_lab.host import wait_until
 from paceline_lab.paths import FABRIC_EXAMPLES

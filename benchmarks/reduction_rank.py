@@ -27,6 +27,7 @@ from paceline.wire.directive import Directive, Endpoint, Reduction
 from paceline.wire.frames import Hello
 from paceline.wire.tickets import Ticket, read_key
 from paceline_torch import adapt_reduction
+from paceline_torch._c10d import own_store
 from paceline_torch._reduction.aggregation import Aggregation
 from paceline_torch._reduction.client import Aggregators
 from paceline_torch._reduction.groups import Groups
@@ -74,9 +75,9 @@ def _all_reduce(name: str, arm: Arm, orders: AgentConfig) -> Run:
 
         return compressed
     hello = Hello(ticket=_ticket(name, orders), generation=1, seat=dist.get_rank(), bits=arm.bits)
-    groups = Groups(list(map(str, range(ranks))), timedelta(minutes=1))
+    groups = Groups([[rank] for rank in range(ranks)], own_store(name), timedelta(minutes=1))
     aggregation = Aggregation(groups, arm.bits, Aggregators(arm.aggregators, hello, stall_s=10))
-    return lambda: aggregation.average(gradients) or sys.exit(aggregation.why_lost)
+    return lambda: aggregation.sum(gradients.mul_(1 / ranks)) or sys.exit(aggregation.why_lost)
 
 
 def _step(name: str, arm: Arm, orders: AgentConfig) -> Run:

@@ -53,6 +53,7 @@ def test_the_demo_runs_on_a_cluster(tmp_path):
     [
         ("paths", "Trouble on path spine-"),
         ("reduction", "the ring is held to"),
+        ("multipath", "some of the fabric's paths"),
         ("gpu", "Compute fault on pod rebalance-"),
         ("torchtitan", "link between stage 0"),
     ],

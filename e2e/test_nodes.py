@@ -92,7 +92,8 @@ def test_a_tenants_own_telemetry_marks_no_node_and_an_administrator_can(
     job = running_job(tenant)
     report_steps(operator, job, range(30))
     job.wait_for_status(health="Healthy")
-    report_steps(operator, job, range(30, 60), late_rank=1)
+    for first in range(30, 60, 6):
+        report_steps(operator, job, range(first, first + 6), late_rank=1)
     accused = job.nodes()[1]
 
     record = job.wait_for("it has a record", lambda: listed(tenant).get(accused))

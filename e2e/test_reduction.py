@@ -10,7 +10,7 @@ from harness import example_job
 from paceline.api.policy import RemedyName
 from paceline_lab.host import LabError
 from paceline_lab.install import NAMESPACE, install_paceline
-from paceline_lab.paths import FABRIC_EXAMPLES, REDUCTION_EXAMPLE
+from paceline_lab.paths import COLLECTIVES_EXAMPLE, FABRIC_EXAMPLES
 
 POD = "paceline-aggregator-0"
 
@@ -54,7 +54,7 @@ def wait_for_phase(job, phase):
 def test_it_is_switched_on_under_capped_links_verified_and_withdrawn(
     kubectl, fabric, fault, tmp_path
 ):
-    job = example_job(kubectl, REDUCTION_EXAMPLE)
+    job = example_job(kubectl, COLLECTIVES_EXAMPLE)
     job.wait_for_status(health="Healthy")
     wait_for_refusal(job, "the fabric is fast")
 
@@ -62,22 +62,19 @@ def test_it_is_switched_on_under_capped_links_verified_and_withdrawn(
     active = wait_for_phase(job, "Active")
     job.wait_for_status(health="Mitigated", remedy="InNetworkReduction")
     switch, proposal = active.status.applied_at_step, active.spec.proposal
-    sums = {step.number >= switch: step.reduction for step in job.recorded_steps(tmp_path)[::-1]}
-    assert [(each.mode, each.redone, each.lost) for each in (sums[False], sums[True])] == [
-        ("ring", 0, False),
-        ("aggregator", 0, False),
-    ]
+    timed = [step for step in job.recorded_steps(tmp_path) if step.reduction]
+    assert {(s.number >= switch, s.reduction.mode, s.reduction.lost) for s in timed} == {
+        (False, "ring", False),
+        (True, "aggregator", False),
+    }
     assert proposal.reduction.link_mbps == pytest.approx(100, rel=0.25)
-    assert f"spine-1 at 10.81.0.1, used by {kubectl.namespace}/reduction." in fabric.shown()
+    assert f"spine-1 at 10.81.0.1, used by {kubectl.namespace}/collectives." in fabric.shown()
 
     fault("clear")
     withdrawn = wait_for_phase(job, "Withdrawn")
     assert (withdrawn.metadata.name, withdrawn.status.reason) == (active.metadata.name, "CauseGone")
     assert "a trial of the ring is as fast" in withdrawn.status.message
-    job.wait_for(
-        "the ranks are on the ring",
-        lambda: job.condition("DirectiveAccepted").message.startswith("Directive 2 "),
-    )
+    job.wait_for("the ranks are on the ring", lambda: "the job's own ring" in job.log(0))
     job.wait_for_status(health="Healthy", remedy=None)
     job.assert_never_interrupted()
 
@@ -85,7 +82,7 @@ def test_it_is_switched_on_under_capped_links_verified_and_withdrawn(
 @pytest.mark.slow
 def test_it_is_declined_for_a_job_that_is_bound_by_compute(kubectl, fabric, fault):
     fault("links", 500)
-    job = example_job(kubectl, REDUCTION_EXAMPLE, "--compute-ms=1500")
+    job = example_job(kubectl, COLLECTIVES_EXAMPLE, "--compute-ms=1500")
     wait_for_refusal(job, "bound by compute")
     assert not job.remediations
 
@@ -94,7 +91,7 @@ def test_it_is_declined_for_a_job_that_is_bound_by_compute(kubectl, fabric, faul
 def test_one_pod_on_an_ordinary_link_is_declined(kubectl, fabric, fault, one_pod):
     fabric.edit(aggregators=[{"name": "pod", "pod": POD, "linkMbps": 200}])
     fault("links", 200)
-    job = example_job(kubectl, REDUCTION_EXAMPLE)
+    job = example_job(kubectl, COLLECTIVES_EXAMPLE)
     wait_for_refusal(job, "it takes more aggregators, or faster links")
     assert not job.remediations
     assert fabric.status.aggregators[0].node == one_pod
@@ -117,7 +114,7 @@ def test_a_pod_on_a_faster_link_is_used_and_its_death_costs_no_step(
             "requiredDuringSchedulingIgnoredDuringExecution": terms
         }
 
-    job = example_job(kubectl, REDUCTION_EXAMPLE, edit=away_from_the_pod)
+    job = example_job(kubectl, COLLECTIVES_EXAMPLE, edit=away_from_the_pod)
     first = wait_for_phase(job, "Active")
     metrics = kubectl("get", f"--raw=/api/v1/namespaces/{NAMESPACE}/pods/{POD}:8080/proxy/metrics")
     assert "paceline_aggregator_jobs 1.0" in metrics

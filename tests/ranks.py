@@ -166,6 +166,11 @@ def publish(text, name=None):
         file.with_suffix(".draft").replace(file)
 
 
+def anyone(own):
+    dist.all_reduce(flag := torch.tensor([int(bool(own))]))
+    return bool(flag)
+
+
 def plain_layers(_stage):
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
 

@@ -8,14 +8,14 @@ if TYPE_CHECKING:
     from paceline_torch._batches.trainer import BalancedTrainerMixin
     from paceline_torch._observe import observe
     from paceline_torch._pipeline.adaptive_schedule import AdaptiveSchedule
-    from paceline_torch._reduction.hook import adapt_reduction
+    from paceline_torch._reduction.options import adapt_reduction
 
 __all__ = ["AdaptiveSchedule", "BalancedTrainerMixin", "adapt_reduction", "balanced", "observe"]
 
 # Loaded on first use, so that a job with no pipeline never pays for importing torch's.
 _MODULES = {
     "AdaptiveSchedule": "_pipeline.adaptive_schedule",
-    "adapt_reduction": "_reduction.hook",
+    "adapt_reduction": "_reduction.options",
     "balanced": "_batches.loop",
     "BalancedTrainerMixin": "_batches.trainer",
     "observe": "_observe",

@@ -17,8 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import ClassVar, NamedTuple
-from weakref import WeakSet
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -57,9 +56,6 @@ class _Appointment:
 
 
 class Agreement:
-    _all: ClassVar[WeakSet["Agreement"]] = WeakSet()
-    """Those on the usual file."""
-
     def __init__(
         self,
         name: str,
@@ -87,12 +83,6 @@ class Agreement:
         _namesakes[name] += 1
         self._ballot = Ballot(f"{name}/{_namesakes[name]}", self._closed)
         self._thread = threading.Thread(target=self._serve, name="paceline-agreement", daemon=True)
-        if not file_name:
-            self._all.add(self)
-
-    @classmethod
-    def is_in_use(cls) -> bool:
-        return any(not agreement._closed.is_set() for agreement in cls._all)
 
     def next_step(self) -> None:
         """A step begins. If all ranks have agreed on a change for it, that is applied."""

@@ -8,7 +8,7 @@ import time
 import weakref
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline.wire.directive import DirectiveError
 from paceline.wire.records import MAX_TEXT_LENGTH
@@ -61,12 +61,30 @@ class Ballot:
         missing = self._ranks - self._store().add(f"{key}/votes", 0)
         return self.decide(key, f"absent: {missing} of {self._ranks} ranks did not answer in time")
 
-    def swap(self, key: str, peer: int, value: str) -> str:
-        """Trade texts with one other rank, which must do the same."""
+    def tell(self, key: str, peer: int, value: str) -> None:
         self.write(f"{key}/{self.rank}-{peer}", value)
+
+    def hear(self, key: str, peer: int) -> str:
         if (theirs := self.poll(f"{key}/{peer}-{self.rank}", ANSWER_S)) is None:
             raise DirectiveError(f"absent: rank {peer} did not answer in time")
         return theirs
+
+    def swap(self, key: str, peer: int, value: str) -> str:
+        """Trade texts with one other rank, which must do the same."""
+        self.tell(key, peer, value)
+        return self.hear(key, peer)
+
+    def gather(self, key: str, word: str) -> list[str]:
+        """Every rank's."""
+        self._store().append(f"{key}/all", f"{self.rank}:{word} ")
+        if (outcome := self.vote(key)) != YES:
+            raise DirectiveError(outcome)
+        words = dict(each.split(":") for each in (self.read(f"{key}/all") or "").split())
+        return [words[str(rank)] for rank in range(self._ranks)]
+
+    def store(self, name: str) -> Store:
+        """Through which the members of a new group find one another."""
+        return PrefixStore(f"groups/{name}", self._store())
 
     def _store(self) -> Store:
         if (

@@ -1,7 +1,6 @@
 """Process groups: Paceline's own, and what it needs to know of the user's from private API."""
 
 import contextlib
-import itertools
 import os
 import socket
 from collections.abc import Sequence
@@ -18,7 +17,6 @@ T = TypeVar("T")
 OWN_GROUP = "paceline"
 
 _CONNECT_TIMEOUT = timedelta(minutes=1)
-_group_numbers = itertools.count()
 
 
 def own_store(name: str) -> Store:
@@ -27,13 +25,12 @@ def own_store(name: str) -> Store:
     return PrefixStore(f"paceline/{restarts}/{name}", distributed_c10d._get_default_store())
 
 
-def new_gloo_group(ranks: Sequence[int], timeout: timedelta) -> Any:
-    """None for a rank that is left out. All ranks must call it, but only members take part.
+def new_gloo_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> Any:
+    """Its ring runs in the order given. Only members take part, and the others get None.
 
     It bypasses `new_group`, which under `device_id=` makes the others split NCCL's communicator,
     and wait there for the members for ever.
     """
-    store = own_store(f"gloo/{next(_group_numbers)}")
     if dist.get_rank() not in ranks:
         return None
     gloo: Any = dist.ProcessGroupGloo
@@ -44,20 +41,29 @@ def new_gloo_group(ranks: Sequence[int], timeout: timedelta) -> Any:
     return group
 
 
+def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> Any:
+    """Like `new_gloo_group`. NCCL makes the communicator at the first collective."""
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout, options.global_ranks_in_group = timeout, list(ranks)
+    return nccl(store, ranks.index(dist.get_rank()), len(ranks), options)
+
+
 def _gloo_device() -> object:
     """Left to itself gloo takes the hostname's address, which on `hostNetwork` may be loopback."""
     gloo: Any = dist.ProcessGroupGloo
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         return gloo.create_device(interface=interfaces.partition(",")[0])
-    if address := _address_towards(os.environ.get("MASTER_ADDR")):
+    if address := address_towards_master():
         return gloo.create_device(hostname=address)
     return gloo.create_default_device()
 
 
-def _address_towards(host: str | None) -> str | None:
+def address_towards_master() -> str | None:
     """Connecting a datagram socket sends nothing. It only asks the kernel for the route."""
+    host = os.environ.get("MASTER_ADDR", "")
     with contextlib.suppress(OSError):
-        for family, kind, *_, address in socket.getaddrinfo(host or "", 9, type=socket.SOCK_DGRAM):
+        for family, kind, *_, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(address)
                 return str(probe.getsockname()[0])

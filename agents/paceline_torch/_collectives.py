@@ -7,7 +7,7 @@ so those show only in their groups' counts, and in the waits that follow.
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,7 @@ _OPERATIONS = {
     "recv": TRANSFERS,
 } | {name: name for name in ("broadcast", "barrier", "reduce", "gather", "scatter")}
 """By how a method's name begins."""
+_ROUND_A_RING = "all_reduce", "all_gather", "reduce_scatter"
 _MOST_WORKS, _WATCHED_WEIGHTS = 4096, 3
 
 T = TypeVar("T")
@@ -45,8 +46,9 @@ _works: dict[int, Key] = {}
 """By the id of each that has not been waited for."""
 _last: Key | None = None
 _last_functional: Group | None = None
-_models, _reducing = WeakSet[DistributedDataParallel](), WeakSet[Group]()
-"""DDP's, and their groups."""
+ddp_models = WeakSet[DistributedDataParallel]()
+_gradient_bytes = WeakKeyDictionary[Group, int]()
+"""For each of their groups."""
 _backward_pass = -1
 
 
@@ -64,11 +66,16 @@ def timed_transfer(group: Any, wait: Callable[[], object]) -> Callable[[], objec
     return lambda: timed(None)
 
 
-def timed_wait(wait: Callable[[], T], operation: str) -> T:
-    """For all ranks, in a group of Paceline's own."""
-    world = group_for(dist.group.WORLD)
-    result: T = _timed(lambda _: wait(), lambda _: (world, operation) if world else None)(None)
+def timed_wait(wait: Callable[[], T], operation: str, group: Group | None = None) -> T:
+    """For what Paceline carries in the group's place. By default, that of all ranks."""
+    own = group or group_for(dist.group.WORLD)
+    result: T = _timed(lambda _: wait(), lambda _: (own, operation) if own else None)(None)
     return result
+
+
+def as_collective_of(group: Group, operation: str, begin: Callable[[], T]) -> T:
+    latest_operations[group.id] = operation
+    return timed_wait(begin, operation, group)
 
 
 @guarded
@@ -101,9 +108,17 @@ def _of_operation(name: str, operation: str) -> _KeyOf:
         own = group_for(group)
         if own and name in ("send", "recv") and len(arguments) > 1:
             own.count_transfer(arguments[1], sends=name == "send")
+        elif own and operation in _ROUND_A_RING:
+            sizes = (_bytes_in(argument) for argument in arguments[:2])
+            own.count_bytes(max(sizes, default=0), operation)
         return (_last := (own, operation) if own else None)
 
     return key_of
+
+
+def _bytes_in(argument: object) -> int:
+    tensor = argument[0] if type(argument) is list and argument else argument
+    return tensor.nbytes if type(tensor) is torch.Tensor and not tensor.is_sparse else 0
 
 
 def _of_functional(*_: object) -> Key | None:
@@ -193,10 +208,12 @@ def _wrap_ddp() -> None:
 @guarded
 def _watch_gradients(model: object) -> None:
     """Any weight's gradient shows that a backward pass is under way, but some may get none."""
-    if isinstance(model, DistributedDataParallel) and model not in _models:
-        _models.add(model)
-        _reducing.update(filter(None, [group_for(model.process_group)]))
+    if isinstance(model, DistributedDataParallel) and model not in ddp_models:
+        ddp_models.add(model)
         trained = [weight for weight in model.parameters() if weight.requires_grad]
+        if group := group_for(model.process_group):
+            size = sum(weight.numel() * weight.element_size() for weight in trained)
+            _gradient_bytes[group] = max(size, _gradient_bytes.get(group, 0))
         for weight in {*trained[:_WATCHED_WEIGHTS], *trained[-_WATCHED_WEIGHTS:]}:
             weight.register_hook(_on_gradient)
 
@@ -219,7 +236,9 @@ def _time_gradient_sync() -> None:
 
 @guarded
 def _before_gradient_sync() -> None:
-    if (waits := _waits) and (group := next(filter(_has_unseen, _reducing), None)):
+    if (waits := _waits) and (group := next(filter(_has_unseen, _gradient_bytes), None)):
+        group.ddp_passes += 1
+        group.count_bytes(_gradient_bytes[group], "all_reduce")
         latest_operations[group.id] = "all_reduce"
         key, began = (group, "gradient all_reduce"), waits.begin()
         torch.autograd.Variable._execution_engine.queue_callback(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -27,12 +28,37 @@ class Group:
         """Collectives that Paceline has carried by another way."""
         self.seen = 0
         """The count of collectives when a wait for them last ended."""
+        self.sent_bytes = self.ddp_passes = 0
+        """In this step: what its collectives send round a ring, and DDP's passes that have synced."""
         self._transfers = Counter[tuple[int, int]]()
+
+    @property
+    def own(self) -> Any:
+        """torch's."""
+        if (group := self._group()) is None:
+            raise RuntimeError(f"process group {self.name} has been destroyed")
+        return group
+
+    @property
+    def members(self) -> list[int]:
+        """Their global ranks."""
+        return dist.get_process_group_ranks(self.own)
+
+    def backend(self, device: torch.device) -> str:
+        return str(self.own._get_backend(device).name())
+
+    def timeout(self, device: torch.device) -> timedelta:
+        return timeout_of(self.own, device)
+
+    def count_bytes(self, size: int, operation: str) -> None:
+        """`size` is that of all ranks' parts together."""
+        times = 2 if operation == "all_reduce" else 1
+        self.sent_bytes += times * size * (self.ranks - 1) // self.ranks
 
     @property
     def begun(self) -> int:
         try:
-            return int(self._group()._get_sequence_number_for_group()) + self.diverted  # type: ignore[union-attr]
+            return int(self.own._get_sequence_number_for_group()) + self.diverted
         except (AttributeError, RuntimeError):  # it is gone, or its backend keeps no count
             return 0
 
@@ -50,7 +76,7 @@ class Group:
 
     def _timeout_s(self, device: torch.device) -> float:
         try:
-            return timeout_of(self._group(), device).total_seconds()  # type: ignore[arg-type]
+            return self.timeout(device).total_seconds()
         except (AttributeError, RuntimeError):
             return 0.0
 

@@ -1,7 +1,7 @@
 """Times a rank's training steps, from torch's optimizer hooks."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from weakref import WeakSet
 
@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 
 from paceline.wire.channels import TELEMETRY_DIR_ENV
 from paceline_torch._checkpoint import Checkpointer
+from paceline_torch._data_parallel.follower import Follower
 from paceline_torch._failsafe import guarded
 from paceline_torch._heartbeat import HeartbeatSender
 from paceline_torch._optimizers import StepCounter, hooked_optimizers
@@ -60,6 +61,12 @@ def after_injected_step(optimizer: Optimizer) -> None:
         _after_step(optimizer)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def before_forward(model: torch.nn.Module, _: object) -> None:
+    if _Observer.current:
+        guarded(_Observer.current.before_forward)(model)
+
+
 @guarded
 def _start(optimizers: Sequence[Optimizer], checkpoint: Callable[[], object] | None) -> None:
     if _Observer.current:
@@ -94,17 +101,28 @@ class _Observer:
         self._sender, self._counter = HeartbeatSender(), StepCounter()
         self._checkpointer = Checkpointer(checkpoint) if checkpoint else None
         self._timer: StepTimer | None = None
+        self._version: int | None = None
 
     def follows(self, optimizer: Optimizer) -> bool:
         return (self._only is None or optimizer in self._only) and not capturing()
 
     def before_step(self, optimizer: Optimizer) -> None:
         """A step runs from here to here."""
-        if not self._timer:
-            weights = (w for group in optimizer.param_groups for w in group["params"])
-            self._timer = StepTimer(self._sender, training_device(next(weights, None)))
         if self._counter.begins_step(optimizer):
-            self._timer.end_step()
+            weights = (w for group in optimizer.param_groups for w in group["params"])
+            self._end_step(weights)
+
+    def before_forward(self, model: torch.nn.Module) -> None:
+        """A loop with no torch optimizer has made a step when it has changed the weights."""
+        if not self._counter.steps:
+            before, self._version = self._version, sum(w._version for w in model.parameters())
+            if before not in (None, self._version):
+                self._end_step(model.parameters())
+
+    def _end_step(self, weights: Iterator[torch.Tensor]) -> None:
+        self._timer = self._timer or StepTimer(self._sender, training_device(next(weights, None)))
+        self._timer.end_step()
+        Follower.at_optimizer_step(self._timer.device)
 
     def after_step(self) -> None:
         if self._counter.ends_step() and self._checkpointer:

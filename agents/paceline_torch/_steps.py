@@ -27,7 +27,7 @@ class _Step(NamedTuple):
 
 class StepTimer:
     def __init__(self, sender: HeartbeatSender, device: torch.device) -> None:
-        self._sender, self._device = sender, device
+        self._sender, self.device = sender, device
         self._waits = sender.waits = watch_collectives(device)
         self._unread = deque[_Step](maxlen=_MAX_STEPS_AHEAD)
         self._last: TimingEvent | None = None
@@ -35,7 +35,7 @@ class StepTimer:
 
     def end_step(self) -> None:
         """On the training thread, at the same point of every step."""
-        began, self._last = self._last, TimingEvent(self._device)
+        began, self._last = self._last, TimingEvent(self.device)
         before_ms, self._cpu_wait_ms = self._cpu_wait_ms, _cpu_wait_ms()
         waits, cpu_wait_ms = self._waits.end_step(self._steps), self._cpu_wait_ms - before_ms
         self._unread.append(_Step(began, self._last, _now_us(), waits, max(0.0, cpu_wait_ms)))

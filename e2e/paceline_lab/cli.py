@@ -32,6 +32,7 @@ class ScenarioName(StrEnum):
     PATHS = "paths"
     REDUCTION = "reduction"
     GPU = "gpu"
+    MULTIPATH = "multipath"
 
 
 app = typer.Typer(
@@ -167,10 +168,29 @@ def throttle(
     megabits: Annotated[
         float, typer.Argument(min=0.1, max=100_000, help="A second, on each link.")
     ],
+    spine: Annotated[
+        list[int] | None, typer.Option(min=1, max=len(SPINES), help="Only towards this spine.")
+    ] = None,
 ) -> None:
     """Limit the rate at which a node sends into the fabric."""
-    faults.throttle(_running_site(), faults.node_named(node), megabits)
-    _say(f"{node} now sends at most {megabits:g} Mbit/s to each spine.")
+    spines = list(map(Spine, spine)) if spine else SPINES
+    faults.throttle(_running_site(), faults.node_named(node), megabits, spines)
+    _say(f"{node} now sends at most {megabits:g} Mbit/s to {', '.join(s.name for s in spines)}.")
+
+
+@fault.command()
+def pair(
+    node: Annotated[str, typer.Argument(help="One end, as node-3.")],
+    other_node: Annotated[str, typer.Argument(help="The other end.")],
+    megabits: Annotated[
+        float, typer.Argument(min=0.1, max=100_000, help="A second, through each spine.")
+    ],
+) -> None:
+    """Limit the rate between two nodes' pods, in each direction."""
+    faults.throttle_pair(
+        _running_site(), faults.node_named(node), faults.node_named(other_node), megabits
+    )
+    _say(f"{node} and {other_node} now exchange at most {megabits:g} Mbit/s through each spine.")
 
 
 @fault.command()

@@ -11,15 +11,16 @@ import re
 import socket
 import struct
 import threading
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 from torch._C._distributed_c10d import FileStore, Store
 
 from paceline_lab.delays import DelayTable
-from paceline_lab.relay import Address, relay
-from paceline_torch._delegation import routes
-from paceline_torch._delegation.interfaces import INTERFACES_ENV
+from paceline_lab.relay import relay
+from paceline_torch._multipath.interfaces import INTERFACES_ENV
+from paceline_torch._multipath.sockets import Offer
 
 _LOOPBACK = "127.0.0.1"
 # A sockaddr_in: the family, a port, and the address.
@@ -44,6 +45,8 @@ class DetouringStore(Store):
 
     def get(self, key: str) -> bytes:
         value = self._store.get(key)
+        if offered_by := re.search(r"/offer/(\d+)-", key):
+            return self._through_relay(Offer.decode(value), int(offered_by[1])).encode().encode()
         if not (address := _ADDRESS.search(value)):
             return value
         peer, port = int(key.rpartition("/")[2]), int.from_bytes(address[1])
@@ -62,10 +65,11 @@ class DetouringStore(Store):
     def wait(self, keys: list[str], timeout: timedelta = timedelta(minutes=5)) -> None:
         self._store.wait(keys, timeout)
 
-    def connect_delegate(self, connection: socket.socket, address: Address) -> None:
-        """It is always the later of two stages that dials."""
-        port = self._start_relay(socket.create_server((_LOOPBACK, 0)), self._rank - 1, address[1])
-        connection.connect((_LOOPBACK, port))
+    def _through_relay(self, offer: Offer, peer: int) -> Offer:
+        """For delegated transfers."""
+        ((loopback, port),) = offer.listeners
+        relay_port = self._start_relay(socket.create_server((_LOOPBACK, 0)), peer, port)
+        return replace(offer, listeners=[(loopback, relay_port)])
 
     def _start_relay(self, listener: socket.socket, peer: int, peer_port: int) -> int:
         pair = self._rank, peer
@@ -91,6 +95,4 @@ def detoured_store(delays: Path, rank: int, world_size: int) -> Store:
     """For `init_process_group`, in a pipeline whose stages are in the order of its ranks."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ[INTERFACES_ENV] = "lo"
     meeting = FileStore(str(delays.with_name("store")), world_size)
-    store = DetouringStore(meeting, rank, DelayTable(delays))
-    routes.connect = store.connect_delegate
-    return store
+    return DetouringStore(meeting, rank, DelayTable(delays))

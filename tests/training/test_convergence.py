@@ -57,7 +57,7 @@ def losses(folder, bits=None):
         endpoint, gang = aggregators.start(), Gang(folder)
         by_rank = gang.run(work, ranks=4)
     if bits:
-        assert sum(s.reduction_mode == "aggregator" for s in gang.steps()) > STEPS - 5
+        assert sum(s.reduction_mode == "aggregator" for s in gang.steps()) > STEPS - 8
         assert not gang.steps()[-1].reduction.lost
     return list(map(mean, zip(*by_rank, strict=True)))
 

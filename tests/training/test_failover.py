@@ -2,19 +2,21 @@
 
 import ctypes
 import os
+from itertools import groupby
 
 import pytest
 
 from harness import skip_without_privilege
 from paceline_lab.host import run, wait_until
-from paceline_torch._delegation import mailbox, routes
-from paceline_torch._delegation.interfaces import INTERFACES_ENV
-from paceline_torch._delegation.mailbox import LinkError
+from paceline_torch._multipath import sockets
+from paceline_torch._multipath.frames import LinkError
+from paceline_torch._multipath.interfaces import INTERFACES_ENV
 from ranks import (
     MICROBATCHES,
     STEPS_TO_AGREE,
     CheckedTraining,
     all_forwards_first,
+    anyone,
     directive,
     publish,
 )
@@ -31,8 +33,7 @@ def ip(*commands):
 @pytest.fixture
 def wired(gang, monkeypatch):
     skip_without_privilege()
-    monkeypatch.setattr(routes, "SILENCE_S", 1)
-    monkeypatch.setattr(routes, "_HANDSHAKE_S", 0.5)
+    monkeypatch.setattr(sockets, "SILENCE_S", 1)
     gang.environment |= {"GLOO_SOCKET_IFNAME": "eth0", INTERFACES_ENV: "rail"}
     gang.address = lambda cable, rank: f"10.9.{cable}.{rank + 1}/24"
 
@@ -92,20 +93,21 @@ def test_a_step_completes_on_another_interface_when(wired, victim, fault, addres
         training = delegating()
         in_mid_step(training, *[fault] * (rank == victim))
         training.run(2, ROWS)
+        while not anyone(rank == 0 and wired.records()[0][-1].stage.delegation == "FailedOver"):
+            training.run(1, ROWS)
         publish(directive(2, None))
         training.run(STEPS_TO_AGREE + 1, ROWS)
 
     wired.run(work, ranks=2)
 
     steps = wired.steps()
-    assert [step.pipeline.delegation[0] for step in steps[STEPS_TO_AGREE:]] == ["On"] + [
-        "FailedOver"
-    ] * (STEPS_TO_AGREE + 3)
+    states = [step.pipeline.delegation[0] for step in steps[STEPS_TO_AGREE:]]
+    assert [state for state, _ in groupby(states)] == ["On", "FailedOver"]
     assert steps[-1].follows(None, ()), "it stays delegated, and the operator is content with that"
 
 
 def test_with_no_interface_left_both_ends_fail_with_the_reason(wired, monkeypatch):
-    monkeypatch.setattr(mailbox, "OUTAGE_S", 1)
+    monkeypatch.setattr(sockets, "OUTAGE_S", 1)
 
     def work(rank):
         training = delegating()

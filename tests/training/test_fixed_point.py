@@ -27,14 +27,14 @@ SHAPES = {
 
 def averaged(values, bits):
     """One row a node. Returns the mean, and the sums as wide integers."""
-    fixed = FixedPoint(bits, len(values), len(values))
+    fixed = FixedPoint(bits, len(values))
     blocks = values.float().view(len(values), -1, BLOCK).clone()
     if not (scales := fixed.scales(torch.stack(list(map(fixed.exponents, blocks))).amax(0))):
         return None
     integers, mean = torch.empty_like(blocks, dtype=INTEGERS[bits]), torch.empty_like(blocks[0])
     quantize(blocks, scales[0], integers)
     dequantize(integers.sum(0, dtype=integers.dtype), scales[1], mean)
-    return mean, integers.sum(0, dtype=torch.int64)
+    return mean.double() / len(values), integers.sum(0, dtype=torch.int64)
 
 
 @settings(max_examples=400)
@@ -51,7 +51,7 @@ def test_sums_never_overflow_and_the_mean_is_within_the_bound(
 ):
     torch.manual_seed(seed)
     values = SHAPES[shape](torch.empty(nodes, BLOCK * (2 if nodes < 64 else 1)).double())
-    largest = min(torch.finfo(dtype).max, 2.0**126)
+    largest = min(torch.finfo(dtype).max, 2.0**126 / nodes)  # DDP divides before it sums
     values = (values * 2.0**exponent).clamp(-largest, largest).to(dtype)
 
     mean, sums = averaged(values, bits)

@@ -32,7 +32,13 @@ def test_the_public_surface_is_small_and_the_schedule_takes_1f1bs_arguments():
         for schedule in (paceline_torch.AdaptiveSchedule, Schedule1F1B)
     )
 
-    assert paceline_torch.__all__ == ["AdaptiveSchedule", "adapt_reduction", "observe"]
+    assert paceline_torch.__all__ == [
+        "AdaptiveSchedule",
+        "BalancedTrainerMixin",
+        "adapt_reduction",
+        "balanced",
+        "observe",
+    ]
     assert ours[:3] == theirs[:3]
 
 

@@ -1,7 +1,5 @@
 """Ranks do not always step alike. None may wait long for one that will not come."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,9 +7,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import CHECKPOINT_FILE
-from paceline_torch import _agreement, _ballot, _c10d, adapt_reduction, observe
+from paceline_torch import _agreement, _ballot, _c10d, observe
 from pipelines import Job, instrument
-from ranks import directive, publish
+from ranks import anyone, directive, publish
 
 MOST_STEPS = 3000
 
@@ -22,11 +20,6 @@ def free_running(gang, monkeypatch):
     monkeypatch.setattr(_ballot, "ANSWER_S", 1.0)
     gang.prompt = False
     return gang
-
-
-def anyone(own):
-    dist.all_reduce(flag := torch.tensor([int(bool(own))]))
-    return bool(flag)
 
 
 @pytest.mark.parametrize("joined", [0, 1])
@@ -111,53 +104,6 @@ def test_with_a_rank_that_lacks_paceline_a_plan_is_refused(free_running):
     last = gang.records()[0][-1]
     assert last.directive.refusal.reason == "absent: 1 of 2 ranks did not answer in time"
     assert last.stage.order == last.stage.own_order
-
-
-@pytest.mark.parametrize("by_initial_size", [True, False])
-def test_under_join_the_hook_divides_as_ddp_does(gang, by_initial_size):
-    def gradients(rank, adapt):
-        torch.manual_seed(0)
-        model, seen = DistributedDataParallel(nn.Linear(3, 3)), []
-        adapt(model)
-        with model.join(divide_by_initial_world_size=by_initial_size):
-            for _ in range(2 + 2 * rank):
-                model.zero_grad()
-                model(torch.full((1, 3), rank + 1.0)).sum().backward()
-                seen.append(model.module.weight.grad.clone())
-        return torch.stack(seen)
-
-    def work(rank):
-        torch.testing.assert_close(gradients(rank, adapt_reduction), gradients(rank, id))
-
-    gang.run(work)
-
-    assert len(gang.records()[0]) == 5
-
-
-def test_a_model_with_a_hook_of_its_own_keeps_it_and_is_still_watched(gang):
-    def work(_):
-        model = DistributedDataParallel(nn.Linear(3, 3))
-        model.register_comm_hook(None, dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook)
-        adapt_reduction(model)
-        model(torch.ones(1, 3)).sum().backward()
-        torch.optim.SGD(model.parameters()).step()
-
-    __import__("torch.distributed.algorithms.ddp_comm_hooks")
-    gang.run(work, ranks=2)
-
-    assert "has a communication hook of its own" in gang.log(0)
-    assert gang.heartbeats(0)[-1].steps_done == 1
-
-
-def test_its_own_groups_never_go_through_new_group_which_would_split_nccls(gang):
-    def work(rank):
-        os.environ["GROUP_RANK"] = str(rank // 2)
-        model, groups = DistributedDataParallel(nn.Linear(3, 3)), dist.get_pg_count()
-        adapt_reduction(model)
-        model(torch.ones(1, 3)).sum().backward()
-        return dist.get_pg_count() - groups
-
-    assert gang.run(work, ranks=4) == [0] * 4
 
 
 def test_its_own_groups_take_the_route_to_the_master_and_not_the_hostnames_address(monkeypatch):

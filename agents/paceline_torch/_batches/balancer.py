@@ -17,13 +17,14 @@ from paceline.wire.batch_plan import Piece, Plan, SlowRanks, plan_batch
 from paceline.wire.channels import TELEMETRY_DIR_ENV
 from paceline.wire.directive import Directive, DirectiveError
 from paceline.wire.records import MAX_MICROBATCHES, MAX_TEXT_LENGTH, BatchRecord
-from paceline_torch._agreement import Agreement, Change
+from paceline_torch._agreement import Change
 from paceline_torch._ballot import Ballot
 from paceline_torch._batches import parallelism, samples
 from paceline_torch._batches.exchange import Exchange, Offer
-from paceline_torch._batches.telemetry import Reporter, StepTrace
+from paceline_torch._batches.telemetry import BatchTrace
 from paceline_torch._c10d import timeout_of
 from paceline_torch._collectives import timed_wait
+from paceline_torch._data_parallel.follower import Follower
 from paceline_torch._failsafe import guarded
 from paceline_torch._groups import Group, all_groups, group_for
 from paceline_torch._heartbeat import HeartbeatSender
@@ -55,7 +56,7 @@ class Deal:
     shares: list[Share]
     helpers: Sequence[int] = ()
     """The ranks that run some of this one's samples."""
-    trace: StepTrace | None = None
+    trace: BatchTrace | None = None
 
 
 class Balancer:
@@ -64,18 +65,17 @@ class Balancer:
     _current: "Balancer | None" = None
     _told = False
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, follower: Follower) -> None:
         self._model, self._rank = weakref.ref(model), dist.get_rank()
-        self._device = training_device(next(model.parameters(), None))
+        self._device, self._follower = device, follower
         self._groups = {group_for(group) for group in parallelism.data_parallel_groups(model)}
         self._obstacle = "" if self._groups else _NOT_DATA_PARALLEL
         self._lockstep: bool | None = None
         """Whether every piece holds collectives. None until a step has had enough to tell."""
         self._exchange: Exchange | None = None
         self._slow_ranks: SlowRanks = ()
-        self._agreement = Agreement("batches", self._check, self._prepare)
-        self._reporter = Reporter(self._device)
-        weakref.finalize(model, self._agreement.close)
+        follower.rebalancing = self
+        weakref.finalize(model, setattr, follower, "rebalancing", None)
         if not HeartbeatSender.current:
             observe()
 
@@ -93,10 +93,11 @@ class Balancer:
     def _start(cls, model: nn.Module) -> "Balancer | None":
         if not (TELEMETRY_DIR_ENV in os.environ and dist.is_initialized()):
             return None
-        if not Agreement.is_in_use():
-            return cls(model)
+        device = training_device(next(model.parameters(), None))
+        if follower := Follower.started(device):
+            return cls(model, device, follower)
         if not cls._told:
-            log.warning("Not rebalancing, since adapt_reduction() or a pipeline is in use.")
+            log.warning("Not rebalancing, since the job has a pipeline.")
         cls._told = True
         return None
 
@@ -114,12 +115,12 @@ class Balancer:
             whole: Microbatches are moved, and never cut.
             may_cut: Asked of each microbatch while a plan is in force.
         """
-        guarded(self._agreement.next_step)()
+        guarded(self._follower.begin_step)()
         record = self._describe(microbatches, whole)
         deal = Deal([])
         if record:
             record = replace(record, slow_ranks=len(self._slow_ranks))
-            deal.trace = guarded(self._reporter.begin)(self._agreement.state, record)
+            deal.trace = BatchTrace(record, self._device)
         if self._slow_ranks and (exchange := self._exchange):
             offer = Offer(0, True, ())
             if record and not record.obstacle and all(map(may_cut, microbatches)):
@@ -143,11 +144,11 @@ class Balancer:
             yield
             return
         before = self._collectives_begun()
-        with self._reporter.timing(deal.trace, deal.shares[index].size):
+        with deal.trace.timing(deal.shares[index].size):
             yield
         self._learn(before or {}, in_the_middle=0 < index < len(deal.shares) - 1)
         if index == len(deal.shares) - 1:
-            guarded(self._reporter.end)(deal.trace)
+            guarded(self._follower.end_step)(deal.trace)
 
     def own_total(self, deal: Deal, values: Sequence[Any]) -> Any:
         """The sum of the shares' values over what this rank loaded, wherever that was run."""
@@ -228,27 +229,28 @@ class Balancer:
         if in_the_middle:
             self._lockstep = bool(self._lockstep or used)
 
-    def _check(self, directive: Directive) -> None:
-        directive.check_asks_only("slow_ranks")
+    def check(self, directive: Directive) -> None:
         if directive.slow_ranks and self._obstacle:
             raise DirectiveError(f"unfit: {self._obstacle}")
         if any(rank >= dist.get_world_size() for rank, _ in directive.slow_ranks):
             raise DirectiveError("unfit: it names a rank that the job does not have")
 
-    def _prepare(self, directive: Directive, _: Ballot) -> Change:
+    def prepare(self, directive: Directive, ballot: Ballot) -> Change:
         exchange = None
         if directive.slow_ranks:
             try:
                 world = cast(dist.ProcessGroup, dist.group.WORLD)
-                exchange = self._exchange or Exchange(timeout_of(world, self._device))
+                exchange = self._exchange or Exchange(
+                    ballot.store("samples"), timeout_of(world, self._device)
+                )
             except RuntimeError as error:
                 raise DirectiveError(f"unreachable: {str(error).splitlines()[0]}") from None
 
         def apply() -> None:
+            if exchange and directive.slow_ranks != self._slow_ranks:
+                log.warning("Paceline is moving samples off a slow rank.")
+            elif self._exchange and not exchange:
+                log.warning("Paceline is giving ranks their own samples.")
             self._slow_ranks, self._exchange = directive.slow_ranks, exchange
-            news = (
-                "moving samples off a slow rank" if exchange else "giving ranks their own samples"
-            )
-            log.warning("Paceline is %s.", news)
 
         return Change(apply)

@@ -24,10 +24,10 @@ class Offer(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, timeout: timedelta) -> None:
+    def __init__(self, store: dist.Store, timeout: timedelta) -> None:
         """A collective call."""
         self._ranks = dist.get_world_size()
-        self._group = new_gloo_group(range(self._ranks), timeout)
+        self._group = new_gloo_group(store, range(self._ranks), timeout)
 
     def offers(self, own: Offer) -> list[Offer]:
         numbers = [own.structure, own.lockstep, *own.sizes]

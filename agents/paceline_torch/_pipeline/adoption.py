@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline.wire.records import MAX_TEXT_LENGTH, DirectiveState
+from paceline_torch._data_parallel.follower import Follower
 from paceline_torch._failsafe import guarded
 from paceline_torch._pipeline import runtime
 from paceline_torch._pipeline.layout import read_layout, within_caps
@@ -46,6 +47,7 @@ def watching(schedule: Any, caps: tuple[int, ...] | None = None) -> Iterator[Non
 def _adopt(schedule: Any, caps: tuple[int, ...] | None) -> None:
     known = _adoptions.get(id(schedule))
     if runtime.is_training(schedule) and not (known and known.fits(schedule)):
+        Follower.leave_to_pipeline()
         _release(id(schedule))
         weakref.finalize(schedule, _release, id(schedule))
         _adoptions[id(schedule)] = _Adoption(schedule, caps)

@@ -1,16 +1,14 @@
 """One end of the link to a neighbouring rank, and whether it is delegated."""
 
-import json
 import logging
-from dataclasses import asdict
+from functools import partial
 from typing import NamedTuple
 
 from paceline.wire.directive import Directive
 from paceline.wire.records import Delegation
 from paceline_torch._ballot import Ballot
-from paceline_torch._delegation.interfaces import INTERFACES_ENV, Interface, usable_interfaces
-from paceline_torch._delegation.routes import Connector, Dialer, Listener, Offer
-from paceline_torch._delegation.transport import DelegatedTransport
+from paceline_torch._multipath.interfaces import INTERFACES_ENV, usable_interfaces
+from paceline_torch._pipeline.delegation import DelegatedTransport
 from paceline_torch._pipeline.layout import Layout
 
 log = logging.getLogger("paceline")
@@ -38,7 +36,7 @@ class Link:
     def delegation(self) -> Delegation:
         delegate, unreachable, pinned = self.carrier
         if delegate:
-            return "FailedOver" if pinned or delegate.channel.failed_over else "On"
+            return "FailedOver" if pinned or delegate.outgoing.failed_over else "On"
         return "Unreachable" if unreachable else "Off"
 
     def prepare(self, directive: Directive, ballot: Ballot) -> Carrier:
@@ -48,7 +46,7 @@ class Link:
             return self.carrier if delegate else self._connect(ballot)
         if not delegate:
             return Carrier()
-        troubled = delegate.channel.failed_over or delegate.channel.cut_off
+        troubled = delegate.outgoing.failed_over or not delegate.outgoing.is_connected
         return Carrier(delegate, pinned=True) if any(self._both(ballot, troubled)) else Carrier()
 
     def switch(self, carrier: Carrier) -> None:
@@ -62,21 +60,11 @@ class Link:
 
     def _connect(self, ballot: Ballot) -> Carrier:
         layout, interfaces = self._layout, usable_interfaces()
-        connector: Connector
-        if layout.index == self.number:
-            connector = listener = Listener(interfaces)
-            ballot.swap("offer", self.peer, json.dumps(asdict(listener.offer)))
-        else:
-            fields = json.loads(ballot.swap("offer", self.peer, "none"))
-            listeners = [
-                (Interface(*interface), port) for interface, port in fields.pop("listeners")
-            ]
-            connector = Dialer(interfaces, Offer(listeners, **fields))
-
+        swap = partial(ballot.swap, "offer", self.peer)
         name, timeout_s = f"the delegated link to rank {self.peer}", layout.timeout.total_seconds()
         window = layout.shape.microbatches * layout.shape.transfers_over(self.number)
-        delegate = DelegatedTransport(connector, name, window, layout.device, timeout_s)
-        if all(self._both(ballot, delegate.channel.await_connection(_CONNECT_S))):
+        delegate = DelegatedTransport(interfaces, swap, name, window, layout.device, timeout_s)
+        if all(self._both(ballot, delegate.outgoing.await_connection(_CONNECT_S))):
             return Carrier(delegate)
         delegate.close()
         log.warning(

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from paceline_torch._background import Background
 from paceline_torch._collectives import count_transfer, timed_transfer
-from paceline_torch._delegation.transport import DelegatedTransport
 from paceline_torch._failsafe import guarded
+from paceline_torch._pipeline.delegation import DelegatedTransport
 from paceline_torch._pipeline.tracing import Receive, Trace
 from paceline_torch._timing import SideStream, TimingEvent
 

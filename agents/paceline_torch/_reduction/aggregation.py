@@ -1,4 +1,4 @@
-"""Averages one bucket through the aggregators, on all ranks or on none.
+"""Sums one bucket through the aggregators, on all ranks or on none.
 
 The bucket keeps its values until every leader has said that it has all the sums. Otherwise all
 ranks do it again on the ring.
@@ -26,14 +26,14 @@ class Aggregation:
 
     def __init__(self, groups: Groups, bits: int, aggregators: Aggregators | None) -> None:
         self._groups, self._aggregators = groups, aggregators
-        self._format = FixedPoint(bits, groups.nodes, groups.ranks)
+        self._format = FixedPoint(bits, groups.nodes)
         self._staging = torch.empty(0, dtype=torch.float32, device="cpu")
         self.lost = False
         """The same on all ranks."""
         self.why_lost = ""
         """Known only to the leaders that lost it."""
 
-    def average(self, bucket: torch.Tensor) -> bool:
+    def sum(self, bucket: torch.Tensor) -> bool:
         """In place. Returns whether the aggregators did it."""
         count, groups = bucket.numel(), self._groups
         outcome = torch.tensor([_Outcome.LOST], dtype=torch.uint8, device="cpu")
@@ -45,17 +45,17 @@ class Aggregation:
                 groups.greatest_of_leaders(outcome)
             groups.copy_from_leader(outcome)
 
-        means, summed = self._staging[:count], int(outcome) == _Outcome.SUMMED
+        sums, summed = self._staging[:count], int(outcome) == _Outcome.SUMMED
         if summed:
-            groups.copy_from_leader(means)
+            groups.copy_from_leader(sums)
             if bucket.dtype is torch.float16:  # rounding up must not make an infinity
-                means.clamp_(torch.finfo(bucket.dtype).min, torch.finfo(bucket.dtype).max)
+                sums.clamp_(torch.finfo(bucket.dtype).min, torch.finfo(bucket.dtype).max)
         else:
             if int(outcome) == _Outcome.LOST:
                 self.close()
-            means = self._staged(bucket).view(-1)[:count]
-            groups.sum_on_ring(means.mul_(1 / groups.ranks))
-        bucket.copy_(means)
+            sums = self._staged(bucket).view(-1)[:count]
+            groups.sum_on_ring(sums)
+        bucket.copy_(sums)
         return summed
 
     def close(self) -> None:

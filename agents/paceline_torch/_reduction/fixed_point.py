@@ -16,8 +16,7 @@ _UNFIT = 255
 
 
 class FixedPoint:
-    def __init__(self, bits: int, nodes: int, ranks: int) -> None:
-        self._ranks = ranks
+    def __init__(self, bits: int, nodes: int) -> None:
         self.precision = bits - 1 - (nodes - 1).bit_length()
         """The bits of one node's integers, without the sign."""
 
@@ -30,13 +29,13 @@ class FixedPoint:
         return codes.where(bounds < 2.0**_GREATEST_EXPONENT, _UNFIT).to(torch.uint8)
 
     def scales(self, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """From a value to an integer, and from a sum to the mean. None if any is not finite."""
+        """From a value to an integer, and back. None if any is not finite."""
         if exponents.max() == _UNFIT:
             return None
         shifts = self.precision - LEAST_EXPONENT - exponents.to(torch.int64)
         # From its bits, since exp2() need not be exact, nor the same on every CPU.
         up = ((shifts + 1023) << 52).view(torch.float64).unsqueeze(1)
-        return up.float(), (1 / (up * self._ranks)).float()
+        return up.float(), (1 / up).float()
 
 
 def quantize(blocks: torch.Tensor, up: torch.Tensor, out: torch.Tensor) -> None:

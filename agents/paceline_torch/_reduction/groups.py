@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline_torch._c10d import new_gloo_group
 
@@ -14,21 +16,17 @@ _FAN_IN = 4
 class Groups:
     """A node's first rank leads it. Only leaders speak to the aggregators."""
 
-    def __init__(self, node_of_rank: Sequence[str], timeout: timedelta) -> None:
-        """A collective call."""
-        by_node: dict[str, list[int]] = {}
-        for rank, node in enumerate(node_of_rank):
-            by_node.setdefault(node, []).append(rank)
-        leaders, own = [ranks[0] for ranks in by_node.values()], dist.get_rank()
+    def __init__(self, nodes: Sequence[Sequence[int]], store: Store, timeout: timedelta) -> None:
+        """A collective call. `nodes` has all of the job's ranks."""
 
-        self.ranks, self.nodes = len(node_of_rank), len(by_node)
-        self.seat = leaders.index(own) if own in leaders else None
-        self._leaders = self._everyone = new_gloo_group(range(self.ranks), timeout)
-        self._local = None
-        if self.nodes < self.ranks:
-            self._leaders = new_gloo_group(leaders, timeout)
-            for ranks in (ranks for ranks in by_node.values() if len(ranks) > 1):
-                self._local = new_gloo_group(ranks, timeout) or self._local
+        def group(name: str, ranks: Sequence[int]) -> Any:
+            return new_gloo_group(PrefixStore(name, store), ranks, timeout)
+
+        leaders, own = [ranks[0] for ranks in nodes], dist.get_rank()
+        beside = next(ranks for ranks in nodes if own in ranks)
+        self.nodes, self.seat = len(nodes), leaders.index(own) if own in leaders else None
+        self._leaders = group("leaders", leaders)
+        self._local = group(f"node-{beside[0]}", beside) if len(beside) > 1 else None
 
     def sum_on_leader(self, tensor: torch.Tensor) -> None:
         if self._local:
@@ -57,4 +55,7 @@ class Groups:
             departure.wait()
 
     def sum_on_ring(self, tensor: torch.Tensor) -> None:
-        self._everyone.allreduce([tensor]).wait()
+        self.sum_on_leader(tensor)
+        if self._leaders:
+            self._leaders.allreduce([tensor]).wait()
+        self.copy_from_leader(tensor)

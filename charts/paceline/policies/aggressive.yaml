@@ -13,6 +13,8 @@ spec:
     reweightPaths: {mode: Auto}
     inNetworkReduction: {mode: Auto}
     rebalanceBatch: {mode: Auto}
+    reorderRing: {mode: Auto}
+    multipath: {mode: Auto}
     evacuate:
       mode: Auto
       restartCost: 2m

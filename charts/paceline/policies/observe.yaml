@@ -9,4 +9,6 @@ spec:
     reweightPaths: {mode: Observe}
     inNetworkReduction: {mode: Observe}
     rebalanceBatch: {mode: Observe}
+    reorderRing: {mode: Observe}
+    multipath: {mode: Observe}
     evacuate: {mode: Observe}

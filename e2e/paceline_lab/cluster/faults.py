@@ -48,10 +48,26 @@ def clear_delays(site: Site) -> None:
         _change_delays(site, spine, lambda _: {})
 
 
-def throttle(site: Site, node: Node, megabits: float) -> None:
-    """Limit what a node sends into the fabric, on each of its links."""
-    uplinks = [node.leaf.name] if site.has_leaves else [spine.name for spine in SPINES]
+def throttle(site: Site, node: Node, megabits: float, spines: Iterable[Spine] = SPINES) -> None:
+    """Limit what a node sends into the fabric, on each of its links to these spines."""
+    uplinks = [node.leaf.name] if site.has_leaves else [spine.name for spine in spines]
     _limit(site, node.name, uplinks, megabits)
+
+
+def throttle_pair(site: Site, a: Node, b: Node, megabits: float | None) -> None:
+    """Limit what two nodes' pods send each other, on each link. None ends all their limits."""
+    if a == b:
+        raise LabError("a pair needs two different nodes")
+    for node, peer in (a, b), (b, a):
+        _unlimit(site, node.name)
+        links = [node.leaf.name] if site.has_leaves else [spine.name for spine in SPINES]
+        script = "".join(
+            f"qdisc add dev {link} root handle 1: htb\n"
+            f"class add dev {link} classid 1:1 htb rate {megabits}mbit burst 32kb quantum {MTU}\n"
+            f"filter add dev {link} protocol ip u32 match ip dst {peer.pod_subnet} flowid 1:1\n"
+            for link in (links if megabits else ())
+        )
+        run(*site.inside(node.name), "tc", "-batch", "-", stdin=script)
 
 
 def throttle_spine(site: Site, spine: Spine, megabits: float) -> None:
@@ -69,9 +85,7 @@ def throttle_links(site: Site, megabits: float) -> None:
 
 def clear_throttles(site: Site) -> None:
     for host in [node.name for node in NODES] + [spine.name for spine in SPINES]:
-        queues = json.loads(run(*site.inside(host), "tc", "-json", "qdisc", "show"))
-        for link in (queue["dev"] for queue in queues if queue["kind"] == "tbf"):
-            run(*site.inside(host), "tc", "qdisc", "delete", "dev", link, "root")
+        _unlimit(site, host)
 
 
 def spoil(site: Site, spine: Spine, *, loss: float = 0, marks: float = 0) -> None:
@@ -134,6 +148,12 @@ def _limit(site: Site, host: str, links: Iterable[str], megabits: float) -> None
     bucket = f"tbf rate {megabits}mbit burst 32kb latency 200ms"
     script = "".join(f"qdisc replace dev {link} root {bucket}\n" for link in links)
     run(*site.inside(host), "tc", "-batch", "-", stdin=script)
+
+
+def _unlimit(site: Site, host: str) -> None:
+    queues = json.loads(run(*site.inside(host), "tc", "-json", "qdisc", "show"))
+    for link in (queue["dev"] for queue in queues if queue["kind"] in ("tbf", "htb")):
+        run(*site.inside(host), "tc", "qdisc", "delete", "dev", link, "root")
 
 
 def _change_delays(

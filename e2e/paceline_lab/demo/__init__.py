@@ -2,11 +2,11 @@
 
 from rich.console import Console
 
-from paceline_lab.demo.bad_spine import play_bad_spine
+from paceline_lab.demo.bad_spine import play_bad_spine, play_multipath
 from paceline_lab.demo.local import local_testbed
 from paceline_lab.demo.on_cluster import cluster_testbed
 from paceline_lab.demo.scenario import play
-from paceline_lab.demo.script import GPU, PATHS, PIPELINE, REDUCTION, TORCHTITAN
+from paceline_lab.demo.script import GPU, MULTIPATH, PATHS, PIPELINE, REDUCTION, TORCHTITAN
 from paceline_lab.demo.slow_fabric import play_slow_fabric
 from paceline_lab.demo.slow_gpu import play_slow_gpu
 from paceline_lab.demo.summary import Summary, summarize
@@ -15,6 +15,7 @@ from paceline_lab.demo.view import View
 _CLUSTER_ONLY = {
     "paths": (PATHS, play_bad_spine),
     "reduction": (REDUCTION, play_slow_fabric),
+    "multipath": (MULTIPATH, play_multipath),
     "gpu": (GPU, play_slow_gpu),
 }
 

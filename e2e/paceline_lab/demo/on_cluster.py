@@ -17,6 +17,7 @@ from paceline_lab.cluster import faults, startup
 from paceline_lab.cluster.site import Site
 from paceline_lab.cluster.topology import NODES, SPINES
 from paceline_lab.demo.run import STAGES, JobState, StepLog
+from paceline_lab.demo.script import SPINE_MEGABITS
 from paceline_lab.demo.view import View
 from paceline_lab.host import LabError
 from paceline_lab.install import install_paceline
@@ -48,6 +49,11 @@ class ClusterTestbed:
 
     def delay_link(self, stages: tuple[int, int], ms: float) -> None:
         faults.delay(self.site, self.hosts[stages[0]], self.hosts[stages[1]], ms)
+
+    def delete_job(self) -> None:
+        self._reading.result()
+        self._kubectl("delete", "trainingjobs", "--all", "--cascade=foreground")
+        self.site.ledger.stop(self._kubectl.namespace)
 
     def all_logs(self) -> str:
         pods = _running_pods(self._kubectl)
@@ -89,21 +95,35 @@ def cluster_testbed(
         startup.start_cluster(site)
         view.tell("Installing Paceline with Helm.")
         install_paceline(site.kubectl, *view.script.helm_flags)
-        view.tell("Applying the TrainingJob.")
-        kubectl = site.kubectl.within("training")
-        kubectl.create_namespace("restricted")
-        for manifest in yaml.safe_load_all(kubectl("kustomize", view.script.example)):
-            if manifest["kind"] == "TrainingJob":
-                manifest["spec"]["template"]["spec"]["containers"][0]["command"] += flags
-                view.script.prepare(manifest["spec"])
-                edit(manifest["spec"])
-            kubectl.apply(manifest)
-        site.wait_until("the job's pods run", lambda: len(_running_pods(kubectl)) == STAGES)
+        if view.script.limits_spines:
+            view.tell(f"Limiting the spines' ports to {SPINE_MEGABITS} Mbit/s.")
+            for spine in SPINES:
+                faults.throttle_spine(site, spine, SPINE_MEGABITS)
+        yield start_job(site, view, "training", flags, edit)
 
-        pods = _running_pods(kubectl)
-        follow = [*kubectl.command("kubectl"), "logs", "--follow", pods[-1]["metadata"]["name"]]
-        site.ledger.start("last-stage", follow, kubectl.environment)
-        yield ClusterTestbed(site, kubectl, pods, site.ledger.log("last-stage"))
+
+def start_job(
+    site: Site,
+    view: View,
+    namespace: str,
+    flags: Sequence[str] = (),
+    edit: Callable[[Manifest], object] = id,
+) -> ClusterTestbed:
+    view.tell("Applying the TrainingJob.")
+    kubectl = site.kubectl.within(namespace)
+    kubectl.create_namespace("restricted")
+    for manifest in yaml.safe_load_all(kubectl("kustomize", view.script.example)):
+        if manifest["kind"] == "TrainingJob":
+            manifest["spec"]["template"]["spec"]["containers"][0]["command"] += flags
+            view.script.prepare(manifest["spec"])
+            edit(manifest["spec"])
+        kubectl.apply(manifest)
+    site.wait_until("the job's pods run", lambda: len(_running_pods(kubectl)) == STAGES)
+
+    pods = _running_pods(kubectl)
+    follow = [*kubectl.command("kubectl"), "logs", "--follow", pods[-1]["metadata"]["name"]]
+    site.ledger.start(namespace, follow, kubectl.environment)
+    return ClusterTestbed(site, kubectl, pods, site.ledger.log(namespace))
 
 
 def _running_pods(kubectl: Kubectl) -> list[Manifest]:

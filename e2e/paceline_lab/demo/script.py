@@ -9,6 +9,7 @@ from paceline_lab import paths
 from paceline_lab.frameworks import add_torchtitan
 
 SLOW_FABRIC_MEGABITS = 200
+SPINE_MEGABITS, SLOW_MEGABITS = 200, 20
 SLOW_GPU_POD = 1
 
 
@@ -20,6 +21,7 @@ class Script:
     trouble: str
     repair: str
     helm_flags: tuple[str, ...] = ()
+    limits_spines: bool = False
     slow_link: tuple[int, int] = (2, 3)
     """The pods between which a pipeline's packets are delayed."""
     prepare: Callable[[Manifest], None] = lambda _: None
@@ -47,13 +49,17 @@ PATHS = Script(
     trouble="slow spine",
     repair="spine drained",
     helm_flags=("--set=drivers.linux.enabled=true",),
+    limits_spines=True,
 )
 REDUCTION = Script(
-    job="a PyTorch DDP job",
-    example=paths.REDUCTION_EXAMPLE,
+    job="an unmodified PyTorch DDP job",
+    example=paths.COLLECTIVES_EXAMPLE,
     paced="Compute time",
     trouble="slow fabric",
     repair="summed in the network",
+)
+MULTIPATH = replace(
+    REDUCTION, trouble="slow spine", repair="sprayed over all paths", limits_spines=True
 )
 GPU = Script(
     job="a PyTorch DDP job that accumulates gradients through balanced(),",

@@ -26,6 +26,13 @@ class Loss(StrEnum):
     BANDWIDTH = "Bandwidth"
 
 
+class Extent(StrEnum):
+    LINK = "Link"
+    NODE = "Node"
+    PATHS = "Paths"
+    FABRIC = "Fabric"
+
+
 class PathTrouble(StrEnum):
     DEAD = "Dead"
     DELAYED = "Delayed"
@@ -104,6 +111,9 @@ class Finding(Model):
     """The NIC port whose counters show the fault."""
     likely: bool | None = None
     """Set when the place rests on weak evidence, such as ring order. It then triggers no remedy."""
+    extent: Extent | None = None
+    """Set once the ranks have probed their links. The fault is on one `Link`, on all of a `Node`'s,
+    on some of the `Paths` between nodes, or on the whole `Fabric`."""
     loss: Loss | None = None
     """What a `Network` fault has cost, where that can be told."""
     first_step: int | None = None
@@ -176,7 +186,8 @@ class Finding(Model):
             for name, node in zip(names, self.nodes, strict=True)
         ]
         if not where:
-            return "an unknown place"
+            wide = {Extent.PATHS: "some of the fabric's paths", Extent.FABRIC: "the whole fabric"}
+            return wide.get(self.extent, "an unknown place") if self.extent else "an unknown place"
         if self.kind is FindingKind.NETWORK and len(where) == 2:
             text = f"the link between {where[0]} and {where[1]}"
         else:

@@ -18,6 +18,8 @@ class RemedyName(StrEnum):
     REWEIGHT_PATHS = "ReweightPaths"
     IN_NETWORK_REDUCTION = "InNetworkReduction"
     REBALANCE_BATCH = "RebalanceBatch"
+    REORDER_RING = "ReorderRing"
+    MULTIPATH = "Multipath"
     EVACUATE = "Evacuate"
 
 
@@ -90,6 +92,10 @@ class Remedies(Model):
     """Sum a DDP job's gradients in a Fabric's aggregators or switches."""
     rebalance_batch: RemedyPolicy | None = None
     """Move samples from a slow rank to its peers. By default, as `replanPipeline`."""
+    reorder_ring: RemedyPolicy | None = None
+    """Give a data-parallel ring an order that avoids a slow link. By default, as `replanPipeline`."""
+    multipath: RemedyPolicy | None = None
+    """Spray data-parallel collectives over many connections. By default, as `replanPipeline`."""
     evacuate: EvacuationPolicy = EvacuationPolicy()
     """Take a checkpoint, and start a new attempt away from the culprit."""
 

@@ -66,6 +66,20 @@ class BatchPlan(Model):
     """What they add to the forward and backward passes with no remedy, by the model."""
 
 
+class AvoidedLink(Model):
+    rank: int
+    """A global rank at one end."""
+    peer: int
+    """One at the other."""
+
+
+class RoutePlan(Model):
+    avoided_links: tuple[AvoidedLink, ...] = ()
+    """The links whose nodes are no longer to be neighbours. The ranks work out the order."""
+    multipath: bool = False
+    """Whether the collectives go over Paceline's transport."""
+
+
 class EvacuationPlan(Model):
     nodes: tuple[str, ...]
     """Those to leave."""
@@ -94,6 +108,8 @@ class Proposal(Model):
     """The plan, for `InNetworkReduction`."""
     batch: BatchPlan | None = None
     """The plan, for `RebalanceBatch`."""
+    route: RoutePlan | None = None
+    """The plan, for `ReorderRing` and `Multipath`."""
     evacuation: EvacuationPlan | None = None
     """The plan, for `Evacuate`."""
     fabric: str | None = None
@@ -107,7 +123,8 @@ class Proposal(Model):
         )
 
     def answers(self, finding: Finding) -> bool:
-        if self.reduction:  # it lightens every link, also one that is found slow later
+        # These help on every link, also on one that is found slow later.
+        if self.reduction or (self.route and self.route.multipath):
             return finding.kind is FindingKind.NETWORK and not finding.path
         return any(finding.identity == own.identity for own in self.findings)
 

@@ -15,12 +15,13 @@ from paceline.detect.flapping import follow_flapping
 from paceline.detect.hang import HangDetector
 from paceline.detect.per_sample import PerSampleDetector
 from paceline.detect.pipeline.detector import PipelineDetector
+from paceline.detect.probes import ProbeDetector
 from paceline.telemetry.store import Telemetry
 
 DETECTORS: tuple[Detector, ...] = (
     HangDetector(),
     PipelineDetector(),
-    PerSampleDetector(CollectiveDetector()),
+    ProbeDetector(PerSampleDetector(CollectiveDetector())),
 )
 """The most direct evidence first. A later one adds only what the earlier ones leave unexplained."""
 
@@ -129,6 +130,8 @@ def _same_fault(known: Finding, seen: Finding) -> bool:
     # And a place that is found later belongs to the fault that had none.
     unplaced = seen.kind is known.kind is not FindingKind.HANG and not (seen.pods and known.pods)
     unplaced &= seen.kind is FindingKind.NETWORK or seen.first_step is not None
+    # Noise can move a likely link one place along its ring.
+    unplaced |= bool(seen.likely and known.likely and set(seen.pods) & set(known.pods))
     # An ended fault stays in the window for a while, and a new one may begin at its place.
     earlier = seen.last_step is not None and seen.last_step < (known.first_step or 0)
     return not earlier and (unplaced or seen.replace(since=known.since).identity == known.identity)
@@ -138,6 +141,7 @@ def _continued(known: Finding, candidate: Candidate) -> Finding:
     seen = candidate.finding
     moved = not known.cost_is_near(seen.cost_ms or 0, _UPDATED_AT) and known.pods == seen.pods
     surer = seen.pods and (not known.pods or (known.likely and not seen.likely))
+    surer = surer or seen.extent != known.extent
     return (seen if candidate.updates and (moved or surer) else known).replace(
         since=known.since,
         found_after_ms=known.found_after_ms,

@@ -7,6 +7,7 @@ from paceline.api.account import HELD, NOT_TRIED, SKIPPED, Decision
 from paceline.api.job import RemedyAvailability, TrainingJobStatus
 from paceline.api.remediation import Remediation, RemediationPhase
 from paceline.remedies.rebalance_batch import NO_CONSENT
+from paceline.remedies.reroute import NOT_DATA_PARALLEL
 
 KEPT = 32
 
@@ -50,7 +51,7 @@ def _skips(old: TrainingJobStatus, new: TrainingJobStatus, now: datetime) -> Ite
         message = f"{NOT_TRIED}steps are slow, and no cause has been found."
         yield Decision(time=now, action=SKIPPED, reason="PlaceUnknown", message=message)
     for remedy in newly_passed_over(old, new):
-        if remedy.reason != NO_CONSENT:  # nothing was decided: the job has not asked for it
+        if remedy.reason not in (NO_CONSENT, NOT_DATA_PARALLEL):  # then nothing was decided
             yield Decision(
                 time=now,
                 action=SKIPPED,

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 from paceline.api.job import TrainingJob
 from paceline.api.remediation import Remediation
 from paceline.policy.inputs import JobInputs
+from paceline.policy.probing import due_probe
 from paceline.remedies import effects_of
+from paceline.telemetry.collectives import CollectivesStep
 from paceline.telemetry.steps import Step
 from paceline.telemetry.store import Telemetry
 from paceline.wire.directive import Directive, DirectiveError
@@ -20,6 +23,7 @@ def next_directive(
     proposed: Remediation | None,
     telemetry: Telemetry,
     inputs: JobInputs,
+    now: datetime,
 ) -> str | None:
     """The directive to publish, or None if the published one will do.
 
@@ -36,6 +40,9 @@ def next_directive(
         if own and not (latest and own.keys() - set(latest.capabilities)):
             instructions |= {**own, "remediation": remediation.metadata.name}
 
+    if latest and (probe := due_probe(job, remediations, latest, inputs, now)):
+        instructions["probe"] = probe
+
     in_force = latest.directive.generation if latest else 0
     current = _own_directive(job, inputs.published)
     unheard = current if current and current.generation > in_force else None
@@ -50,6 +57,7 @@ def next_directive(
         latest
         and latest.follows(wanted.pipeline_order, wanted.delegated_links, mode)
         and _shares_samples_as(wanted, latest)
+        and _is_routed_as(wanted, latest)
     ):
         # Ranks that hear late of an ended remediation's plan would still switch to it.
         ended = {r.metadata.name for r in remediations if r.phase.ended}
@@ -62,6 +70,11 @@ def _shares_samples_as(wanted: Directive, step: Step) -> bool:
     if wanted.slow_ranks:
         return step.directive.remediation == wanted.remediation
     return not (step.batch and step.batch.rebalanced)
+
+
+def _is_routed_as(wanted: Directive, step: Step) -> bool:
+    route = step.collectives or CollectivesStep()
+    return route.follows(wanted.multipath, wanted.avoided_links) and not wanted.probe
 
 
 def checkpoint_request(job: TrainingJob, remediations: Sequence[Remediation]) -> str | None:

@@ -131,7 +131,9 @@ def decide(snapshot: Snapshot) -> Outcome:
         job=job,
         events=tuple(filter(None, (*job_events(stored, status), relearning))),
         remediations=remediations,
-        directive=effects.next_directive(job, remediations, choice.proposed, telemetry, inputs),
+        directive=effects.next_directive(
+            job, remediations, choice.proposed, telemetry, inputs, now
+        ),
         checkpoint_request=effects.checkpoint_request(job, remediations),
         proposed=choice.proposed,
         deletions=prunable(inputs.remediations, status, policy, now),

@@ -47,7 +47,7 @@ def with_diagnosis(
         Signal.STEP_TIMES: step or heartbeats,
         Signal.INSPECTOR: telemetry.inspector.hosts,
         Signal.PIPELINE: step and step.pipeline,
-        Signal.BUCKETS: step and step.reduction,
+        Signal.BUCKETS: step and step.is_reducible,
         Signal.SAMPLES: step and step.batch,
         Signal.PATH_PROBES: placement and placement.fabric.spec.paths,
         Signal.CHECKPOINTS: heartbeats and all(heartbeat.checkpoint for heartbeat in heartbeats),

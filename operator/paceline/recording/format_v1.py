@@ -67,6 +67,33 @@ class BatchStep(msgspec.Struct):
     compute_ms: float
 
 
+class SlowLink(msgspec.Struct):
+    ranks: tuple[int, int]
+    ring_nodes: int
+    mbps: float
+    step_ms: float
+
+
+class ProbeResult(msgspec.Struct):
+    time: int
+    usual_mbps: float
+    least_mbps: float
+    usual_ms: float
+    multipath_ms: float | None
+    is_troubled: bool
+    slow_links: tuple[SlowLink, ...]
+
+
+class CollectivesStep(msgspec.Struct, omit_defaults=True):
+    obstacle: str = ""
+    is_reducible: bool = False
+    was_aided: bool = False
+    multipath: bool = False
+    avoided_links: tuple[tuple[int, int], ...] = ()
+    probed: int = 0
+    probe: ProbeResult | None = None
+
+
 class Step(msgspec.Struct, omit_defaults=True):
     number: int
     ranks: int
@@ -77,6 +104,7 @@ class Step(msgspec.Struct, omit_defaults=True):
     reduction: ReductionRecord | None
     capabilities: tuple[str, ...] = FIRST_CAPABILITIES
     batch: BatchStep | None = None
+    collectives: CollectivesStep | None = None
 
 
 class HeardStep(msgspec.Struct):

@@ -7,6 +7,7 @@ from paceline.remedies.evacuate import Evacuate
 from paceline.remedies.rebalance_batch import RebalanceBatch
 from paceline.remedies.reduction.remedy import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
+from paceline.remedies.reroute import Multipath, ReorderRing
 from paceline.remedies.reweight_paths import ReweightPaths
 
 REMEDIES: dict[RemedyName, Remedy] = {
@@ -14,6 +15,8 @@ REMEDIES: dict[RemedyName, Remedy] = {
     RemedyName.REWEIGHT_PATHS: ReweightPaths(),
     RemedyName.IN_NETWORK_REDUCTION: InNetworkReduction(),
     RemedyName.REBALANCE_BATCH: RebalanceBatch(),
+    RemedyName.REORDER_RING: ReorderRing(),
+    RemedyName.MULTIPATH: Multipath(),
     RemedyName.EVACUATE: Evacuate(),
 }
 

@@ -8,6 +8,7 @@ from statistics import median
 
 from paceline.pipeline import Gaps, Order, Problem, count_links, placement_of, validate
 from paceline.telemetry.batches import BatchStep, join_batches
+from paceline.telemetry.collectives import CollectivesStep, join_collectives
 from paceline.telemetry.links import link_timing
 from paceline.wire.records import (
     FIRST_CAPABILITIES,
@@ -80,6 +81,17 @@ class Step:
     capabilities: tuple[str, ...] = FIRST_CAPABILITIES
     """The directive's instructions that every rank understands."""
     batch: BatchStep | None = None
+    collectives: CollectivesStep | None = None
+
+    @property
+    def was_aided(self) -> bool:
+        """Whether a remedy has ever been in force. A probe is none."""
+        return self.collectives.was_aided if self.collectives else bool(self.directive.generation)
+
+    @property
+    def is_reducible(self) -> bool:
+        """The first release's ranks time their buckets in every step, and say no more."""
+        return bool(self.reduction or (self.collectives and self.collectives.is_reducible))
 
     @property
     def reduction_mode(self) -> ReductionMode:
@@ -117,6 +129,7 @@ def join(records: Sequence[StepRecord]) -> Step:
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
         reduction=_join_reductions([r.reduction for r in records]),
         batch=join_batches(batches) if len(batches) == len(records) else None,
+        collectives=join_collectives({record.rank: record.collectives for record in records}),
         capabilities=tuple(
             sorted(frozenset.intersection(*map(frozenset, {r.capabilities for r in records})))
         ),

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address
 from typing import Any, Literal, TypeVar
 
 from paceline.wire.batch_plan import SlowRanks
-from paceline.wire.records import MAX_COUNT, MAX_TEXT_LENGTH
+from paceline.wire.records import MAX_AVOIDED_LINKS, MAX_COUNT, MAX_TEXT_LENGTH
 
 VERSION = 1
 MAX_DIRECTIVE_BYTES = 128 * 1024
@@ -16,11 +16,20 @@ MAX_SEATS = 256
 MAX_SHARE = 100
 MAX_SLOW_RANKS, MAX_SLOWNESS = 64, 100
 
-INSTRUCTIONS = "delegated_links", "pipeline_order", "reduction", "slow_ranks"
+INSTRUCTIONS = (
+    "avoided_links",
+    "delegated_links",
+    "multipath",
+    "pipeline_order",
+    "probe",
+    "reduction",
+    "slow_ranks",
+)
 """The fields that ask something of the ranks. Ranks report them as their capabilities."""
 
 STEPS_BEFORE_TRIAL = 6
 _TRIAL_STEPS = 2
+TIMED_STEPS = 8
 
 T = TypeVar("T")
 
@@ -53,6 +62,16 @@ class Reduction:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProbeRequest:
+    time: int
+    """When it was due, in Unix seconds. Ranks answer each time once."""
+    links: bool = False
+    """Measure the links of the data-parallel rings."""
+    buckets: bool = False
+    """Time DDP's buckets for `TIMED_STEPS`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Directive:
     job_uid: str
     attempt: int
@@ -68,6 +87,11 @@ class Directive:
     """Who asks. A refusal repeats it."""
     slow_ranks: SlowRanks = ()
     """Those that give some of their samples to the others."""
+    avoided_links: tuple[tuple[int, int], ...] = ()
+    """Pairs of ranks whose nodes are not to be neighbours in any data-parallel ring."""
+    multipath: bool = False
+    """Whether data-parallel collectives are sprayed over many connections."""
+    probe: ProbeRequest | None = None
 
     def check_asks_only(self, *known: str) -> None:
         if others := [name for name in INSTRUCTIONS if getattr(self, name) and name not in known]:
@@ -113,7 +137,31 @@ class Directive:
             else None,
             remediation=_field(fields, "remediation", str) if "remediation" in fields else "",
             slow_ranks=_slow_ranks(fields.get("slow_ranks", [])),
+            avoided_links=_avoided_links(fields.get("avoided_links", [])),
+            multipath=_field(fields, "multipath", bool) if "multipath" in fields else False,
+            probe=_probe(_field(fields, "probe", dict))
+            if fields.get("probe") is not None
+            else None,
         )
+
+
+def _avoided_links(pairs: object) -> tuple[tuple[int, int], ...]:
+    def checked(pair: object) -> tuple[int, int]:
+        match pair:
+            case [int(a), int(b)] if 0 <= min(a, b) <= max(a, b) < MAX_COUNT:
+                return a, b
+        raise DirectiveError("malformed: avoided_links must hold pairs of ranks")
+
+    if not isinstance(pairs, list) or len(pairs) > MAX_AVOIDED_LINKS:
+        raise DirectiveError(
+            f"malformed: avoided_links must be a list of at most {MAX_AVOIDED_LINKS}"
+        )
+    return tuple(map(checked, pairs))
+
+
+def _probe(fields: dict[str, Any]) -> ProbeRequest:
+    links, buckets = (_field(fields, name, bool) for name in ("links", "buckets"))
+    return ProbeRequest(time=_field(fields, "time", int), links=links, buckets=buckets)
 
 
 def _slow_ranks(pairs: object) -> SlowRanks:

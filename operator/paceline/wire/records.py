@@ -5,7 +5,7 @@ durations, each taken on one host's clock. No timestamp is compared with another
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 MAX_RECORD_BYTES = 16 * 1024
@@ -17,6 +17,7 @@ MAX_BUCKET_SAMPLES = 32
 MAX_PIECE_SIZES = 32
 MAX_COUNT, MAX_SAMPLES = 2**53, 2**24
 MAX_WAITS, MAX_PROGRESS = 64, 128
+MAX_LINKS = MAX_AVOIDED_LINKS = 16
 
 TRANSFERS = "send and recv"
 """The one operation under which a group's transfers are timed."""
@@ -26,6 +27,7 @@ FIRST_CAPABILITIES = "delegated_links", "pipeline_order", "reduction"
 
 _MAX_CAPABILITIES = 32
 _MAX_ORDER_LENGTH = len("63F63B63W") * MAX_MICROBATCHES
+_MAX_MBPS = 10**9
 _MAX_MS = 7 * 24 * 3600 * 1000
 
 Delegation = Literal["Off", "On", "Unreachable", "FailedOver"]
@@ -130,7 +132,7 @@ class ReductionRecord:
     """Whether NCCL was seen to run CollNet."""
     fits_fixed_point: bool = True
     latency_ms: float | None = None
-    """Of an all-reduce of one value between the nodes, in the steps that measure it."""
+    """Of an all-reduce of one value between the nodes."""
 
     buckets: int
     values: int
@@ -180,6 +182,55 @@ class BatchRecord:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
 
 
+class Link(NamedTuple):
+    """What a rank has measured towards a neighbour in one of its rings, on another node."""
+
+    peer: int
+    ring_nodes: int
+    step_bytes: int
+    """What the ring sends over it in a step."""
+    mbps: float
+    """By the job's own interface, or by NCCL."""
+    multipath_mbps: float | None
+    """By all interfaces. Only a node's first rank in the ring measures that."""
+    is_limited: bool
+    """The network held it to that rate, and not a lack of CPU."""
+    is_troubled: bool
+    """Some connections were far slower than the others, or lost packets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectivesRecord:
+    """Which way a rank's DDP or FSDP2 collectives went in one step."""
+
+    obstacle: str = ""
+    """Why they can take no other."""
+    is_reducible: bool = False
+    """The job is one DDP model over all ranks."""
+    was_aided: bool = False
+    """A remedy is in force, or has been."""
+    multipath: bool = False
+    avoided_links: tuple[tuple[int, int], ...] = ()
+    probe: int = 0
+    """The time of the last request that was answered, and what was found."""
+    links: tuple[Link, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
+        _check_range("links", 0, MAX_LINKS, len(self.links), len(self.avoided_links))
+        _check_range("probe", 0, MAX_COUNT, self.probe)
+        for link in self.links:
+            _check_range("counts", 0, MAX_COUNT, link.peer, link.ring_nodes, link.step_bytes)
+            _check_range("rates", 0, _MAX_MBPS, link.mbps, link.multipath_mbps or 0)
+
+    def with_probe_of(self, other: "CollectivesRecord") -> "CollectivesRecord":
+        return (
+            self
+            if other.probe == self.probe
+            else replace(self, probe=other.probe, links=other.links)
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Refusal:
     reason: str
@@ -221,6 +272,7 @@ class StepRecord:
     """Why the pipeline cannot be re-planned. It may then have no stage record."""
     reduction: ReductionRecord | None = None
     batch: BatchRecord | None = None
+    collectives: CollectivesRecord | None = None
     directive: DirectiveState = DirectiveState()
     capabilities: tuple[str, ...] = FIRST_CAPABILITIES
     """The directive's instructions that this rank understands. It is sent no others."""

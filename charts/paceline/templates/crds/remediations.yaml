@@ -76,6 +76,8 @@ spec:
                 - ReweightPaths
                 - InNetworkReduction
                 - RebalanceBatch
+                - ReorderRing
+                - Multipath
                 - Evacuate
                 type: string
                 description: The remedy.
@@ -142,6 +144,16 @@ spec:
                           type: boolean
                           description: Set when the place rests on weak evidence, such as ring order.
                             It then triggers no remedy.
+                        extent:
+                          enum:
+                          - Link
+                          - Node
+                          - Paths
+                          - Fabric
+                          type: string
+                          description: Set once the ranks have probed their links. The fault is on one
+                            `Link`, on all of a `Node`'s, on some of the `Paths` between nodes, or on
+                            the whole `Fabric`.
                         loss:
                           enum:
                           - Latency
@@ -333,6 +345,31 @@ spec:
                     - lostMs
                     type: object
                     description: The plan, for `RebalanceBatch`.
+                  route:
+                    properties:
+                      avoidedLinks:
+                        default: []
+                        description: The links whose nodes are no longer to be neighbours. The ranks work
+                          out the order.
+                        items:
+                          properties:
+                            rank:
+                              description: A global rank at one end.
+                              type: integer
+                            peer:
+                              description: One at the other.
+                              type: integer
+                          required:
+                          - rank
+                          - peer
+                          type: object
+                        type: array
+                      multipath:
+                        default: false
+                        description: Whether the collectives go over Paceline's transport.
+                        type: boolean
+                    type: object
+                    description: The plan, for `ReorderRing` and `Multipath`.
                   evacuation:
                     properties:
                       nodes:

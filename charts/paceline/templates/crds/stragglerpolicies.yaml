@@ -289,6 +289,78 @@ spec:
                         description: A limit for each job.
                     type: object
                     description: Move samples from a slow rank to its peers. By default, as `replanPipeline`.
+                  reorderRing:
+                    properties:
+                      mode:
+                        anyOf: *id001
+                        default: Auto
+                        description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
+                          for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
+                          withdraw a remedy in force.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id002
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                        type: object
+                        default: {}
+                        description: A limit for each job.
+                    type: object
+                    description: Give a data-parallel ring an order that avoids a slow link. By default,
+                      as `replanPipeline`.
+                  multipath:
+                    properties:
+                      mode:
+                        anyOf: *id001
+                        default: Auto
+                        description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
+                          for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
+                          withdraw a remedy in force.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id002
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                        type: object
+                        default: {}
+                        description: A limit for each job.
+                    type: object
+                    description: Spray data-parallel collectives over many connections. By default, as
+                      `replanPipeline`.
                   evacuate:
                     properties:
                       mode:
@@ -391,9 +463,11 @@ spec:
                         - ReweightPaths
                         - InNetworkReduction
                         - RebalanceBatch
+                        - ReorderRing
+                        - Multipath
                         - Evacuate
                         type: string
-                      maxItems: 5
+                      maxItems: 7
                       type: array
                   required:
                   - name

@@ -331,11 +331,13 @@ spec:
                 type: string
                 description: The step time's excess over the baseline, as `54%`.
               remedy:
-                enum: &id005
+                enum: &id006
                 - ReplanPipeline
                 - ReweightPaths
                 - InNetworkReduction
                 - RebalanceBatch
+                - ReorderRing
+                - Multipath
                 - Evacuate
                 type: string
                 description: The latest remedy in force.
@@ -399,8 +401,17 @@ spec:
                       type: boolean
                       description: Set when the place rests on weak evidence, such as ring order. It then
                         triggers no remedy.
-                    loss:
+                    extent:
                       enum: &id003
+                      - Link
+                      - Node
+                      - Paths
+                      - Fabric
+                      type: string
+                      description: Set once the ranks have probed their links. The fault is on one `Link`,
+                        on all of a `Node`'s, on some of the `Paths` between nodes, or on the whole `Fabric`.
+                    loss:
+                      enum: &id004
                       - Latency
                       - Bandwidth
                       type: string
@@ -446,7 +457,7 @@ spec:
                         throttledBy:
                           description: Why its clock is held down.
                           items:
-                            enum: &id004
+                            enum: &id005
                             - PowerCap
                             - HardwareSlowdown
                             - Thermal
@@ -519,8 +530,13 @@ spec:
                       type: boolean
                       description: Set when the place rests on weak evidence, such as ring order. It then
                         triggers no remedy.
-                    loss:
+                    extent:
                       enum: *id003
+                      type: string
+                      description: Set once the ranks have probed their links. The fault is on one `Link`,
+                        on all of a `Node`'s, on some of the `Paths` between nodes, or on the whole `Fabric`.
+                    loss:
+                      enum: *id004
                       type: string
                       description: What a `Network` fault has cost, where that can be told.
                     firstStep:
@@ -564,7 +580,7 @@ spec:
                         throttledBy:
                           description: Why its clock is held down.
                           items:
-                            enum: *id004
+                            enum: *id005
                             type: string
                           type: array
                       required:
@@ -593,7 +609,7 @@ spec:
                 items:
                   properties:
                     name:
-                      enum: *id005
+                      enum: *id006
                       type: string
                       description: The remedy.
                     available:
@@ -654,7 +670,7 @@ spec:
                       description: '`Skipped`, `Held`, or the phase that a Remediation entered.'
                       type: string
                     remedy:
-                      enum: *id005
+                      enum: *id006
                       type: string
                       description: The remedy, unless it is about all of them.
                     remediation:

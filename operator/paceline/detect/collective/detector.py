@@ -76,7 +76,7 @@ class CollectiveDetector:
         if not telemetry.heartbeats.logs:
             steps_ms = verdict.steps_ms.tolist()
         # A remedy's pace is not the job's own, which would look slow when it is withdrawn.
-        if not (baseline and (baseline.forward_ms or (step and step.directive.generation))):
+        if not (baseline and (baseline.forward_ms or (step and step.was_aided))):
             cadence = logs[first].cadence if telemetry.heartbeats.logs else timeline.cadence
             baseline = _better_baseline(baseline, verdict, _stored(cadence), policy)
         faults = (with_port(fault, telemetry, timeline.processes) for fault in verdict.faults)

@@ -95,7 +95,8 @@ def episodes(
 ) -> Iterator[Span]:
     """The stretches in which a signal stays up. A noisier one must be higher, or last longer."""
     sigma *= 1 + _DOUBTFUL_STEPS / len(signal)  # a short log's noise is itself uncertain
-    doubt, long = reference_error(sigma, learned_from), max(_LONG_WINDOW, persistence)
+    # Most of a window is up by chance more often than all of it, so that one is longer.
+    doubt, long = reference_error(sigma, learned_from), max(_LONG_WINDOW, 2 * persistence)
     always = np.maximum(_NEARLY * threshold, _QUICK_SIGMAS * sigma + doubt / 2)
     mostly = np.maximum(threshold, _LONG_SIGMAS * sigma + doubt)
     quick = rolling(signal - always, persistence, 0) >= 0

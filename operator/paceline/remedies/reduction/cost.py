@@ -12,7 +12,7 @@ from enum import Enum, auto
 from paceline.telemetry.steps import Step
 from paceline.wire.records import ReductionRecord
 
-# What the hook's passes over a bucket come to, and a reduce and broadcast within a node.
+# What a rank's passes over a bucket come to, and a reduce and broadcast within a node.
 _HOST_MBPS, _WITHIN_NODE_MBPS = 12_000, 4_000
 _AGREEMENTS_A_BUCKET = 2
 
@@ -28,7 +28,7 @@ class Ring:
 
     @classmethod
     def of(cls, step: Step, latency_ms: float) -> "Ring":
-        assert step.reduction, "only a job with the hook has a ring to measure"
+        assert step.reduction, "only a step whose buckets were timed shows the ring"
         return cls(step.duration_ms, step.ranks, latency_ms, step.reduction)
 
     @property

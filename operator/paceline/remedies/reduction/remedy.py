@@ -12,6 +12,7 @@ from statistics import mean, median
 from typing import NamedTuple
 
 from paceline.api.diagnosis import FindingKind
+from paceline.api.policy import RemedyName
 from paceline.api.reduction import ReductionPlan
 from paceline.api.remediation import Proposal, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
@@ -30,6 +31,7 @@ from paceline.remedies.base import (
 )
 from paceline.remedies.reduction.cost import Ring
 from paceline.remedies.reduction.plan import best_option, usable_aggregators
+from paceline.telemetry.sources.steps import typical_step_ms
 from paceline.telemetry.steps import Step
 from paceline.wire.directive import Endpoint, Reduction
 from paceline.wire.records import ReductionRecord
@@ -50,29 +52,30 @@ class InNetworkReduction(Remedy):
 
     def unavailable(self, context: Context) -> str | None:
         step = context.steps[-1] if context.steps else None
-        if not step or not step.reduction:
-            return "the job does not use adapt_reduction() on a model that all its ranks share"
+        if step and step.collectives and step.collectives.obstacle:
+            return step.collectives.obstacle
+        if not step or not step.is_reducible:
+            return "the job is not one DDP model over all ranks"
         if step.ranks < _LEAST_RANKS:
             return "it takes three ranks or more, since a ring of two already sends gradients once"
-        if step.reduction.nodes == 1:
+        if step.reduction and step.reduction.nodes == 1:
             return "all of the job's ranks are on one node"
-        if not step.reduction.fits_fixed_point:
+        if step.reduction and not step.reduction.fits_fixed_point:
             return "only dense gradients of float32, float16 or bfloat16 can be summed"
-        if not (placement := context.placement):
-            return "no Fabric names two of the job's nodes"
-        if not (placement.fabric.spec.aggregators or placement.fabric.spec.collnet):
-            return f"Fabric {placement.fabric.metadata.name} has no aggregators, and no CollNet"
-        return None
+        return why_not_offered(context.placement)
 
     def propose(
         self, context: Context, history: Sequence[Remediation]
     ) -> Proposal | Declined | None:
         assert context.placement, "it is unavailable to any other job"
-        recent = context.steps[-max(context.persistence, VERIFICATION_STEPS) :]
+        latest = context.steps[-max(context.persistence, VERIFICATION_STEPS) :]
         if any(not r.phase.ended for r in history) or any(
-            s.reduction_mode != "ring" for s in recent
+            s.reduction_mode != "ring" for s in latest
         ):
             return None
+        if not (recent := _timed_lately(context)):  # what was last said of it stands
+            said = context.job.status.availability(RemedyName.IN_NETWORK_REDUCTION)
+            return Declined(said.reason) if said and said.available and said.reason else None
         rings = _rings(recent, context)
         ring = _typical(rings)
         if isinstance(option := best_option(ring, context.placement, context.least_gain), Declined):
@@ -109,11 +112,11 @@ class InNetworkReduction(Remedy):
             why = latest.reduction.why_lost or "an aggregator was lost"
             lost = Reason("AggregatorLost", f"The job is back on the ring: {why}.")
             return Observation(failure=lost)
-        if not latest.reduction or not _still_offered(plan, context.placement):
+        if not latest.is_reducible or not _still_offered(plan, context.placement):
             return Observation(obstacle=Reason("NotOffered", "it is no longer offered"))
         if phase is Phase.PROPOSED:
-            rings = _rings(context.steps[-context.persistence :], context)
-            same = any(_alike(ring.link_mbps, plan.link_mbps) for ring in rings)
+            rings = _rings(_timed_lately(context)[-context.persistence :], context)
+            same = not rings or any(_alike(ring.link_mbps, plan.link_mbps) for ring in rings)
             return Observation(Cause.SAME if same else Cause.CHANGED)
 
         seen = switch_of(remediation, latest, latest.reduction_mode == plan.mode)
@@ -127,6 +130,25 @@ class InNetworkReduction(Remedy):
                 detail = f"a trial of the ring is as fast: {ring_ms} ms a step, against {own_ms} ms"
                 return Observation(Cause.GONE, detail=detail)
         return replace(seen, result=trial.result)
+
+
+def why_not_offered(placement: Placement | None) -> str | None:
+    if not placement:
+        return "no Fabric names two of the job's nodes"
+    if not (placement.fabric.spec.aggregators or placement.fabric.spec.collnet):
+        return f"Fabric {placement.fabric.metadata.name} has no aggregators, and no CollNet"
+    return None
+
+
+def _timed_lately(context: Context) -> list[Step]:
+    """The last few whose buckets were timed on the job's own ring, unless its pace has moved on."""
+    timed = [step for step in context.steps if step.reduction and step.reduction_mode == "ring"]
+    timed = timed[-max(context.persistence, VERIFICATION_STEPS) :]
+    latest, wanted = context.steps[-1], min(VERIFICATION_STEPS, len(context.steps))
+    if len(timed) < wanted or (latest.collectives and latest.collectives.is_rerouted):
+        return []
+    pace_ms = context.pace.step_ms if context.pace else latest.duration_ms
+    return timed if timed[-1] is latest or _alike(typical_step_ms(timed), pace_ms) else []
 
 
 def _latest_trial(plan: ReductionPlan, context: Context) -> _Trial | None:
@@ -198,12 +220,12 @@ def _typical(rings: Sequence[Ring]) -> Ring:
     return sorted(rings, key=lambda ring: ring.busy_ms)[len(rings) // 2]
 
 
-def _alike(a_mbps: float, b_mbps: float) -> bool:
-    return max(a_mbps, b_mbps) <= _SAME_RATE * min(a_mbps, b_mbps)
+def _alike(a: float, b: float) -> bool:
+    return max(a, b) <= _SAME_RATE * min(a, b)
 
 
 def _record(step: Step) -> ReductionRecord:
-    assert step.reduction, "a history holds steps of one shape"
+    assert step.reduction, "every step under a reduction is timed"
     return step.reduction
 
 

@@ -130,4 +130,4 @@ def typical_timings(steps: Sequence[Step]) -> Problem:
 def _layout(step: Step) -> object:
     pipeline = step.pipeline
     stages = pipeline and (pipeline.own_order, [replica.ranks for replica in pipeline.replicas])
-    return stages, bool(step.reduction), bool(step.batch)
+    return stages, bool(step.batch)

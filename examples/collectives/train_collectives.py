@@ -1,4 +1,4 @@
-"""DDP with 4 MiB of gradients a step. The one line that Paceline needs is marked."""
+"""DDP or FSDP2, with 4 MiB of gradients a step. It knows nothing of Paceline."""
 
 import argparse
 import time
@@ -6,9 +6,8 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-
-import paceline_torch
 
 BATCH, WIDTH = 8, 1024
 
@@ -17,13 +16,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Learn to reverse a vector.")
     parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--compute-ms", type=float, default=50, help="In place of a GPU.")
+    parser.add_argument("--fsdp", action="store_true")
     options = parser.parse_args()
 
     dist.init_process_group("gloo")
-    model = DistributedDataParallel(nn.Linear(WIDTH, WIDTH, bias=False))
-
-    paceline_torch.adapt_reduction(model)  # the one line
-
+    model: nn.Module = nn.Linear(WIDTH, WIDTH, bias=False)
+    if options.fsdp:
+        fully_shard(model)
+    else:
+        model = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     torch.manual_seed(dist.get_rank())
     for step in range(options.steps):

@@ -1,7 +1,6 @@
 """Delegated transfers, after Adaptra: through host memory and CPU threads, away from compute."""
 
 import atexit
-import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,9 +9,12 @@ from itertools import accumulate
 import torch
 
 from paceline_torch._background import Background
-from paceline_torch._delegation.channel import Channel
-from paceline_torch._delegation.mailbox import LinkError, Mailbox
-from paceline_torch._delegation.routes import Connector
+from paceline_torch._multipath.frames import LinkError
+from paceline_torch._multipath.interfaces import Interface
+from paceline_torch._multipath.receiver import Receiver
+from paceline_torch._multipath.ring import host_memory
+from paceline_torch._multipath.sender import Sender
+from paceline_torch._multipath.sockets import Offer
 from paceline_torch._timing import SideStream, TimingEvent
 
 Tensors = Sequence[torch.Tensor]
@@ -25,7 +27,8 @@ class DelegatedTransport:
 
     def __init__(
         self,
-        connector: Connector,
+        interfaces: Sequence[Interface],
+        swap_offers: Callable[[str], str],
         name: str,
         window: int,
         device: torch.device,
@@ -36,15 +39,19 @@ class DelegatedTransport:
         def allocate(size: int) -> memoryview:
             # torch caches pinned blocks, so this is cheap from the second step on.
             with clock.entered():
-                block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            return _bytes_of(block)
+                return host_memory(size, pinned)
 
-        self._allocate = allocate
-        self._mailbox = Mailbox(name, window, allocate, clock.mark, timeout_s)
-        self.channel = Channel(self._mailbox, connector)
+        self._allocate, self._timeout_s = allocate, timeout_s
+        self._incoming = Receiver(name, interfaces, window, allocate, clock.mark)
+        try:
+            offer = Offer.decode(swap_offers(self._incoming.offer.encode()))
+        except BaseException:
+            self._incoming.abort()
+            raise
+        self.outgoing = Sender(name, interfaces, offer, window)
         self._out_stream, self._sender = SideStream(device), Background("paceline-delegate-out")
         self._in_stream, self._receiver = SideStream(device), Background("paceline-delegate-in")
-        self.close = weakref.finalize(self, _closer(self._sender, self.channel))
+        self.close = weakref.finalize(self, _closer(self._sender, self.outgoing, self._incoming))
         """Once the transfers out are through. It does not wait for that."""
         self.close.atexit = False
 
@@ -52,7 +59,7 @@ class DelegatedTransport:
         """Announce the next transfer in. The result says when it came."""
 
         def deliver() -> TimingEvent:
-            with self._mailbox.next_message() as (data, arrived):
+            with self._incoming.next_message(self._timeout_s) as (data, arrived):
                 with self._in_stream.after(free_from):
                     for buffer, part in zip(buffers, _parts(data, buffers), strict=True):
                         buffer.detach().copy_(part, non_blocking=True)
@@ -65,13 +72,13 @@ class DelegatedTransport:
         """Done once the tensors have been copied. It does not wait for the peer."""
 
         def stage() -> None:
-            self._mailbox.await_room()
+            self.outgoing.await_room(self._timeout_s)
             with self._out_stream.after(ready_at):
                 data = self._allocate(_offsets(tensors)[-1])
                 for tensor, part in zip(tensors, _parts(data, tensors), strict=True):
                     part.copy_(tensor.detach(), non_blocking=True)
             self._out_stream.drain()
-            self._mailbox.post(data)
+            self.outgoing.post(data)
 
         staged = self._sender.submit(stage)
         staged.add_done_callback(self._pass_on_failure)
@@ -80,17 +87,23 @@ class DelegatedTransport:
     def _pass_on_failure(self, staged: Future[None]) -> None:
         """Nobody waits for a send yet, so its failure must end the wait for the answer."""
         if error := staged.exception():
-            self._mailbox.fail(f"a transfer could not be sent: {error}")
+            self._incoming.fail(f"a transfer could not be sent: {error}")
 
 
-def _closer(sender: Background, channel: Channel) -> Callable[[], None]:
+def _closer(
+    sender: Background, outgoing: Sender, incoming: Receiver[TimingEvent]
+) -> Callable[[], None]:
     """A step may end with its last gradients under way, so the process waits for them at exit."""
 
+    def finish() -> None:
+        outgoing.close()
+        incoming.abort()
+
     def at_exit() -> None:
-        sender.submit(channel.close).result()
+        sender.submit(finish).result()
 
     def close() -> None:
-        sender.submit(channel.close).add_done_callback(lambda _: atexit.unregister(at_exit))
+        sender.submit(finish).add_done_callback(lambda _: atexit.unregister(at_exit))
 
     atexit.register(at_exit)
     return close
@@ -111,10 +124,3 @@ def _parts(data: memoryview, like: Tensors) -> list[torch.Tensor]:
         whole[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         for offset, tensor in zip(offsets, like, strict=True)
     ]
-
-
-def _bytes_of(block: torch.Tensor) -> memoryview:
-    """Without numpy, which a training image need not have."""
-    array = (ctypes.c_ubyte * block.numel()).from_address(block.data_ptr())
-    array.owner = block  # type: ignore[attr-defined]
-    return memoryview(array).cast("B")

@@ -1,4 +1,4 @@
-"""The network interfaces that delegated transfers may use, best first."""
+"""The network interfaces that a stream may use, best first."""
 
 import contextlib
 import fcntl
@@ -6,13 +6,27 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from paceline_torch._c10d import address_towards_master
 
 INTERFACES_ENV = "PACELINE_SOCKET_IFNAME"
 
 _MOST = 8
-_HOST_ONLY = "lo", "docker", "virbr", "veth"
+_HOST_ONLY = (
+    "lo",
+    "docker",
+    "virbr",
+    "veth",
+    "cni",
+    "cilium",
+    "flannel",
+    "kube-",
+    "nodelocal",
+    "tunl",
+)
 _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
@@ -23,8 +37,10 @@ class Interface(NamedTuple):
 
 
 def usable_interfaces() -> list[Interface]:
-    """The direct transport's own come first, so that delegating leaves a link on its path."""
+    """The one that the job's own transport takes comes first."""
     present = [found for _, name in socket.if_nameindex() if (found := _addressed(name))]
+    own_address = address_towards_master()
+    present.sort(key=lambda found: found.address != own_address)
 
     def named(variable: str) -> list[Interface]:
         """NCCL's syntax: prefixes, or whole names after `=`. A list after `^` names none."""
@@ -41,6 +57,18 @@ def usable_interfaces() -> list[Interface]:
             chosen += [found for found in present if not found.name.startswith(_HOST_ONLY)]
         chosen = chosen or [found for found in present if found.name == "lo"]
     return list(dict.fromkeys(chosen))[:_MOST]
+
+
+def pair_up(
+    own: Sequence[Interface], theirs: Sequence[Interface]
+) -> list[tuple[Interface, Interface]]:
+    """On a fabric of rails only like interfaces reach each other, so others are a last resort."""
+    every = [(a, b) for a in own for b in theirs if (":" in a.address) == (":" in b.address)]
+    pairs: list[tuple[Interface, Interface]] = []
+    for a, b in sorted(every, key=lambda p: (p[0].network != p[1].network, p[0].name != p[1].name)):
+        if all(a != used for used, _ in pairs) or all(b != used for _, used in pairs):
+            pairs.append((a, b))
+    return sorted(pairs, key=every.index)
 
 
 def _addressed(name: str) -> Interface | None:

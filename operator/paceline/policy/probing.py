@@ -1,0 +1,58 @@
+"""When a job's ranks are asked to measure their links, or to time their buckets."""
+
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from paceline.api.diagnosis import FindingKind
+from paceline.api.job import TrainingJob
+from paceline.api.policy import Mode, RemedyName
+from paceline.api.remediation import Remediation
+from paceline.policy.gates import pause
+from paceline.policy.inputs import JobInputs
+from paceline.remedies.reduction.remedy import why_not_offered
+from paceline.telemetry.steps import Step
+from paceline.wire.directive import ProbeRequest
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 20, 320
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def due_probe(
+    job: TrainingJob,
+    remediations: Sequence[Remediation],
+    latest: Step,
+    inputs: JobInputs,
+    now: datetime,
+) -> ProbeRequest | None:
+    """One as soon as there is cause, and then ever less often. A watched job is never asked."""
+
+    def may_act(*remedies: RemedyName) -> bool:
+        return any(inputs.mode(remedy) in (Mode.APPROVE, Mode.AUTO) for remedy in remedies)
+
+    route, status = latest.collectives, job.status
+    on_trial = any(remediation.phase.on_trial for remediation in remediations)
+    if not route or route.obstacle or on_trial or pause(inputs, now) or not status.baseline:
+        return None
+    faults = [f.since for f in status.findings if f.kind is FindingKind.NETWORK and not f.path]
+    links = bool(faults) and may_act(RemedyName.REORDER_RING, RemedyName.MULTIPATH)
+    buckets = (
+        route.is_reducible
+        and not (route.is_rerouted or why_not_offered(inputs.placement))
+        and latest.reduction_mode == "ring"
+        and may_act(RemedyName.IN_NETWORK_REDUCTION)
+    )
+    if not (links or buckets):
+        return None
+    endings = (r.status.last_transition_time for r in remediations if r.status and r.phase.ended)
+    began = int(max((status.start_time or _EPOCH, *faults, *endings)).timestamp())
+    time = began + _last_due_s(now.timestamp() - began)
+    return ProbeRequest(time=time, links=links, buckets=buckets) if time > route.probed else None
+
+
+def _last_due_s(age_s: float) -> int:
+    if age_s >= _LONGEST_PAUSE_S:
+        return int(age_s // _LONGEST_PAUSE_S) * _LONGEST_PAUSE_S
+    return (
+        _FIRST_PAUSE_S << int(math.log2(age_s / _FIRST_PAUSE_S)) if age_s >= _FIRST_PAUSE_S else 0
+    )
