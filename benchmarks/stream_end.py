@@ -67,14 +67,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("way", choices=WAYS)
     parser.add_argument("meeting", type=Path)
-    parser.add_argument(
-        "--send-until", type=float, help="In Unix seconds. Without it, it receives."
-    )
+    parser.add_argument("--send-for", type=float, help="In seconds. Without it, it receives.")
     options = parser.parse_args()
-    if not options.send_until:
+    if not options.send_for:
         receive(options.way, options.meeting)
     send = connect(options.way, options.meeting)
-    while (began := time.time()) < options.send_until:
+    until = time.time() + options.send_for
+    while (began := time.time()) < until:
         send()
         print(began, time.time(), flush=True)
 

@@ -21,7 +21,7 @@ from stream_end import MESSAGE_BYTES, WAYS
 
 _ENDS = NODES[:2]
 _MEGABITS = 8e-6 * MESSAGE_BYTES
-_START_S, _MPTCP_SUBFLOWS = 0.7, 8
+_MPTCP_SUBFLOWS = 8
 
 Spans = list[tuple[float, float]]
 
@@ -89,9 +89,9 @@ def _run(site: Site, ways: Sequence[str], seconds: float) -> list[Spans]:
         )
 
     meetings = [site.folder / f"meeting-{time.time_ns()}-{n}" for n in range(len(ways))]
-    until = f"--send-until={time.time() + _START_S * len(ways) + seconds}"
+    how_long = f"--send-for={seconds}"
     receivers = [start("pod-2", *each) for each in zip(ways, meetings, strict=True)]
-    senders = [start("pod-1", *each, until) for each in zip(ways, meetings, strict=True)]
+    senders = [start("pod-1", *each, how_long) for each in zip(ways, meetings, strict=True)]
     try:
         lines = [sender.communicate(timeout=120)[0].splitlines() for sender in senders]
     finally:

@@ -42,7 +42,7 @@ def test_a_delegated_link_outlives_its_interface(kubectl, fault):
     job.wait_for("the failover is reported", lambda: "FailedOver" in job.story)
     job.wait_for_steps(5)
 
-    assert all("now goes through spine-3" in job.log(stage) for stage in (1, 2))
+    assert "goes on without spine-2" in job.log(1)
     assert [r.phase for r in job.remediations] == ["Active"]
     fault("delay", *ends, "0")
     job.wait_for_status(health="Healthy", remedy=None)

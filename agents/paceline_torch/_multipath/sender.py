@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import logging
 import math
 import random
 import selectors
@@ -26,6 +27,8 @@ from paceline_torch._multipath.interfaces import Interface, pair_up
 from paceline_torch._multipath.scheduler import Scheduler, Subflow
 from paceline_torch._multipath.sockets import EventLoop, Offer
 from paceline_torch._multipath.window import SUBFLOWS
+
+log = logging.getLogger("paceline")
 
 # A new subflow learns the least round trip afresh, and may find a path that has been mended.
 _LIFETIME_S = 30.0
@@ -247,7 +250,10 @@ class Sender(EventLoop):
         if route is self._routes[0]:
             asked_at = subflow.in_flight[0][1] if subflow and subflow.in_flight else math.inf
             asked_at = asked_at if subflow else connection.dialled_at
-            self.failed_over |= route.heard_at < asked_at < max(r.heard_at for r in self._routes)
+            if route.heard_at < asked_at < max(other.heard_at for other in self._routes):
+                if not self.failed_over:
+                    log.warning("Failing over: %s goes on without %s.", self.name, route.own.name)
+                self.failed_over = True
             self.troubles += 1
         _note_failure(route, now)
         self._close(connection)

@@ -53,7 +53,7 @@ class ClusterTestbed:
     def delete_job(self) -> None:
         self._reading.result()
         self._kubectl("delete", "trainingjobs", "--all", "--cascade=foreground")
-        self.site.ledger.stop(self._kubectl.namespace)
+        self.site.ledger.kill(self._kubectl.namespace)
 
     def all_logs(self) -> str:
         pods = _running_pods(self._kubectl)
