@@ -17,7 +17,7 @@ from paceline_lab.demo.on_cluster import ClusterTestbed, cluster_testbed
 from paceline_lab.demo.run import Step
 from paceline_lab.demo.script import PATHS, SLOW_MEGABITS, SPINE_MEGABITS
 from paceline_lab.demo.view import View
-from paceline_lab.host import wait_until
+from paceline_lab.host import LabError, wait_until
 from paceline_lab.paths import FABRIC_EXAMPLES
 from results import publish
 
@@ -31,6 +31,9 @@ _MOST_STEPS, _LEAST_STEPS, _ENOUGH_S = 20, 3, 7.0
 _STEPS_WATCHED_BEFORE = 30  # some ten seconds, in which the agents learn where the flows are
 _LEAST_COST = 0.1  # a share of a smaller loss than this is mostly noise
 _WORSE = {"lost_time_recovered": min, "over_best_manual": max, "seconds_to_repair": max}
+_PATIENCE_S = 60
+# A run asks for 30 repairs of one job, and the default policy allows 20 in an hour.
+_MORE_BUDGET = '--patch={"spec": {"remedies": {"reweightPaths": {"budget": {"actions": 1000}}}}}'
 _PAIRS = [(node, peer) for node in NODES for peer in NODES if node != peer]
 
 
@@ -64,8 +67,7 @@ class Bench:
     def __init__(self, testbed: ClusterTestbed) -> None:
         self._site, self._log = testbed.site, testbed.log
         self._fabric = yaml.safe_load((FABRIC_EXAMPLES / "linux.yaml").read_text())
-        for spine in SPINES:
-            self._mend(spine)
+        self._site.kubectl("patch", "stragglerpolicy", "default", "--type=merge", _MORE_BUDGET)
         self._next_step()
 
     def trial(self, fault: str, placement: int) -> Trial:
@@ -98,7 +100,11 @@ class Bench:
             self._next_step()
             return all(share < 1 for share in routes.shares(site, spine))
 
-        wait_until("every node has moved its traffic", moved, period_s=0)
+        try:
+            wait_until("every node has moved its traffic", moved, _PATIENCE_S, period_s=0)
+        except LabError:  # it then counts as a repair that has taken so long, and won nothing
+            issues = kubectl.get("fabric", "lab")["status"].get("faults")
+            print(f"No repair under {strategy}. The Fabric's faults are: {issues}")
         seconds = self._next_step().seen_at - began
         repair = Repair(self._step_ms(), seconds)
         self._mend(spine)
@@ -191,6 +197,8 @@ def _report(trials: dict[tuple[str, int], Trial]) -> None:
             add(fault, strategy, times, *(f"{worst[n]:.2f}" if n in worst else "" for n in _WORSE))
             prefix = "" if (fault, strategy) == ("slow", "Flow") else f"{fault}_{strategy.lower()}_"
             figures |= {prefix + name: value for name, value in worst.items()}
+    if "slow_spray_lost_time_recovered" in figures:
+        figures["spray_recovered"] = figures["slow_spray_lost_time_recovered"]
     publish("paths", figures, "The worst of the placements; compute is paced", rows)
 
 

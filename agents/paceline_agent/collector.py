@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -148,4 +149,10 @@ def _has_telemetry(pod: Path) -> bool:
     try:
         return (pod / _VOLUME).is_dir()
     except PermissionError:
+        _warn_of_denial(pod.parent)
         return False
+
+
+@cache
+def _warn_of_denial(pods_folder: Path) -> None:
+    log.warning("Some pods' volumes in %s may not be read. Does SELinux deny it?", pods_folder)

@@ -15,7 +15,9 @@ from rich.text import Text
 from paceline.telemetry.counters import Port, trouble_of
 from paceline_agent.nics.ethtool import saved_port
 from paceline_agent.nics.sysfs import rdma_ports
-from paceline_agent.nics.watch import all_ports
+from paceline_agent.nics.watch import NO_TRAFFIC, all_ports
+
+_MAX_FILE_BYTES = 4 * 2**20
 
 
 def nics(
@@ -38,9 +40,7 @@ def nics(
     if sysfs and not ports:
         typer.echo(f"notice: {sysfs} has no DEVICE/ports/NUMBER folder", err=True)
     for file in ethtool or ():
-        ports.append(saved_port(file.stem, file.read_text("utf-8-sig", errors="replace")))
-        if not ports[-1].counters:
-            raise typer.BadParameter(f"{file} has no `name: number` line", param_hint="--ethtool")
+        ports.append(_read(file))
     if not sysfs and not ethtool:
         ports = all_ports()
 
@@ -56,6 +56,18 @@ def nics(
     Console().print(table)
 
 
+def _read(file: Path) -> Port:
+    with file.open(encoding="utf-8-sig", errors="replace") as opened:
+        text = opened.read(_MAX_FILE_BYTES + 1)
+    if len(text) > _MAX_FILE_BYTES:
+        problem = f"is over {_MAX_FILE_BYTES >> 20} MiB"
+    elif (port := saved_port(file.stem, text)).counters:
+        return port
+    else:
+        problem = "has no `name: number` line in UTF-8"
+    raise typer.BadParameter(f"{str(file)!r} {problem}", param_hint="--ethtool")
+
+
 def _signs(port: Port) -> str:
     lines = sorted(
         f"{trouble}: {name} {value:,}"
@@ -65,4 +77,5 @@ def _signs(port: Port) -> str:
     lines += (f"stuck at its highest: {name}" for name in port.saturated)
     if unreadable := sum(value is None for value in port.counters.values()):
         lines.append(f"{unreadable} counters cannot be read")
+    lines += [NO_TRAFFIC] * (port.tx_bytes is None)
     return "\n".join(lines) or "nothing"

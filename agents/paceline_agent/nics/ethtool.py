@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from paceline.telemetry.counters import Port
 
-_LINE = re.compile(r"^\s*(\S.*?):\s+(\d{1,20})\s*$", re.MULTILINE)
+_LINE = re.compile(r"^[ \t]*(\S.{0,200}?):[ \t]+(\d{1,20})[ \t\r]*$", re.MULTILINE)
 _OF_ONE_QUEUE = re.compile(r"\[\d+\]|(rx|tx|ch)\d+_|(rx_|tx_)?queue[_-]\d+")
 
 
@@ -24,17 +26,14 @@ def driver_statistics(interface: str) -> dict[str, int]:
 
 def saved_port(name: str, text: str) -> Port:
     statistics = [(counter, int(value)) for counter, value in _LINE.findall(text)]
+    totals = Counter[str]()  # AWS's ENA counts bytes only for each queue
+    for counter, value in statistics:
+        if of_a_queue := re.fullmatch(r"queue_\d+_([tr]x_bytes)", counter):
+            totals[of_a_queue[1]] += value
     counters = _of_the_port(statistics)
-
-    def traffic(direction: str) -> int | None:
-        # The wire's counters come first, since RDMA passes the kernel's by.
-        for counter in (f"{direction}_bytes{suffix}" for suffix in ("_phy", ".nic", "")):
-            if counter in counters:
-                return counters[counter]
-        by_queue = [n for c, n in statistics if re.fullmatch(rf"queue_\d+_{direction}_bytes", c)]
-        return sum(by_queue) if by_queue else None
-
-    return Port(device=name, tx_bytes=traffic("tx"), rx_bytes=traffic("rx"), counters=counters)
+    return replace(
+        Port(device=name, counters={**totals, **counters}).with_traffic(), counters=counters
+    )
 
 
 def _of_the_port(statistics: Iterable[tuple[str, int]]) -> dict[str, int]:

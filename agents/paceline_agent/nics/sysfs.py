@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from paceline.telemetry.counters import Port
 
-SYSFS = Path("/sys/class/infiniband")
+SYSFS, NET = Path("/sys/class/infiniband"), Path("/sys/class/net")
 
-_BYTES_IN_A_WORD = 4
 _NOT_A_COUNTER = {"lifespan"}
 
 
@@ -35,20 +33,18 @@ def _port(device: Path, folder: Path) -> Port:
         if file.name not in _NOT_A_COUNTER and not file.is_dir()
     }
     rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec", _text(folder / "rate"))
-    port = Port(
+    board = _text(device / "board_id")
+    return Port(
         device=device.name,
         port=int(folder.name),
+        model=board and f"{board} {_text(folder / 'link_layer')}",
         rate_gbps=float(rate[1]) if rate else None,
         counters=counters,
-    )
+    ).with_traffic()
 
-    def traffic(in_words: str, in_bytes: str) -> int | None:
-        words = None if in_words in port.saturated else counters.get(in_words)
-        words = counters.get(f"{in_words}_64") if words is None else words
-        return counters.get(in_bytes) if words is None else _BYTES_IN_A_WORD * words
 
-    sent, received = traffic("port_xmit_data", "tx_bytes"), traffic("port_rcv_data", "rx_bytes")
-    return replace(port, tx_bytes=sent, rx_bytes=received)
+def bond_members(interface: str) -> list[str]:
+    return _text(NET / interface / "bonding/slaves").split()
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,11 @@ from paceline.wire.reports import NicAnomaly
 from paceline_agent import metrics
 from paceline_agent.nics.ethtool import driver_statistics
 from paceline_agent.nics.interfaces import interfaces
-from paceline_agent.nics.sysfs import SYSFS, rdma_ports
+from paceline_agent.nics.sysfs import SYSFS, bond_members, rdma_ports
 
 log = logging.getLogger(__name__)
+
+NO_TRAFFIC = "its traffic cannot be read, so its counters can place no fault"
 
 _READING_EVERY_S, _READINGS_KEPT = 2.0, 6
 _MAX_SYMPTOMS = 32
@@ -27,10 +29,11 @@ def all_ports(sysfs: Path = SYSFS) -> list[Port]:
     """
     plain, ports = {port.device: port for port in interfaces()}, []
     for port, names in rdma_ports(sysfs):
+        statistics = Counter[str]()
         for name in names:
-            if plain.pop(name, None):
-                port = replace(port, counters={**driver_statistics(name), **port.counters})
-        ports.append(port)
+            for member in name, *bond_members(name):  # a bond has no statistics of its own
+                statistics.update(driver_statistics(member) if plain.pop(member, None) else {})
+        ports.append(replace(port, counters={**statistics, **port.counters}).with_traffic())
     return [*ports, *plain.values()]
 
 
@@ -54,6 +57,8 @@ class PortWatch:
             self._warned, ports = True, []
         self._readings.append((now, ports))
         for port in ports:
+            if port.tx_bytes is None and port.name not in self._best_gbps:
+                log.warning("%s: %s.", port.name, NO_TRAFFIC)
             self._best_gbps[port.name] = max(port.rate_gbps or 0, self._best_gbps.get(port.name, 0))
 
         then, before = self._readings[0]

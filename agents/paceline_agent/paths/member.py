@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from paceline.api.fabric import Driver, StrategyName
+from paceline.api.fabric import Driver
 from paceline.api.orders import AgentConfig, Reply
 from paceline.fabric.validation import unknown_uplinks
 from paceline.wire.paths import BusyBucket, Misconfiguration, PathReport, ProbeResult
@@ -139,8 +139,7 @@ class Member:
                 return _Routes()
             table, followed = self._steering.follow(config), True
             check_groups(config, table)
-            parts_flows = config.spec.strategy is StrategyName.FLOW
-            return _Routes(followed, traffic_to_peers(config, table) if parts_flows else ())
+            return _Routes(followed, traffic_to_peers(config, table))
         except RouteError as error:
             return _Routes(followed, problem=error.problem)
 

@@ -64,6 +64,13 @@ groups:
         annotations:
           summary: "Path {{ $labels.path }} of Fabric {{ $labels.fabric }} is bad."
           description: Jobs may have been moved off it. `paceline fabric` gives the evidence.
+      - alert: PacelineRepairHeld
+        expr: paceline_path_held == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Jobs that are only watched keep all others on the bad path {{ $labels.path }}."
+          description: "Run: paceline fabric {{ $labels.fabric }}"
       - alert: PacelineFabricNotReady
         expr: paceline_fabric_ready == 0
         for: 10m

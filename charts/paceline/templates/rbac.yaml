@@ -122,6 +122,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, create, delete]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [get, create, delete]
   # Patch: a directive is an annotation, and a pod is stopped by its deadline.
   - apiGroups: [""]
     resources: [pods]

@@ -59,6 +59,7 @@ def play_multipath(testbed: ClusterTestbed, view: View) -> Run:
     spine = routes.busiest_spine(site, before)
     view.tell_fault(f"Cutting {spine.name} to {SLOW_MEGABITS} Mbit/s. Paceline is not told.")
     run.fault_started_at, run.fault_began_in = time.monotonic(), run.current_step
+    run.bad_spine = spine.name
     faults.throttle_spine(site, spine, SLOW_MEGABITS)
     audience.watch_job_become(Health.MITIGATED)
 

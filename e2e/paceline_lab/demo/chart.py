@@ -39,6 +39,7 @@ def panel(run: Run, width: int) -> RenderableType:
         PIPELINE: _pipeline,
         TORCHTITAN: _replicas,
         PATHS: _spines,
+        MULTIPATH: _spines,
         REDUCTION: _links,
         GPU: _gpus,
     }

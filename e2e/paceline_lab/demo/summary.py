@@ -32,7 +32,7 @@ def summarize(run: Run) -> Summary:
     assert run.fault_ended_in is not None
     began, switches = run.fault_began_in, run.switches
     # Routes change in the middle of a step, and a pipeline's plan between two.
-    last_degraded = switches[0] - 1 - bool(run.bad_spine)
+    last_degraded = switches[0] - 1 - bool(run.rerouted_from)
 
     def typical_ms(after: int, before: int) -> float:
         return round(median(step.ms for step in run.steps if after < step.number < before), 1)

@@ -1,6 +1,5 @@
 """Reads one file of Inspector's or the flight recorder's output, whatever state it is in."""
 
-import gzip
 import io
 import re
 import zlib
@@ -15,14 +14,28 @@ from paceline.analysis.flight_recorder import (
     decode_dump,
     looks_like_a_dump,
 )
-from paceline.telemetry.nccl.json_lines import MAX_LINE_BYTES, LogDecoder, version_notice
+from paceline.analysis.unpacking import PEEKED_BYTES, open_unpacked
+from paceline.telemetry.nccl.json_lines import (
+    FOREIGN,
+    MAX_LINE_BYTES,
+    NOT_JSON,
+    LogDecoder,
+    version_notice,
+)
 from paceline.telemetry.nccl.operations import Operations, count, merge
 from paceline.telemetry.nccl.prometheus_text import decode_snapshot
 
 _LOG_NAME = re.compile(r"\.(log|jsonl)(\.gz)?$", re.IGNORECASE)
 _METRIC = re.compile(rb"nccl_\w+\{")
-_ENOUGH_TO_TELL = 8192
-_GZIP_MAGIC = b"\x1f\x8b"
+MOST_BAD_LINES = 100_000
+# By how a file begins.
+_MISTAKES = {
+    re.compile(rb"\xff\xfe|\xfe\xff"): "UTF-16 text. Save it as UTF-8",
+    re.compile(rb"PK\x03\x04"): "a zip archive. Unpack it",
+    re.compile(rb"(?s).{257}ustar"): "a tar archive. Unpack it",
+    re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{"): "a JSON array. Give a record a line: jq -c '.[]'",
+    re.compile(rb"(\xef\xbb\xbf)?\s*\{\s*\n"): "indented JSON. Give a record a line: jq -c .",
+}
 
 
 @dataclass
@@ -40,12 +53,15 @@ def read_file(path: Path) -> FileContent:
     content, decoder, parts = FileContent(), LogDecoder(), []
     content.skipped = decoder.skipped
     try:
-        with io.BufferedReader(io.FileIO(path), _ENOUGH_TO_TELL) as raw:
-            zipped = raw.peek(2).startswith(_GZIP_MAGIC)
-            if not zipped and looks_like_a_dump(raw.peek(_ENOUGH_TO_TELL)):
-                return _read_dump(path)
+        with open_unpacked(path) as file:
+            if looks_like_a_dump(start := file.peek(PEEKED_BYTES)):
+                return _read_dump(path.name, file)
+            if mistake := next((why for form, why in _MISTAKES.items() if form.match(start)), None):
+                return FileContent(problem=mistake)
             is_log = None
-            for block in _blocks(gzip.GzipFile(fileobj=raw) if zipped else raw, decoder.skipped):
+            for block in _blocks(file, decoder.skipped):
+                if decoder.skipped[NOT_JSON] + decoder.skipped[FOREIGN] > MOST_BAD_LINES:
+                    raise OSError(f"over {MOST_BAD_LINES:,} of its lines are no records")
                 if is_log is None:
                     is_log = b'"header"' in block or not _METRIC.search(block)
                     if is_log and b'"header"' not in block and not _LOG_NAME.search(path.name):
@@ -70,11 +86,11 @@ def read_file(path: Path) -> FileContent:
     return content
 
 
-def _read_dump(path: Path) -> FileContent:
-    if path.stat().st_size > MAX_DUMP_BYTES:
+def _read_dump(name: str, file: io.BufferedReader) -> FileContent:
+    if len(data := file.read(MAX_DUMP_BYTES + 1)) > MAX_DUMP_BYTES:
         return FileContent(problem=f"a flight recorder's dump may have {MAX_DUMP_BYTES >> 20} MiB")
     try:
-        return FileContent(dump=decode_dump(path.name, path.read_bytes()))
+        return FileContent(dump=decode_dump(name, data))
     except ValueError as error:
         return FileContent(problem=f"a flight recorder's dump, but {error}")
 

@@ -82,8 +82,13 @@ def _files_under(path: Path, problems: defaultdict[str, list[Path]]) -> Iterator
     def unlisted(error: OSError) -> None:
         problems[f"could not be listed ({error.strerror})"].append(Path(error.filename))
 
-    for folder, subfolders, names in os.walk(path, onerror=unlisted):
+    seen = set()  # links may lead in a circle
+    for folder, subfolders, names in os.walk(path, onerror=unlisted, followlinks=True):
         subfolders.sort()
+        if (real := Path(folder).resolve()) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
         for file in (Path(folder, name) for name in sorted(names)):
             if file.is_file():
                 yield file.resolve()

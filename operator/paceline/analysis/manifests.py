@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import json
 import re
 import sys
 from collections.abc import Iterator
@@ -14,25 +13,17 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline.analysis.errors import AnalysisError
+from paceline.analysis.yaml_files import LimitedLoader, load_documents
 from paceline.api.base import API_VERSION, Manifest, without_nulls
 
 Spec = TypeVar("Spec", bound=BaseModel)
 
-_MAX_BYTES = 4 * 2**20
-_MAX_VALUES, _DEEPEST = 10**6, 100
 _TOP_FIELDS = ["apiVersion", "kind", "metadata", "spec"]
 _Fields = dict[str, list[str]]
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                line = key.start_mark.line + 1
-                raise AnalysisError(f"{key.value}: given twice. Remove the one on line {line}")
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
+class _Loader(LimitedLoader):
+    most_bytes = 4 * 2**20
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """To kubectl, `2026-01-31`, `12:30` and `=` are text."""
@@ -64,7 +55,7 @@ def manifests_in(path: Path) -> Iterator[list[Manifest]]:
     """`-` is standard input. An AnalysisError in the block gets the file's name too."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as f:
-            data = f.read(_MAX_BYTES + 1)
+            data = f.read(_Loader.most_bytes + 1)
         yield list(_objects(data))
     except OSError as error:
         raise AnalysisError(f"{path}: {error.strerror}") from None
@@ -94,6 +85,7 @@ def checked_spec(manifest: Manifest, kind: str, model: type[Spec], title: str) -
     try:
         fields = without_nulls(manifest).get("spec", {})
         spec = model.model_validate(fields, extra="forbid", by_name=False)
+        complaints += _booleans(fields, spec.model_dump(by_alias=True), "spec")
     except ValidationError as error:
         complaints += (_complaint(each, _fields(model)) for each in error.errors())
     refuse(title, complaints)
@@ -106,34 +98,22 @@ def refuse(title: str, complaints: list[str]) -> None:
 
 
 def _objects(data: bytes) -> Iterator[Manifest]:
-    if len(data) > _MAX_BYTES:
-        raise AnalysisError(f"over {_MAX_BYTES // 2**20} MiB, which is too long for a manifest")
-    try:
-        text = data.decode(json.detect_encoding(data))
-        # JSON is YAML, but for the tabs that it allows.
-        text = text.expandtabs() if text.lstrip().startswith("{") else text
-        documents = list(yaml.load_all(text, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AnalysisError(f"not YAML{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise AnalysisError(f"not YAML: {str(error).splitlines()[0]}") from None
-    _check_size(documents)
+    documents = load_documents(data, _Loader, "a manifest")
     for document in (each for each in documents if isinstance(each, dict)):
         items = document.get("items") if str(document.get("kind")).endswith("List") else [document]
         yield from (i for i in (items if isinstance(items, list) else ()) if isinstance(i, dict))
 
 
-def _check_size(documents: list[Any]) -> None:
-    """Aliases can make a short file endless."""
-    level, count = documents, 0
-    for _ in range(_DEEPEST):
-        parts = [each for each in level if isinstance(each, dict | list)]
-        if (count := count + sum(map(len, parts))) > _MAX_VALUES:
-            break
-        if not (level := [v for p in parts for v in (p.values() if isinstance(p, dict) else p)]):
-            return
-    raise AnalysisError("its aliases or its nesting make it too large for a manifest")
+def _booleans(given: object, taken: object, at: str) -> Iterator[str]:
+    """pydantic takes YAML's `yes` and `on` for 1, and the API server does not."""
+    if isinstance(given, bool) and type(taken) in (int, float):
+        yield f"{at}: must be a number, and YAML reads what is there as {str(given).lower()}"
+    elif isinstance(given, dict) and isinstance(taken, dict):
+        for key, value in given.items():
+            yield from _booleans(value, taken.get(key), f"{at}.{key}")
+    elif isinstance(given, list) and isinstance(taken, list | tuple):
+        for index, pair in enumerate(zip(given, taken, strict=False)):
+            yield from _booleans(*pair, f"{at}[{index}]")
 
 
 def _complaint(error: ErrorDetails, known: _Fields) -> str:

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 STORE_FILE = "operations.parquet"
 FORMAT_VERSION = 1
 
+MOST_ROWS_A_BYTE, _ROWS_ALWAYS_READ = 20, 10**6
 _VERSION_KEY = "paceline_format"
 _STREAM_COLUMNS, _ROW_COLUMNS = ", ".join(Stream._fields), ", ".join(Rows.COLUMNS)
 
 
 def write_store(operations: Operations, folder: Path) -> None:
-    file = folder / STORE_FILE
+    file = folder.absolute() / STORE_FILE
     if file.exists():
         raise AnalysisError(f"{file} exists. Remove it, or name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -40,15 +41,18 @@ def write_store(operations: Operations, folder: Path) -> None:
 
 
 def read_store(file: Path) -> Operations:
-    # DuckDB takes a path as a pattern.
-    path = ["".join(f"[{letter}]" if letter in "*?[" else letter for letter in str(file))]
-    with _database(f"{file} is not a Paceline store") as database:
+    # DuckDB would take the path for a pattern, and a folder named `a=b` for a column.
+    with file.open("rb") as opened, _database(f"{file} is not a Paceline store") as database:
+        path = [f"/dev/fd/{opened.fileno()}"]
         keys = database.execute("SELECT key, value FROM parquet_kv_metadata(?)", path).fetchall()
         version = dict(keys).get(_VERSION_KEY.encode(), b"none").decode(errors="replace")
         if version != str(FORMAT_VERSION):
             raise AnalysisError(
                 f"{file} has format version {version}, and this release reads {FORMAT_VERSION}"
             )
+        counted = database.execute("SELECT num_rows FROM parquet_file_metadata(?)", path).fetchall()
+        if counted[0][0] > _ROWS_ALWAYS_READ + MOST_ROWS_A_BYTE * file.stat().st_size:
+            raise AnalysisError(f"{file} unpacks to more than {MOST_ROWS_A_BYTE} rows a byte")
         named = f"SELECT DISTINCT stream, {_STREAM_COLUMNS} FROM read_parquet(?)"
         streams = database.execute(named, path).fetchall()
         timed = f"SELECT stream, {_ROW_COLUMNS} FROM read_parquet(?)"

@@ -142,6 +142,9 @@ class FabricSpec(Model):
     """`Flow` for a few large flows. `Spray` for many, or for per-packet spraying."""
     dry_run: bool = False
     """Probe and plan, and show in `status.dryRun` what would be done."""
+    move_watched_jobs: bool = False
+    """Let a repair that another job agrees to go ahead, though it also moves the traffic of jobs
+    whose policy only observes. Otherwise they hold it back."""
     paths: tuple[Path, ...] = Field(default=(), max_length=MAX_PATHS, json_schema_extra=_NAMED_ONCE)
     """The equal ways from any node to any other, such as spines. None, or at least two."""
     nodes: tuple[Node, ...] = Field(min_length=2, max_length=2048, json_schema_extra=_NAMED_ONCE)

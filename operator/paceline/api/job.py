@@ -74,6 +74,7 @@ class CleanUp(StrEnum):
 
 
 _FIXED = (
+    "podGroup",
     "nodes",
     "processesPerNode",
     "trainerContainer",
@@ -83,6 +84,11 @@ _FIXED = (
     "instrument",
     "maxActivations",
 )
+
+
+class GangScheduler(StrEnum):
+    VOLCANO = "Volcano"
+    COSCHEDULING = "Coscheduling"
 
 
 class TrainingJobSpec(Model):
@@ -107,6 +113,7 @@ class TrainingJobSpec(Model):
                 "`paceline attach --instrument --patch` prints the patch for their owner",
                 ".attach",
             ),
+            rule("!has(self.attach) || !has(self.podGroup)", "excludes podGroup", ".attach"),
             *(immutable(field, "delete the job and apply it again") for field in _FIXED),
         )
     )
@@ -140,6 +147,8 @@ class TrainingJobSpec(Model):
     stages. By default, as many as fit in half of its free memory."""
     inspector: Inspector | None = None
     """Turns on NCCL Inspector, unless the template names a profiler plugin of its own."""
+    pod_group: GangScheduler | None = None
+    """Makes a PodGroup for each attempt, so that this scheduler places all of its pods or none."""
     template: PodTemplate | None = None
     """A pod template, passed through whole."""
     attach: Attach | None = None

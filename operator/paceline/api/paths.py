@@ -73,6 +73,8 @@ class PathIssue(Model):
     """Why the plan leaves it alone."""
     waits_for: tuple[str, ...] = ()
     """The jobs whose policies hold it."""
+    watched_jobs: tuple[str, ...] = ()
+    """Those of them that are only watched, if they hold it back for a job that is not."""
 
     @property
     def finding(self) -> Finding:

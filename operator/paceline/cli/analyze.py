@@ -39,7 +39,7 @@ def analyze(
         loaded = load_with_progress(paths)
         tell(loaded.notices)
         if parquet:
-            store.write_store(loaded.operations, parquet)
+            store.write_store(loaded.operations, parquet.expanduser())
         if sql is None or html:
             result = report.analyze(loaded.operations, StragglerPolicySpec(), loaded.dumps.values())
             tell(result.notices)
@@ -47,7 +47,7 @@ def analyze(
         if html:
             from paceline.analysis.html import render_html
 
-            html.write_text(render_html(result), "utf-8")
+            html.expanduser().write_text(render_html(result), "utf-8")
 
         if sql is not None:
             names, rows = store.query(loaded.operations, sql)

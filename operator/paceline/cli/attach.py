@@ -1,5 +1,6 @@
 """`paceline attach`."""
 
+import contextlib
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paceline.cli.cluster import Kubeconfig, KubeContext, Namespace, Target
-from paceline.cli.failure import fail
+from paceline.cli.failure import fail, warn
 from paceline.cli.instrumenting import LibraryImage, instrumentation
 
 if TYPE_CHECKING:
@@ -21,11 +22,20 @@ For step times and remedies, its pods need Paceline's volumes from their next st
 JSON patch, which --patch prints alone, and apply it to the job's manifest:
   kubectl patch --local -f MANIFEST --type=json --patch-file=PATCH -o yaml
 """
+_FOR_MPI = """\
+Ranks that mpirun starts over SSH do not get their container's variables. Give mpirun each one
+that the patch sets, as -x NAME=VALUE.
+"""
+_Found = tuple["Manifest", "Manifest | None"]
+"""A job, and its runtime."""
 
 
 def attach(
     owner: Annotated[
-        str, typer.Argument(metavar="KIND/NAME", help="A pytorchjob, trainjob, jobset or vcjob.")
+        str,
+        typer.Argument(
+            metavar="KIND/NAME", help="A pytorchjob, trainjob, mpijob, jobset or vcjob."
+        ),
     ],
     file: Annotated[
         Path | None, typer.Option("--filename", "-f", help="Read it here, not from the cluster.")
@@ -52,7 +62,7 @@ def attach(
     from paceline.analysis.errors import AnalysisError
     from paceline.analysis.manifests import as_yaml
     from paceline.api.base import without_nulls
-    from paceline.workload.owners import Owner, OwnerError, owner_kind
+    from paceline.workload.owners import Owner, OwnerError, owner_kind, runtime_of
 
     word, _, name = owner.partition("/")
     if not name:
@@ -64,7 +74,11 @@ def attach(
     target = Target(namespace=namespace, context=context, kubeconfig=kubeconfig)
     try:
         kind = owner_kind(word)
-        body = _read(file, kind, name) if file else target.run(lambda to: _fetch(to, kind, name))
+        body, runtime = (
+            _read(file, kind, name) if file else target.run(lambda to: _fetch(to, kind, name))
+        )
+        if (wanted := runtime_of(kind, body)) and not runtime:
+            warn(f"{' '.join(wanted)} was not found, so its launcher is taken to be no rank.")
         body = without_nulls(body)
         if namespace:
             body["metadata"].setdefault("namespace", namespace)
@@ -74,26 +88,36 @@ def attach(
             container,
             inspector,
             instrumentation(library_image, True).image if instrument else None,
+            runtime and without_nulls(runtime),
         )
         job, changes = found.training_job(), found.patch()
     except (OwnerError, AnalysisError) as error:
         fail(str(error))
+    except KeyError as error:
+        fail(f"{owner} lacks the field {error}, which a {kind.kind} of {kind.api_version} has")
     except (LookupError, TypeError, AttributeError, ValueError) as error:
-        fail(f"{owner} is not shaped like a {kind.kind} of {kind.api_version}: {error!r}")
+        fail(f"{owner} is not shaped like a {kind.kind} of {kind.api_version}: {error}")
 
-    advice = _HOW_TO_PATCH + as_yaml(changes) if changes else "Its pods need no patch.\n"
+    how = _FOR_MPI * found.uses_mpi + _HOW_TO_PATCH
+    advice = how + as_yaml(changes) if changes else "Its pods need no patch.\n"
     typer.echo(
         as_yaml(changes) if patch else as_yaml(job) + textwrap.indent(advice, "# "), nl=False
     )
 
 
-async def _fetch(access: "Access", kind: "OwnerKind", name: str) -> "Manifest":
+async def _fetch(access: "Access", kind: "OwnerKind", name: str) -> _Found:
     from paceline.client.access import ClientError
-    from paceline.kube import Kind
+    from paceline.kube import ApiError, Kind
+    from paceline.workload.owners import runtime_of
 
     api, served_as = access.api, Kind(kind.api_version, kind.kind, kind.plural)
     if body := await api.get(served_as, access.namespace, name):
-        return body
+        if wanted := runtime_of(kind, body):
+            runtimes = Kind(kind.api_version, wanted[0], f"{wanted[0].lower()}s")
+            namespace = "" if wanted[0].startswith("Cluster") else access.namespace
+            with contextlib.suppress(ApiError):  # a tenant may not be allowed to read it
+                return body, await api.get(runtimes, namespace, wanted[1])
+        return body, None
     if kind.plural in await api.served(kind.api_version):
         raise ClientError(
             f"there is no {kind.aliases[0]} {name} in the namespace {access.namespace}"
@@ -102,22 +126,24 @@ async def _fetch(access: "Access", kind: "OwnerKind", name: str) -> "Manifest":
     raise ClientError(f"this cluster has no {kind.plural} of {kind.api_version}. {advice}")
 
 
-def _read(file: Path, kind: "OwnerKind", name: str) -> "Manifest":
+def _read(file: Path, kind: "OwnerKind", name: str) -> _Found:
     from paceline.analysis.errors import AnalysisError
     from paceline.analysis.manifests import manifests_in
+    from paceline.workload.owners import name_of, runtime_of
 
     with manifests_in(file) as objects:
         group = kind.api_version.partition("/")[0]
-        found = {
-            each.get("metadata", {}).get("name"): each
-            for each in _unwrapped(objects)
-            if each.get("kind") == kind.kind and str(each.get("apiVersion")).startswith(group)
-        }
-        if name in found:
-            return found[name]
-        hint = (
-            f"It has {', '.join(filter(None, found))}" if any(found) else "It has none with a name"
-        )
+        ours = [o for o in _unwrapped(objects) if str(o.get("apiVersion")).startswith(group)]
+        found = {name_of(each): each for each in ours if each.get("kind") == kind.kind}
+        if body := found.get(name.rstrip("-")):
+            wanted = runtime_of(kind, body)
+            return body, next((o for o in ours if (o.get("kind"), name_of(o)) == wanted), None)
+        held = sorted({f"{each.get('kind')} of {each.get('apiVersion')}" for each in objects})
+        hint = f"It has {', '.join(found)}" if any(found) else "It has none with a name"
+        if not found:
+            hint = (
+                f"It has {', '.join(held) or 'no object'}, and no {kind.kind} of {kind.api_version}"
+            )
         raise AnalysisError(f"there is no {kind.aliases[0]} {name} in it. {hint}")
 
 

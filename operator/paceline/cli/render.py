@@ -41,6 +41,7 @@ def render(
 def _objects(
     job: "TrainingJob", namespace: str | None, library: "Instrumentation"
 ) -> "Iterator[Manifest]":
+    from paceline.analysis.validation.pod_template import template_mistakes
     from paceline.workload import render as objects
 
     given, name = job.metadata, job.metadata.name
@@ -53,6 +54,7 @@ def _objects(
     except objects.TemplateError as error:
         fail(f"the spec.template of {name} does not make a valid pod: {error}")
     for warning in (
+        *template_mistakes(job.spec.template),
         objects.overrides(job),
         objects.has_own_profiler(job) and objects.OWN_PROFILER,
         job.spec.suspend and "It is suspended, so these are made only once it is resumed.",
@@ -60,7 +62,7 @@ def _objects(
         if warning:
             warn(f"{name}: {warning}")
 
-    for each in objects.service(job), batch_job:
+    for each in filter(None, (objects.service(job), objects.pod_group(job, batch_job), batch_job)):
         if not given.uid:  # an owner that does not exist would have them deleted at once
             del each["metadata"]["ownerReferences"]
         if not job.metadata.namespace:

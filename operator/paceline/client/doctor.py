@@ -16,6 +16,7 @@ from paceline.client import rights
 from paceline.client.access import OWN_LABEL, Access, ClientError
 from paceline.client.actions import fleet_holds
 from paceline.kube import ApiError
+from paceline.workload.gangs import API_VERSIONS, QUEUE_LABEL
 
 _AGENT_LABEL = "app.kubernetes.io/component=agent"
 _SILENT_S = 15
@@ -54,6 +55,7 @@ class Doctor:
             "signals": self._signals,
             "history": self._history,
             "fabric": self._fabrics,
+            "cluster": self._surroundings,
         }
         for subject, check in checks.items():
             try:
@@ -112,6 +114,7 @@ class Doctor:
             yield Result("fail", f"no report from {_some(silent)}", f"See why with `{logs}`")
         if bare := sorted(training - agents) or ([] if agents else ["any node"]):
             fix = "Set the chart's agent.tolerations and agent.nodeSelector to cover the GPU nodes"
+            fix += f", and look for a refusal in `kubectl -n {namespace} describe daemonsets`"
             yield Result("fail", f"no agent runs on {_some(bare)}", fix)
         if not silent and not bare:
             yield Result("ok", f"{len(agents)} of {len(agents)} are reporting")
@@ -208,6 +211,27 @@ class Doctor:
             for issue in fabric.status.issues:
                 trouble = f"{name} has trouble on {issue.finding.place}"
                 yield Result("note", trouble, f"See the plan with `paceline fabric {name}`")
+
+    async def _surroundings(self) -> Results:
+        api = self._access.api
+        if await api.served("kueue.x-k8s.io/v1beta1") or await api.served("kueue.x-k8s.io/v1beta2"):
+            yield Result("note", "it has Kueue", f"Label a TrainingJob {QUEUE_LABEL} to queue it")
+        schedulers = [
+            s for s, group in API_VERSIONS.items() if "podgroups" in await api.served(group)
+        ]
+        if schedulers:
+            yield Result("ok", f"spec.podGroup may be {' or '.join(schedulers)}")
+        else:
+            yield Result("note", "it has no PodGroups, so a job's pods are placed one by one")
+        namespace = (await self._access.operator()).namespace
+        agents = await self._access.listed(kube.PODS, namespace, f"{OWN_LABEL},{_AGENT_LABEL}")
+        addresses = {
+            pod["spec"].get("nodeName", ""): pod["status"].get("hostIPs") for pod in agents
+        }
+        if only_v6 := [
+            n for n, own in addresses.items() if own and all(":" in a["ip"] for a in own)
+        ]:
+            yield Result("note", f"{_some(only_v6)} has only IPv6, and a Fabric needs IPv4")
 
     async def _nodes_with(self, namespace: str, labels: str) -> set[str]:
         pods: list[Manifest] = await self._access.listed(kube.PODS, namespace, labels)

@@ -68,11 +68,15 @@ class Aggregators:
         if not (pod := self._pods.get(aggregator.pod)):
             advice = "the chart's aggregator.replicas makes them"
             return status.replace(problem=f"there is no aggregator pod {aggregator.pod}; {advice}")
+        addresses = [each["ip"] for each in pod["status"].get("podIPs", ())]
+        address = next((each for each in addresses if ":" not in each), None)
+        if addresses and not address:
+            return status.replace(problem=f"pod {aggregator.pod} has only IPv6, and needs IPv4")
         conditions = pod["status"].get("conditions", ())
         ready = any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
         if not ready or "deletionTimestamp" in pod["metadata"]:
             return status.replace(problem=f"pod {aggregator.pod} is not ready")
-        return status.replace(address=pod["status"]["podIP"], node=pod["spec"]["nodeName"])
+        return status.replace(address=address, node=pod["spec"]["nodeName"])
 
     def _key(self) -> bytes:
         if not self.key_file:

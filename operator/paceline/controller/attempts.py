@@ -11,7 +11,7 @@ from paceline.api.job import CleanUp, JobPhase, TrainingJob, TrainingJobStatus
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.kube import ApiError, Kind
-from paceline.workload import instrumentation, phases, render
+from paceline.workload import gangs, instrumentation, phases, render
 from paceline.workload import pods as pod_facts
 from paceline.workload.instrumentation import Instrumentation
 
@@ -47,6 +47,9 @@ class Attempts:
             except ApiError as error:
                 if error.status in (400, 422):
                     return phases.template_invalid(job, str(error), now)
+                if error.status == 404 and job.spec.pod_group:
+                    why = f"this cluster has no PodGroup of {_pod_groups(job).api_version}"
+                    return phases.create_refused(status, why, now)
                 if error.status in (403, 409):
                     return phases.create_refused(status, str(error), now)
                 raise
@@ -68,13 +71,15 @@ class Attempts:
             if batch_job["metadata"]["name"] == render.attempt_name(job):
                 present = batch_job
             else:
-                await self._delete(batch_job)
+                await self._delete(job, batch_job)
         return present
 
     async def _start(self, job: TrainingJob) -> Manifest:
         batch_job = render.indexed_job(job, self._library, self._cluster.disfavoured_nodes(job))
         # The Service comes first, so that no pod starts without a name to meet at.
         await self._create(job, kube.SERVICES, render.service(job))
+        if group := render.pod_group(job, batch_job):
+            await self._create(job, _pod_groups(job), group)
         return self._cluster[kube.JOBS].put(await self._create(job, kube.JOBS, batch_job))
 
     async def _create(self, job: TrainingJob, kind: Kind, body: Manifest) -> Manifest:
@@ -110,20 +115,31 @@ class Attempts:
         if batch_job is None:
             return
         if job.spec.clean_up is CleanUp.DELETE:
-            await self._delete(batch_job)
+            await self._delete(job, batch_job)
             return
         await self._stop(pods)
         # Suspending the Job deletes the pods that have yet to end, so those with logs go first.
         placed = sum("nodeName" in pod["spec"] for pod in pods)
         outcomes = {c["type"] for c in batch_job.get("status", {}).get("conditions", ())}
-        at_rest = batch_job["spec"].get("suspend") or outcomes & {"Complete", "Failed"}
-        if placed < job.pods and not at_rest and not any(map(pod_facts.holds_node, pods)):
+        if placed >= job.pods or outcomes & {"Complete", "Failed"}:
+            return
+        if any(map(pod_facts.holds_node, pods)):
+            return
+        if gangs.queue_of(batch_job):  # Kueue would resume it
+            await self._delete(job, batch_job)
+        elif not batch_job["spec"].get("suspend"):
             await self._cluster.patch(kube.JOBS, batch_job, {"spec": {"suspend": True}})
 
-    async def _delete(self, batch_job: Manifest) -> None:
+    async def _delete(self, job: TrainingJob, batch_job: Manifest) -> None:
         metadata = batch_job["metadata"]
-        await self._cluster.api.delete(kube.SERVICES, metadata["namespace"], metadata["name"])
+        for kind in kube.SERVICES, *([_pod_groups(job)] if job.spec.pod_group else []):
+            await self._cluster.api.delete(kind, metadata["namespace"], metadata["name"])
         await self._cluster.delete(kube.JOBS, batch_job)
+
+
+def _pod_groups(job: TrainingJob) -> Kind:
+    assert job.spec.pod_group, "only such a job has any"
+    return Kind(gangs.API_VERSIONS[job.spec.pod_group], "PodGroup", "podgroups")
 
 
 class _Refusals:

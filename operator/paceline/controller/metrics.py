@@ -42,6 +42,9 @@ _FINDING = Gauge(
 _FABRIC_READY = Gauge("paceline_fabric_ready", "1 if it can act, else 0.", ["fabric"])
 _PATH = ["fabric", "path"]
 _PATH_BAD = Gauge("paceline_path_bad", "1 while all or part of it is bad, else 0.", _PATH)
+_PATH_HELD = Gauge(
+    "paceline_path_held", "1 while watched jobs hold back its repair for others, else 0.", _PATH
+)
 _PATH_SHARE = Gauge("paceline_path_share", "What is left of its usual share, from 0 to 1.", _PATH)
 _NODE_SUSPECT = Gauge("paceline_node_suspect", "1 while a node is suspect, else 0.", ["node"])
 _NODE_COST = Gauge(
@@ -107,9 +110,11 @@ def show_fabric(fabric: Fabric) -> None:
         _PATH_BAD.labels(name, path.name).set(
             path.health in (PathHealth.BAD, PathHealth.PARTLY_BAD)
         )
+        held = any(issue.watched_jobs for issue in status.issues if issue.path == path.name)
+        _PATH_HELD.labels(name, path.name).set(held)
         _PATH_SHARE.labels(name, path.name).set(status.applied.weight(path.name) / FULL_WEIGHT)
 
 
 def forget_fabric(name: str) -> None:
-    for gauge in _FABRIC_READY, _PATH_BAD, _PATH_SHARE:
+    for gauge in _FABRIC_READY, _PATH_BAD, _PATH_HELD, _PATH_SHARE:
         gauge.remove_by_labels({"fabric": name})

@@ -89,7 +89,8 @@ class FrrDriver:
         output = await self._vtysh(switch, f"show route-map {name} json", "show bgp neighbors json")
         try:
             *maps, neighbours = _json_documents(output)
-            rules = (r for m in maps for r in m.get("BGP", {}).get(name, {}).get("rules", ()))
+            of_bgp = (each.get("bgpd") or each.get("BGP", {}) for each in maps)  # FRR 10, or older
+            rules = (rule for each in of_bgp for rule in each.get(name, {}).get("rules", ()))
             marked = [r for r in rules if (r.get("description"), r["type"]) == (MARK, "permit")]
             entries = [_Entry(r["sequenceNumber"], frozenset(r["setClauses"])) for r in marked]
             in_use = name in _outbound_maps(neighbours.values())

@@ -103,7 +103,7 @@ def _hold(fault: PathFault, fabric: Fabric) -> timedelta:
 def _choices(scope: Scope, fabric: Fabric, evidence: Evidence) -> Choices:
     bad = {path for path, other in evidence.survey.signs if covers(other, scope)}
     paths, traffic = len(fabric.spec.paths), evidence.traffic
-    return Choices(paths, paths - len(bad), traffic.most_flows_a_node if traffic else 1)
+    return Choices(paths, paths - len(bad), traffic.most_flows_a_node if traffic else None)
 
 
 def _described(sign: Sign) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from paceline.fabric.validation import some_of
 from paceline.wire.paths import Misconfiguration
 
 _FIGURES_LAST = timedelta(minutes=1)
-_USABLE = "AggregatorsUsable"
+_USABLE, _FREE_TO_REPAIR, _HELD = "AggregatorsUsable", "FreeToRepair", "HeldByWatchedJobs"
 
 _State = tuple[bool | None, str, str]
 
@@ -43,6 +43,9 @@ def with_health(
         "PathsHealthy": _paths_state(status, survey),
         "Applied": _plan_state(fabric, in_force),
     }
+    held = any(issue.watched_jobs for issue in status.issues)
+    if held or status.condition(_FREE_TO_REPAIR):
+        states[_FREE_TO_REPAIR] = _repair_state(fabric)
     conditions = status.conditions
     for kind, (holds, reason, message) in states.items():
         conditions = with_condition(
@@ -94,7 +97,7 @@ def fabric_events(old: FabricStatus, new: FabricStatus) -> Iterator[Event]:
     said = {(c.type, c.reason) for c in old.conditions}
     for c in new.conditions:
         is_unready = (c.type, c.status) == ("Ready", "False")
-        warning = is_unready or c.reason in ("EveryPathBad", "RolledBack", "Unverified")
+        warning = is_unready or c.reason in ("EveryPathBad", "RolledBack", "Unverified", _HELD)
         if warning and (c.type, c.reason) not in said:
             yield Event(c.reason, c.message, warning=True)
     known = {(aggregator.name, aggregator.problem) for aggregator in old.aggregators}
@@ -147,6 +150,18 @@ def _paths_state(status: FabricStatus, survey: Survey) -> _State:
         message = f"No probe has ever been answered on {some_of(unverified)}, so nothing is cut."
         return None, "Unverified", f"{message} Check its uplink, its addresses and the cabling."
     return True, "Healthy", "No path is clearly worse than another."
+
+
+def _repair_state(fabric: Fabric) -> _State:
+    if not (issue := next((each for each in fabric.status.issues if each.watched_jobs), None)):
+        return True, "NotHeld", "No job that is only watched holds a repair back."
+    message = (
+        f"The repair of {issue.finding.place} is held back for all jobs by "
+        f"{some_of(issue.watched_jobs)}, whose policy only observes. To let it go ahead, run: "
+        f"kubectl patch fabric {fabric.metadata.name} --type=merge "
+        """-p '{"spec":{"moveWatchedJobs":true}}'"""
+    )
+    return False, _HELD, message
 
 
 def _plan_state(fabric: Fabric, in_force: bool) -> _State:

@@ -1,4 +1,4 @@
-"""When `Flow` pins large flows to paths: as it drains a path, and when they collide."""
+"""When large flows are pinned to paths: as one is drained, and under `Flow` when they collide."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -13,7 +13,7 @@ from paceline.fabric.strategies.spreading import reroute, spread
 # Longer than the reports that loads are averaged over, so that they are all of one plan.
 _SETTLED = timedelta(seconds=15)
 _FUTILE_REMEMBERED = timedelta(minutes=30)
-_MOST_REROUTES = 512  # the status holds each three times
+_MOST_PINS = 512  # the status holds each three times
 
 
 def follow_reroutes(
@@ -30,11 +30,11 @@ def follow_reroutes(
         return _healthy_paths(fabric, faults, *nodes) if moved else []
 
     status = fabric.status
-    if fabric.spec.strategy is not StrategyName.FLOW or any(cut.weight for cut in plan.cuts):
+    if any(cut.weight for cut in plan.cuts):
         return ()
     if plan.cuts == status.plan.cuts:
         return status.reroutes if jobs == status.jobs else ()
-    return reroute(traffic, usable)[:_MOST_REROUTES] if traffic else ()
+    return reroute(traffic, usable)[:_MOST_PINS] if traffic else ()
 
 
 def follow_collision(
@@ -77,7 +77,7 @@ def follow_collision(
             f"{traffic.load_mbps[link]:.0f} Mbit/s together, while another path has room"
         ),
         since=now,
-        pins=found.pins,
+        pins=found.pins[:_MOST_PINS],
         jobs=jobs,
         traffic_mbps=round(traffic.sent_mbps({pin.node for pin in found.pins})),
     )

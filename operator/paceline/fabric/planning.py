@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from paceline.api.fabric import Driver, Fabric, FabricSpec
 from paceline.api.paths import FULL_WEIGHT, Collision, Cut, PathFault, PathIssue, PathPlan
+from paceline.api.policy import Mode
 from paceline.fabric.tenants import Tenant
 from paceline.fabric.validation import some_of
 
@@ -83,8 +84,13 @@ def _fewest_paths(plan: PathPlan, spec: FabricSpec) -> int:
 def _judged(issue: C, held: str | None, fabric: Fabric, tenants: Sequence[Tenant]) -> C:
     moved = [tenant for tenant in tenants if tenant.movable and issue.affects(tenant.nodes)]
     if held or not moved:
-        return issue.replace(held=held or "the driver cannot move its jobs", waits_for=())
+        held = held or "the driver cannot move its jobs"
+        return issue.replace(held=held, waits_for=(), watched_jobs=())
     in_force = issue.answered_by(fabric.status.plan)
+    has_askers = any(tenant.mode in (Mode.APPROVE, Mode.AUTO) for tenant in moved)
+    watched = tuple(tenant.name for tenant in moved if has_askers and tenant.mode is Mode.OBSERVE)
+    if fabric.spec.move_watched_jobs:
+        moved, watched = [tenant for tenant in moved if tenant.name not in watched], ()
     unwilling = tuple(tenant.name for tenant in moved if not tenant.allows(issue, in_force))
     held = f"the policy of {some_of(unwilling)} does not let it act yet" if unwilling else None
-    return issue.replace(held=held, waits_for=unwilling)
+    return issue.replace(held=held, waits_for=unwilling, watched_jobs=watched)

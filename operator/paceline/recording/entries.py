@@ -23,7 +23,7 @@ from paceline.telemetry.store import TelemetryStore
 T = TypeVar("T")
 
 _OPENING = re.compile(rb'\s*\{[^{]*"entry"\s*:\s*"Start"')
-_MAX_LINE_BYTES = 2**30
+_MAX_LINE_BYTES = 2**29
 # A source dumps its large parts as calls, so other threads get their turns while they are encoded.
 _ENCODER = msgspec.json.Encoder(enc_hook=lambda part: part())
 _DECODER = msgspec.json.Decoder(Entry)
@@ -89,6 +89,8 @@ def read(file: BufferedIOBase) -> Iterator[Entry]:
     try:
         while line := file.readline(_MAX_LINE_BYTES):
             number += 1
+            if len(line) == _MAX_LINE_BYTES:
+                raise RecordingError(f"line {number} is over {_MAX_LINE_BYTES >> 20} MiB long")
             if line.isspace():
                 continue
             entry = _DECODER.decode(line.removeprefix(codecs.BOM_UTF8))
@@ -100,6 +102,10 @@ def read(file: BufferedIOBase) -> Iterator[Entry]:
             yield entry
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise RecordingError(f"it is cut short or damaged after line {number}") from None
+    except OSError as error:
+        raise RecordingError(f"{error.strerror or error}, after line {number}") from None
+    except RecursionError:
+        raise RecordingError(f"line {number} is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RecordingError(f"line {number} is no entry of a recording ({error})") from None
 

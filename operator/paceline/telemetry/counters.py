@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from paceline.wire.reports import NicAnomaly
@@ -26,6 +26,8 @@ class Port:
     device: str
     port: int | None = None
     """None for a plain interface."""
+    model: str = ""
+    """Its board and its link layer, where they are known."""
     rate_gbps: float | None = None
     tx_bytes: int | None = None
     rx_bytes: int | None = None
@@ -40,7 +42,36 @@ class Port:
         """Stuck at their highest value, where they look healthy."""
         return sorted(name for name, value in self.counters.items() if value in _ceilings(name))
 
+    def with_traffic(self) -> "Port":
+        """From the first of `_TRAFFIC` that it has, and that is not stuck."""
+        known = {n: v for n, v in self.counters.items() if v is not None and v not in _ceilings(n)}
 
+        def count(rows: Iterator[tuple[str, int]]) -> int | None:
+            found = (
+                ([known[n] for n in names.split() if n in known], unit) for names, unit in rows
+            )
+            return next((unit * sum(parts) for parts, unit in found if parts), None)
+
+        sent = count((names, unit) for names, _, unit in _TRAFFIC)
+        return replace(self, tx_bytes=sent, rx_bytes=count((n, unit) for _, n, unit in _TRAFFIC))
+
+
+# Sent, received, and the bytes in a unit. The wire's counters come first: RDMA passes the kernel's
+# by, and under SR-IOV a function's own leave out all the others' traffic.
+_TRAFFIC = (
+    ("tx_bytes_phy", "rx_bytes_phy", 1),  # NVIDIA mlx5
+    ("tx_bytes.nic", "rx_bytes.nic", 1),  # Intel ice
+    ("port_xmit_data", "port_rcv_data", 4),  # InfiniBand, Omni-Path, and most RoCE drivers
+    ("port_xmit_data_64", "port_rcv_data_64", 4),
+    (
+        "tx_rdma_ucast_bytes tx_rdma_mcast_bytes",
+        "rx_rdma_ucast_bytes rx_rdma_mcast_bytes",
+        1,
+    ),  # AMD
+    ("ip4OutOctets ip6OutOctets", "ip4InOctets ip6InOctets", 1),  # Intel irdma and i40iw
+    ("hw_tx_bytes_cnt", "hw_rx_bytes_cnt", 1),  # Alibaba erdma
+    ("tx_bytes", "rx_bytes", 1),  # AWS EFA, Broadcom bnxt_re, and others
+)
 _SIGNS = {
     Trouble.BAD_CABLE: (
         "symbol_error port_rcv_errors link_error_recovery local_link_integrity_errors link_downed "
@@ -51,20 +82,22 @@ _SIGNS = {
     Trouble.SLOW_HOST: (
         r"(rx_)?out_of_buffer tx_(prio\d|global)_pause(_duration)? tx_pause_storm_\w+_events "
         r"outbound_pci_stalled_(rd|wr)_events pfc_pri\d_tx_duration_us tx_(pfc|pause)_frames "
-        r"tx_priority_\d_xoff.nic link_xoff_tx.nic rx_total_ring_discards rx_missed_errors"
+        r"tx_priority_\d_xoff.nic link_xoff_tx.nic rx_total_ring_discards rx_missed_errors "
+        r"resp_rx_outof_buf frames_tx_(pripause|pri_\d|pause)"
     ),
     Trouble.LOSS: (
         "port_xmit_discards packet_seq_err local_ack_timeout_err implied_nak_seq_err "
         r"roce_adp_retrans out_of_sequence duplicate_request rx_discards_phy rx_prio\d_discards "
         "retrans_pkts retrans_timeout_events rx_drops impaired_remote_conn_events "
         "unresponsive_remote_events to_retransmits seq_err_naks_rcvd oos_drop_count "
-        "rx_stat_discard rx_dropped.nic tx_dropped (tcp)?RetransSegs qdisc_drops"
+        "rx_stat_discard rx_dropped.nic tx_dropped (tcp)?RetransSegs qdisc_drops "
+        "tx_rdma_retx_pkts tx_rdma_ack_timeout req_rx_pkt_seq_err resp_rx_outouf_seq"
     ),
     Trouble.CONGESTION: (
         "port_xmit_wait rp_cnp_handled np_cnp_sent np_ecn_marked_roce_packets cnp(Handled|Sent) "
         r"rx_(prio\d|global)_pause(_duration)? pfc_pri\d_rx_duration_us rx_(pfc|pause)_frames "
         r"rx_priority_\d_xoff.nic link_xoff_rx.nic (bw_in|bw_out|pps)_allowance_exceeded "
-        "qdisc_overlimits"
+        r"qdisc_overlimits (rx|tx)_rdma_cnp_pkts rx_rdma_ecn_pkts frames_rx_(pripause|pri_\d|pause)"
     ),
 }
 _PATTERNS = {trouble: re.compile("|".join(names.split())) for trouble, names in _SIGNS.items()}
@@ -122,8 +155,10 @@ def anomalies(
 
     found: list[NicAnomaly] = []
     for port in used:
-        siblings = (p.rate_gbps or 0 for p in used if p.device[:4] == port.device[:4])
-        found += _down_trained(port, max(best_gbps.get(port.name, 0), *siblings))
+        # Two of one rate are more likely a storage network than two faults.
+        like = [p.rate_gbps or 0 for p in used if p.model and p.model == port.model]
+        siblings = like if like.count(port.rate_gbps or 0) == 1 else ()
+        found += _down_trained(port, max((best_gbps.get(port.name, 0), *siblings)))
         found += _moving_counters(earlier[port.name], port, seconds)
     order = list(Trouble)
     return sorted(found, key=lambda s: (order.index(Trouble(s.trouble)), -s.per_second))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.api.base import API_VERSION, Manifest
+from paceline.api.base import API_VERSION, GROUP, Manifest
 from paceline.api.job import MAX_NAME_LENGTH
 from paceline.workload import wiring
 from paceline.workload.instrumentation import inject
@@ -16,6 +16,8 @@ _JOBSET = "jobset.sigs.k8s.io"
 _TRAINER_NAMES = "pytorch", "node", "trainer", "workload"
 _TRAIN_JOB_PART = "node"
 """The name of both the replicated job and the container that train, in a TrainJob."""
+_ATTACH_LABEL = f"{GROUP}/attach"
+"""For the pods of a job whose name is not known until it is created."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Role:
     pods: int
     path: Path
     """To the pod spec."""
+    is_rank: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,25 @@ class OwnerKind:
     name_label: str
     role_label: str
     roles: Callable[[Manifest], Iterator[Role]]
+    """Takes the spec. A TrainJob's has its runtime's `mlPolicy` added."""
 
 
 def _replica_types(spec: Manifest) -> Iterator[Role]:
     for name, replicas in spec["pytorchReplicaSpecs"].items():
         path = "pytorchReplicaSpecs", name, "template", "spec"
-        yield Role(name.lower(), replicas.get("replicas", 1), path)
+        yield Role(name.lower(), _count(replicas, "replicas", 1), path)
+
+
+def _mpi_replica_types(spec: Manifest) -> Iterator[Role]:
+    for name, replicas in spec["mpiReplicaSpecs"].items():
+        path = "mpiReplicaSpecs", name, "template", "spec"
+        is_rank = name != "Launcher" or bool(spec.get("runLauncherAsWorker"))
+        yield Role(name.lower(), _count(replicas, "replicas", 1), path, is_rank)
 
 
 def _replicated_jobs(spec: Manifest) -> Iterator[Role]:
     for number, each in enumerate(spec["replicatedJobs"]):
-        pods = each.get("replicas", 1) * each["template"]["spec"].get("parallelism", 1)
+        pods = _count(each, "replicas", 1) * _count(each["template"]["spec"], "parallelism", 1)
         path = "replicatedJobs", number, "template", "spec", "template", "spec"
         yield Role(each["name"], pods, path)
 
@@ -55,12 +66,22 @@ def _replicated_jobs(spec: Manifest) -> Iterator[Role]:
 def _tasks(spec: Manifest) -> Iterator[Role]:
     for number, task in enumerate(spec["tasks"]):
         path = "tasks", number, "template", "spec"
-        yield Role(task.get("name", f"default{number}"), task.get("replicas", 1), path)
+        yield Role(task.get("name", f"default{number}"), _count(task, "replicas", 1), path)
 
 
 def _train_job_nodes(spec: Manifest) -> Iterator[Role]:
     """Its template is in its runtime, as is the number of nodes unless it gives one."""
-    yield Role(_TRAIN_JOB_PART, spec.get("trainer", {}).get("numNodes", 0), ())
+    policy = spec["mlPolicy"]
+    nodes = _count(spec.get("trainer", {}), "numNodes", _count(policy, "numNodes", 0))
+    if has_launcher := bool(policy.get("mpi", {}).get("runLauncherAsNode")):
+        yield Role("launcher", 1, ())
+    yield Role(_TRAIN_JOB_PART, max(1, nodes - 1) if has_launcher else nodes, ())
+
+
+def _count(parent: Manifest, field: str, default: int) -> int:
+    if type(count := parent.get(field, default)) is not int or count < 0:
+        raise OwnerError(f"{field}: must be a whole number, not {count!r:.40}")
+    return count
 
 
 _TRAIN_JOB = OwnerKind(
@@ -83,6 +104,15 @@ OWNER_KINDS = (
         _replica_types,
     ),
     _TRAIN_JOB,
+    OwnerKind(
+        "kubeflow.org/v2beta1",
+        "MPIJob",
+        "mpijobs",
+        ("mpijob",),
+        "training.kubeflow.org/job-name",
+        "training.kubeflow.org/job-role",
+        _mpi_replica_types,
+    ),
     OwnerKind(
         "jobset.x-k8s.io/v1alpha2",
         "JobSet",
@@ -129,10 +159,29 @@ class Owner:
     """Inspector's, if it is to be turned on."""
     library_image: str | None = None
     """Paceline's, if the pods are to be instrumented."""
+    runtime: Manifest | None = None
+    """A TrainJob's."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.body)
+
+    @property
+    def uses_mpi(self) -> bool:
+        return self.kind.kind == "MPIJob" or "mpi" in self._ml_policy
+
+    @property
+    def _ml_policy(self) -> Manifest:
+        return dict((self.runtime or {}).get("spec", {}).get("mlPolicy", {}))
+
+    @property
+    def _labels(self) -> dict[str, str]:
+        """Those that the patch must add."""
+        return {} if "name" in self.body["metadata"] else {_ATTACH_LABEL: _usable_name(self.name)}
 
     def training_job(self) -> Manifest:
         metadata, (roles, others) = self.body["metadata"], self._roles()
-        selector: Manifest = {"matchLabels": {self.kind.name_label: metadata["name"]}}
+        selector: Manifest = {"matchLabels": self._labels or {self.kind.name_label: self.name}}
         if others or self.kind is _TRAIN_JOB:
             names = [role.name for role in roles]
             test = {"key": self.kind.role_label, "operator": "In", "values": names}
@@ -145,7 +194,7 @@ class Owner:
         if processes := self._processes(roles[0]):
             spec["processesPerNode"] = processes
         place = {"namespace": metadata["namespace"]} if metadata.get("namespace") else {}
-        name = {"name": _usable_name(metadata["name"])}
+        name = {"name": _usable_name(self.name)}
         return {
             "apiVersion": API_VERSION,
             "kind": "TrainingJob",
@@ -158,19 +207,20 @@ class Owner:
         before, after = self.body["spec"], copy.deepcopy(self.body["spec"])
         for role in self._roles()[0]:
             if self.kind is _TRAIN_JOB:
-                self._wire_train_job(after)
+                self._wire_train_job(after, role)
             else:
+                self._label(_at(after, role.path[:-1]))
                 pod, name = _at(after, role.path), self._trainer(role)["name"]
                 self._wire(pod, next(c for c in pod["containers"] if c["name"] == name))
         return list(_additions(before, after, "/spec"))
 
     def _roles(self) -> tuple[list[Role], list[Role]]:
         """Those that train, and the others: where some ask for GPUs, those that do not."""
-        roles = list(self.kind.roles(self.body["spec"]))
-        training = [role for role in roles if self._has_trainer(role)]
+        roles = list(self.kind.roles(self.body["spec"] | {"mlPolicy": self._ml_policy}))
+        training = [role for role in roles if role.is_rank and self._has_trainer(role)]
         if not training:
             missing = f"a container {self.container}" if self.container else "any pods"
-            raise OwnerError(f"{self.body['metadata']['name']} does not have {missing}")
+            raise OwnerError(f"{self.name} does not have {missing}")
         training = [role for role in training if _gpus(self._trainer(role))] or training
         return training, [role for role in roles if role not in training]
 
@@ -192,7 +242,8 @@ class Owner:
 
     def _processes(self, role: Role) -> int:
         spec = self.body["spec"]
-        stated = str(spec.get("nprocPerNode") or spec.get("trainer", {}).get("numProcPerNode"))
+        stated = spec.get("nprocPerNode") or spec.get("slotsPerWorker")
+        stated = str(stated or spec.get("trainer", {}).get("numProcPerNode"))
         return int(stated) if stated.isdecimal() else _gpus(self._trainer(role))
 
     def _wire(self, pod: Manifest, container: Manifest) -> None:
@@ -201,7 +252,11 @@ class Owner:
         if self.library_image:
             inject(pod, container, self.library_image)
 
-    def _wire_train_job(self, spec: Manifest) -> None:
+    def _label(self, template: Manifest) -> None:
+        if self._labels:
+            template.setdefault("metadata", {}).setdefault("labels", {}).update(self._labels)
+
+    def _wire_train_job(self, spec: Manifest, role: Role) -> None:
         """As Kubeflow Trainer 2.2 has it. Only `trainer` may set the variables."""
         if self.library_image:
             raise OwnerError(
@@ -214,14 +269,26 @@ class Owner:
         pod: Manifest = {"containers": [container]}
         self._wire(pod, container)
         trainer["env"] = container.pop("env")
-        job = {"name": _TRAIN_JOB_PART, "template": {"spec": {"template": {"spec": pod}}}}
-        patch = {
-            "manager": "paceline.dev/attach",
-            "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": [job]}}},
-        }
-        patches = spec.setdefault("runtimePatches", [])
-        if all(each.get("manager") != patch["manager"] for each in patches):
-            patches.append(patch)
+        self._label(template := {"spec": pod})
+        patches, manager = spec.setdefault("runtimePatches", []), f"{GROUP}/attach"
+        if not (patch := next((each for each in patches if each.get("manager") == manager), None)):
+            jobs: Manifest = {"template": {"spec": {"replicatedJobs": []}}}
+            patches.append(patch := {"manager": manager, "trainingRuntimeSpec": jobs})
+        wired = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
+        if all(each["name"] != role.name for each in wired):
+            wired.append({"name": role.name, "template": {"spec": {"template": template}}})
+
+
+def name_of(body: Manifest) -> str:
+    """Before it is created, a job may have only the start of a name."""
+    metadata = body.get("metadata") or {}
+    return str(metadata.get("name") or str(metadata.get("generateName") or "").rstrip("-"))
+
+
+def runtime_of(kind: OwnerKind, body: Manifest) -> tuple[str, str] | None:
+    """The kind and name of a TrainJob's runtime."""
+    reference = body["spec"].get("runtimeRef") if kind is _TRAIN_JOB else None
+    return reference and (reference.get("kind", "ClusterTrainingRuntime"), reference["name"])
 
 
 def _names(kind: OwnerKind) -> tuple[str, str]:
@@ -250,10 +317,11 @@ def _additions(before: Any, after: Any, path: str) -> Iterator[Manifest]:
     """The operations that turn one into the other, which has only more."""
     if isinstance(after, dict):
         for key, value in after.items():
+            place = f"{path}/{str(key).replace('~', '~0').replace('/', '~1')}"
             if before.get(key) is None:
-                yield {"op": "add", "path": f"{path}/{key}", "value": value}
+                yield {"op": "add", "path": place, "value": value}
             else:
-                yield from _additions(before[key], value, f"{path}/{key}")
+                yield from _additions(before[key], value, place)
     elif isinstance(after, list) and len(after) == len(before):
         for number, (old, new) in enumerate(zip(before, after, strict=True)):
             yield from _additions(old, new, f"{path}/{number}")

@@ -13,6 +13,7 @@ from paceline.api.job import JobPhase, TrainingJob, TrainingJobStatus
 from paceline.api.units import in_words, span
 from paceline.workload import instrumentation
 from paceline.workload import pods as pod_facts
+from paceline.workload.gangs import queue_of
 from paceline.workload.render import attempt_name
 
 _POD_FAILED, _DISRUPTED = "PodFailed", "Disrupted"
@@ -45,6 +46,15 @@ def observe(
         return status
     if started >= nodes:
         return status.started(nodes, now)
+    if batch_job.get("spec", {}).get("suspend"):
+        by = (
+            f"Kueue's queue {queue} admits it"
+            if (queue := queue_of(batch_job))
+            else "it is resumed"
+        )
+        why = f"Its Job {attempt_name(job)} is suspended until {by}."
+        look = f"See why with: kubectl get workloads -n {job.metadata.namespace}"
+        return status.replace(starting_since=None).waiting("Queued", f"{why} {look}", now)
     return _starting(job, pods, now)
 
 

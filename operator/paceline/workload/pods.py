@@ -12,7 +12,12 @@ _INDEXES = (
     "training.kubeflow.org/replica-index",
     "volcano.sh/task-index",
 )
-_ROLES = "training.kubeflow.org/replica-type", "volcano.sh/task-spec"
+_ROLES = (
+    "training.kubeflow.org/replica-type",
+    "training.kubeflow.org/job-role",
+    "jobset.sigs.k8s.io/replicatedjob-name",
+    "volcano.sh/task-spec",
+)
 _STARTING_UP = "ContainerCreating", "PodInitializing"
 # A kubelet gives these for a pod that broke its own limits. Any other reason is the node's.
 _OWN_DOING = "Evicted", "DeadlineExceeded"
@@ -69,7 +74,7 @@ def index(pod: Manifest) -> str | None:
 def rank_order(pod: Manifest) -> tuple[bool, list[str], str]:
     """A sorting key. It is only a hint: each process reports its own rank."""
     marks = pod["metadata"].get("annotations", {}) | pod["metadata"].get("labels", {})
-    leads = any(marks.get(role, "").lower() == "master" for role in _ROLES)
+    leads = any(marks.get(role, "").lower() in ("master", "launcher") for role in _ROLES)
     return not leads, [marks.get(key, "").zfill(6) for key in _INDEXES], pod["metadata"]["name"]
 
 

@@ -1,4 +1,4 @@
-"""The objects that make up one attempt of a job: an Indexed Job and a headless Service."""
+"""The objects that make up one attempt of a job: an Indexed Job, a Service, maybe a PodGroup."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,7 +12,7 @@ from paceline.api.base import (
 )
 from paceline.api.job import TrainingJob
 from paceline.wire import channels
-from paceline.workload import wiring
+from paceline.workload import gangs, wiring
 from paceline.workload.instrumentation import Instrumentation, inject
 from paceline.workload.pods import INDEX_ANNOTATION, trainer
 
@@ -20,9 +20,6 @@ OWN_PROFILER = f"The template sets {wiring.PROFILER_ENV} itself, so Inspector is
 
 _AS_THE_CHART = Instrumentation()
 _FIRST_PORT, _PORTS = 29500, 100
-_KUEUE = "kueue.x-k8s.io"
-_QUEUE_LABEL = f"{_KUEUE}/queue-name"
-_LABELS_FOR_KUEUE = _QUEUE_LABEL, f"{_KUEUE}/priority-class"
 # The runtime's own 64 MiB is too little for NCCL and for data loaders.
 _SHARED_MEMORY = {"/dev/shm": {"name": "paceline-shm", "emptyDir": {"medium": "Memory"}}}
 
@@ -78,7 +75,17 @@ def indexed_job(
         "backoffLimitPerIndex": 0,
         "template": template,
     }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(job), "spec": spec}
+    metadata = _metadata(job)
+    metadata["labels"] |= gangs.queue_labels(job, template)
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def pod_group(job: TrainingJob, batch_job: Manifest) -> Manifest | None:
+    if not job.spec.pod_group:
+        return None
+    kind = {"apiVersion": gangs.API_VERSIONS[job.spec.pod_group], "kind": "PodGroup"}
+    spec = gangs.pod_group_spec(job, batch_job["spec"]["template"])
+    return kind | {"metadata": _metadata(job), "spec": spec}
 
 
 def has_own_profiler(job: TrainingJob) -> bool:
@@ -129,7 +136,7 @@ def _pod_template(job: TrainingJob, library: Instrumentation) -> Manifest:
     template: Manifest = without_nulls(_template(job))
     metadata = template.setdefault("metadata", {})
     metadata["labels"] = metadata.get("labels", {}) | _labels(job)
-    _join_queue(job, metadata)
+    gangs.join_pod_group(job, template, attempt_name(job))
 
     pod = template["spec"]
     pod.update(restartPolicy="Never", subdomain=attempt_name(job))
@@ -143,24 +150,6 @@ def _pod_template(job: TrainingJob, library: Instrumentation) -> Manifest:
     if library.applies_to(job):
         inject(pod, container, library.image)
     return template
-
-
-def _join_queue(job: TrainingJob, metadata: Manifest) -> None:
-    """Each attempt is one of Kueue's pod groups, which it admits whole or not at all."""
-    asked = {k: v for k, v in job.metadata.labels.items() if k in _LABELS_FOR_KUEUE}
-    if _QUEUE_LABEL not in asked | metadata["labels"]:
-        return
-    # The UID keeps it apart from a namesake's group that is still on its way out.
-    group = f"{job.metadata.name[:40]}-{job.metadata.uid[:8]}-{job.status.attempt}"
-    labels = asked | {f"{_KUEUE}/pod-group-name": group}
-    annotations = {
-        f"{_KUEUE}/pod-group-total-count": str(job.spec.nodes),
-        # Or Kueue would keep the quota, and wait for a failed pod's replacement.
-        f"{_KUEUE}/retriable-in-group": "false",
-    }
-    for part, added in ("labels", labels), ("annotations", annotations):
-        own = metadata.get(part, {})
-        metadata[part] = own | {key: value for key, value in added.items() if key not in own}
 
 
 def _keep_off(pod: Manifest, nodes: Sequence[str]) -> None:

@@ -75,6 +75,11 @@ spec:
                 default: false
                 description: Probe and plan, and show in `status.dryRun` what would be done.
                 type: boolean
+              moveWatchedJobs:
+                default: false
+                description: Let a repair that another job agrees to go ahead, though it also moves the
+                  traffic of jobs whose policy only observes. Otherwise they hold it back.
+                type: boolean
               paths:
                 default: []
                 description: The equal ways from any node to any other, such as spines. None, or at least
@@ -410,6 +415,12 @@ spec:
                       items:
                         type: string
                       type: array
+                    watchedJobs:
+                      description: Those of them that are only watched, if they hold it back for a job
+                        that is not.
+                      items:
+                        type: string
+                      type: array
                     speed:
                       description: An estimate of a flow's speed on it, as a share of that on the best
                         path.
@@ -470,6 +481,12 @@ spec:
                       items:
                         type: string
                       type: array
+                    watchedJobs:
+                      description: Those of them that are only watched, if they hold it back for a job
+                        that is not.
+                      items:
+                        type: string
+                      type: array
                     speed:
                       description: An estimate of a flow's speed on it, as a share of that on the best
                         path.
@@ -525,6 +542,12 @@ spec:
                     description: Why the plan leaves it alone.
                   waitsFor:
                     description: The jobs whose policies hold it.
+                    items:
+                      type: string
+                    type: array
+                  watchedJobs:
+                    description: Those of them that are only watched, if they hold it back for a job that
+                      is not.
                     items:
                       type: string
                     type: array

@@ -153,6 +153,13 @@ spec:
                 type: object
                 description: Turns on NCCL Inspector, unless the template names a profiler plugin of its
                   own.
+              podGroup:
+                enum:
+                - Volcano
+                - Coscheduling
+                type: string
+                description: Makes a PodGroup for each attempt, so that this scheduler places all of its
+                  pods or none.
               template:
                 properties:
                   spec:
@@ -255,6 +262,13 @@ spec:
               message: cannot change the pods, and so excludes instrument and maxActivations; `paceline
                 attach --instrument --patch` prints the patch for their owner
               rule: '!has(self.attach) || !(has(self.instrument) || has(self.maxActivations))'
+            - fieldPath: .attach
+              message: excludes podGroup
+              rule: '!has(self.attach) || !has(self.podGroup)'
+            - fieldPath: .podGroup
+              message: 'cannot change: delete the job and apply it again'
+              rule: 'has(self.podGroup) ? has(oldSelf.podGroup) && self.podGroup == oldSelf.podGroup :
+                !has(oldSelf.podGroup)'
             - fieldPath: .nodes
               message: 'cannot change: delete the job and apply it again'
               rule: 'has(self.nodes) ? has(oldSelf.nodes) && self.nodes == oldSelf.nodes : !has(oldSelf.nodes)'

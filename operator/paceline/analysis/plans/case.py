@@ -1,19 +1,17 @@
 """Reads the description of a pipeline."""
 
 import difflib
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline.analysis.errors import AnalysisError
+from paceline.analysis.yaml_files import LimitedLoader, load_documents
 from paceline.pipeline import Gaps, Problem, count_links
 from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES
 
-_MAX_BYTES = 64 * 1024
 _MAX_MS = 3_600_000
 _IGNORED = {"reference_ms"}  # so that a benchmark's case can be pasted whole
 
@@ -37,20 +35,19 @@ class Case(BaseModel):
     link_model: Literal["latency", "serial"] = "latency"
 
 
-class _TextLoader(yaml.BaseLoader):
+class _TextLoader(LimitedLoader):
     """Leaves every scalar as text, or YAML would read 010 as 8 and 1e3 as a word."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if twice := next((key for key in keys if keys.count(key) > 1), None):
-            raise AnalysisError(f"{twice}: given twice")
-        return super().construct_mapping(node, deep)
+    most_bytes = 64 * 1024
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        return super().resolve(kind, value, (False, False))  # type: ignore[no-untyped-call]
 
 
 def read_case(path: Path) -> tuple[str, Problem]:
     """The case's name, and its problem."""
     with path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
+        data = file.read(_TextLoader.most_bytes + 1)
     try:
         fields = _parse(data)
         problem = to_problem(fields)
@@ -108,16 +105,10 @@ def _placement(case: Case) -> tuple[int, ...]:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    if len(data) > _MAX_BYTES:
-        raise AnalysisError(f"over {_MAX_BYTES // 1024} KiB, which is too long for one case")
-    try:
-        # JSON is YAML, but for the tabs that it allows.
-        fields = yaml.load(data.decode(json.detect_encoding(data)).expandtabs(), _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AnalysisError(f"not YAML or JSON{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise AnalysisError(f"not YAML or JSON: {str(error).splitlines()[0]}") from None
+    documents = list(filter(None, load_documents(data, _TextLoader, "one case")))
+    if len(documents) > 1:
+        raise AnalysisError(f"it holds {len(documents)} documents. Give one case")
+    fields = next(iter(documents), None)
     if not isinstance(fields, dict):
         found = "a list" if isinstance(fields, list) else "no fields"
         raise AnalysisError(f"it holds {found}. Give one case, with stages, microbatches and times")

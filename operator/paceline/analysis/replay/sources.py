@@ -1,19 +1,16 @@
 """Finds what there is to replay under the given paths."""
 
-import gzip
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from io import BufferedIOBase
 from pathlib import Path
 
 from paceline.analysis.errors import AnalysisError
 from paceline.analysis.load import Loaded
 from paceline.analysis.replay.logs import as_recording
+from paceline.analysis.unpacking import open_unpacked
 from paceline.recording import entries, format_v1
 from paceline.recording.archive import job_of_segment
-
-_GZIP = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ def _read(files: list[Path], notices: list[str]) -> Iterator[format_v1.Entry]:
     turned = False
     for file in files:
         try:
-            with _open(file) as lines:
+            with open_unpacked(file) as lines:
                 for entry in entries.read(lines):
                     turned = turned or isinstance(entry, format_v1.Turn)
                     yield entry
@@ -68,13 +65,7 @@ def _read(files: list[Path], notices: list[str]) -> Iterator[format_v1.Entry]:
 
 def _is_recording(file: Path) -> bool:
     try:
-        with _open(file) as lines:
+        with open_unpacked(file) as lines:
             return entries.opens_recording(lines.readline(256))
     except (OSError, EOFError, zlib.error):
         return False
-
-
-def _open(file: Path) -> BufferedIOBase:
-    with file.open("rb") as raw:
-        packed = raw.read(len(_GZIP)) == _GZIP
-    return gzip.open(file) if packed else file.open("rb")

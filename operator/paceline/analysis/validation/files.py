@@ -98,7 +98,7 @@ def _metadata_mistakes(metadata: Manifest, name: str) -> Iterator[str]:
 
 def _job_mistakes(job: TrainingJob) -> Iterator[str]:
     spec = job.spec
-    for name in "suspend", "deadline", "inspector", "instrument", "max_activations":
+    for name in "suspend", "deadline", "inspector", "instrument", "max_activations", "pod_group":
         if spec.attach and getattr(spec, name):
             field = type(spec).model_fields[name].alias
             yield f"spec.{field}: an attached job leaves that to its pods' owner. Remove it"

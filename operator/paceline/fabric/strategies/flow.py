@@ -21,8 +21,9 @@ class Flow:
     def weight(self, sign: Sign, choices: Choices, present: int) -> int:
         if sign.speed == 0 or present < FULL_WEIGHT:
             return 0
-        time_if_kept = ceil(choices.flows / choices.paths) / sign.speed
-        time_if_drained = ceil(choices.flows / max(1, choices.healthy))
+        flows = choices.flows or 1
+        time_if_kept = ceil(flows / choices.paths) / sign.speed
+        time_if_drained = ceil(flows / max(1, choices.healthy))
         return 0 if time_if_drained <= CLEARLY_BETTER * time_if_kept else FULL_WEIGHT
 
     def returning(self, weight: int) -> int:

@@ -12,8 +12,8 @@ class Choices:
 
     paths: int
     healthy: int
-    flows: int
-    """The most large flows that one node sends or receives."""
+    flows: int | None
+    """The most large flows that one node sends or receives. None if no agent can see any."""
 
 
 class Strategy(Protocol):

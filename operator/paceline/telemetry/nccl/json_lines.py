@@ -25,7 +25,8 @@ _Text = Annotated[str, Meta(max_length=256)]
 _KernelTimed = Literal["kernel_gpu", "kernel_cpu"]
 _KNOWN_VERSIONS, _MOST_VERSIONS_NAMED = {"", "v4.0", "v4.1", "v4.2", "v4.3"}, 4
 _VERSION = re.compile(rb'"inspector_output_format_version"\s*:\s*"([\w.-]{1,32})"')
-_FOREIGN = "not an Inspector record"
+FOREIGN, NOT_JSON = "not an Inspector record", "cut off, nested too deeply, or not JSON"
+_WRONG_TYPE = re.compile(r"Expected `int`, got `(\w+)` - at `\$\.([\w.]+)`")
 _FAILURES = MsgspecError, ValueError, RecursionError
 # A send and its receive get the same ordinal by counting, which a longer gap would upset.
 _MAX_UNLOGGED_P2P = 16
@@ -126,7 +127,7 @@ class LogDecoder:
             if self._dump and not where:
                 line.header, where = self._dump
             if not (perf and where):
-                self.skipped[_FOREIGN] += 1
+                self.skipped[FOREIGN] += 1
                 continue
             # Most lines carry on the stream of the line before, and comparing beats hashing.
             if not (
@@ -190,13 +191,15 @@ def version_notice(version: str) -> str:
 
 def _reason(error: Exception) -> str:
     if not isinstance(error, ValidationError):
-        return "cut off, nested too deeply, or not JSON"
+        return NOT_JSON
+    if wrong := _WRONG_TYPE.fullmatch(str(error)):
+        return f"{wrong[2]} is a {wrong[1]}, and must be a whole number"
     if "_timing_source`" in str(error):
         return "timed on the CPU, which covers only the enqueue"
     return (
         "an impossible size, as Inspector writes for uint8"
         if "_size_bytes`" in str(error)
-        else _FOREIGN
+        else FOREIGN
     )
 
 
