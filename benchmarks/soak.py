@@ -214,7 +214,9 @@ def measure(soak: Soak, minutes: float) -> dict[str, float]:
     """The leader is killed first, so that a leak in the last one has time to show."""
 
     def set_mode(mode: str) -> None:
-        patch = json.dumps({"spec": {"remedies": {"replanPipeline": {"mode": mode}}}})
+        patch = json.dumps(
+            {"spec": {"flapWindow": "0s", "remedies": {"replanPipeline": {"mode": mode}}}}
+        )
         soak.site.kubectl("patch", "stragglerpolicy", "default", "--type=merge", f"--patch={patch}")
 
     soak.watch_until("the job is healthy", lambda job: job.status.health is Health.HEALTHY)

@@ -16,7 +16,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import rerouting
 from paceline.wire.channels import CHECKPOINT_FILE
+from paceline.wire.directive import ProbeRequest
 from paceline.wire.records import Wait
 from paceline_torch import adapt_reduction, observe
 from pipelines import MICROBATCHES, Job, instrument, with_and_without, with_ddp, with_fsdp
@@ -172,7 +174,7 @@ def test_a_training_step_can_still_be_captured_in_a_cuda_graph(on_gpu):
     assert on_gpu.log(0) == ""
 
 
-def test_the_hook_and_checkpoints_work_with_several_ranks_a_node(on_gpu):
+def test_adapt_reduction_and_checkpoints_work_with_several_ranks_a_node(on_gpu):
     def work(rank):
         os.environ["GROUP_RANK"] = str(rank // 2)
         weights, saved = [], []
@@ -200,3 +202,18 @@ def test_rebalanced_steps_give_the_same_gradients(on_gpu, parallel):
     ran, errors = zip(*on_gpu.run(work, 4), strict=True)
     assert ran[1] < min(ran[0], *ran[2:])
     assert max(errors) < 1e-10
+
+
+@pytest.mark.parametrize("parallel", rerouting.PARALLEL)
+def test_a_probe_another_ring_and_many_paths_give_the_same_gradients(on_gpu, parallel):
+    def work(rank):
+        rerouting.as_nodes(rank)
+        training = rerouting.Training(parallel, DEVICE)
+        training.follow(directive(1, None, probe=ProbeRequest(time=1, links=True)))
+        for generation, route in enumerate(rerouting.ROUTES, 2):
+            training.follow(directive(generation, None, **route))
+        return training.worst_error
+
+    assert max(on_gpu.run(work, 4)) < 1e-10
+    assert on_gpu.log(0).count("Paceline is moving the collectives") == len(rerouting.ROUTES)
+    assert "Refused" not in on_gpu.log(0)

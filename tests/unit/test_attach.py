@@ -90,3 +90,58 @@ def test_the_command_reads_public_manifests(number, owner):
     job = TrainingJob.model_validate(yaml.safe_load(attach(owner, "-f", str(file)).stdout))
 
     assert owner.partition("/")[2] in job.spec.attach.selector.match_labels.values()
+
+
+def printed(owner, *objects):
+    listing = {"kind": "List", "items": objects}
+    spec = yaml.safe_load(attach(owner, job=listing).stdout)["spec"]
+    roles = [
+        r for test in spec["attach"]["selector"].get("matchExpressions", ()) for r in test["values"]
+    ]
+    return spec, roles, attach(owner, "--patch", job=listing).stdout
+
+
+@pytest.mark.parametrize("is_rank", [False, True])
+def test_an_mpi_launcher_is_followed_if_it_is_a_rank(is_rank):
+    replicas = {"Launcher": {"template": TEMPLATE}, "Worker": {"replicas": 3, "template": TEMPLATE}}
+    spec = {"mpiReplicaSpecs": replicas, "slotsPerWorker": 8, "runLauncherAsWorker": is_rank}
+    job = {"apiVersion": "kubeflow.org/v2beta1", "kind": "MPIJob", "metadata": {"name": "ddp"}}
+
+    spec, roles, patch = printed("mpijob/ddp", job | {"spec": spec})
+
+    assert (spec["nodes"], spec["processesPerNode"]) == (3 + is_rank, 8)
+    assert (roles, "/Launcher/" in patch) == ([] if is_rank else ["worker"], is_rank)
+
+
+def test_a_train_jobs_runtime_says_whether_its_launcher_is_a_rank():
+    job, _ = foreign_job("trainjob", TEMPLATE, pods=4)
+    runtime = job | {"kind": "ClusterTrainingRuntime", "metadata": job["spec"]["runtimeRef"]}
+    runtime["spec"] = {"mlPolicy": {"mpi": {"runLauncherAsNode": True}}}
+
+    spec, roles, patch = printed("trainjob/ddp", job, runtime)
+
+    assert (spec["nodes"], roles, "name: launcher" in patch) == (4, ["launcher", "node"], True)
+    assert "torch-distributed was not found" in attach("trainjob/ddp", job=job).stderr
+
+
+@pytest.mark.parametrize("kind", FOREIGN_KINDS)
+def test_a_job_with_a_generated_name_is_selected_by_a_label_that_the_patch_adds(kind):
+    job = foreign_job(kind, TEMPLATE)[0] | {"metadata": {"generateName": "ddp-"}}
+
+    spec, _, patch = printed(f"{kind}/ddp-", job)
+
+    assert spec["attach"]["selector"]["matchLabels"] == {"paceline.dev/attach": "ddp"}
+    assert "paceline.dev/attach: ddp" in patch
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ('"replicas": 2', '"replicas": "2"', "replicas: must be a whole number, not '2'"),
+        ('"PyTorchJob"', '"PYTORCHJOB"', "It has PYTORCHJOB of kubeflow.org/v1, and no PyTorchJob"),
+        ("pytorchReplicaSpecs", "replicaSpecs", "lacks the field 'pytorchReplicaSpecs'"),
+    ],
+)
+def test_a_slip_in_the_owners_manifest_is_named(old, new, complaint):
+    text = json.dumps(foreign_job("pytorchjob", TEMPLATE, pods=3)[0])
+    assert complaint in attach("pytorchjob/ddp", job=json.loads(text.replace(old, new))).stderr

@@ -66,8 +66,10 @@ def signs(*ports):
     return [(s.port, s.trouble) for s in anomalies(list(map(idle, ports)), ports, 10, {})]
 
 
-def port(device="mlx5_0", sent=10**9, gbps=400, number=1, **counters):
-    return Port(device=device, port=number, rate_gbps=gbps, tx_bytes=sent, counters=counters)
+def port(device="mlx5_0", sent=10**9, gbps=400, number=1, model="CX7", **counters):
+    return Port(
+        device=device, model=model, port=number, rate_gbps=gbps, tx_bytes=sent, counters=counters
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,6 +92,48 @@ def test_a_link_is_down_trained_against_its_siblings_or_its_own_past():
     assert signs(port(gbps=25)) == []
     assert signs(port(), port("mlx5_1", gbps=100)) == [("mlx5_1:1", "down-trained link")]
     assert anomalies([port(sent=0)], [port(gbps=100)], 10, {"mlx5_0:1": 400})
+
+
+def test_a_storage_nic_is_no_down_trained_link():
+    assert signs(port(), port("mlx5_1", gbps=200, model="BF3")) == []
+    assert signs(port(model=""), port("mlx5_1", gbps=200, model="")) == []
+    assert signs(port(), port("mlx5_1", gbps=200), port("mlx5_2", gbps=200)) == []
+
+
+@pytest.mark.parametrize(
+    ("counters", "sent"),
+    [
+        ({"tx_rdma_ucast_bytes": 70, "tx_rdma_mcast_bytes": 2}, 72),
+        ({"ip4OutOctets": 70, "ip6OutOctets": 2}, 72),
+        ({"port_xmit_data": 0, "tx_bytes_phy": 72}, 72),
+        ({"unheard_of_bytes": 72}, None),
+    ],
+    ids=["ionic", "irdma", "the physical function under SR-IOV", "unknown"],
+)
+def test_each_vendors_traffic_is_found(counters, sent):
+    assert Port(device="nic", counters=counters).with_traffic().tx_bytes == sent
+
+
+def test_a_port_whose_traffic_cannot_be_read_says_so(tmp_path):
+    folder = write_logs(tmp_path, {"new_0/ports/1/hw_counters/unheard_of_bytes": b"1"})
+    assert "cannot be read" in CliRunner().invoke(app, ["nics", "--sysfs", str(folder)]).stdout
+
+
+def test_a_bonded_port_has_the_statistics_of_both_its_wires(tmp_path, monkeypatch):
+    files = {
+        "ib/mlx5_bond_0/ports/1/gid_attrs/ndevs/0": b"bond0",
+        "net/bond0/bonding/slaves": b"eth0 eth1",
+    }
+    write_logs(tmp_path, files)
+    wires = {name: {"tx_bytes_phy": 10, "rx_crc_errors_phy": 1} for name in ("eth0", "eth1")}
+    plain = [Port(device=name) for name in ("bond0", *wires)]
+    monkeypatch.setattr("paceline_agent.nics.sysfs.NET", tmp_path / "net")
+    monkeypatch.setattr("paceline_agent.nics.watch.interfaces", lambda: plain)
+    monkeypatch.setattr("paceline_agent.nics.watch.driver_statistics", lambda n: wires.get(n, {}))
+
+    (bond,) = all_ports(tmp_path / "ib")
+
+    assert (bond.tx_bytes, bond.counters["rx_crc_errors_phy"]) == (20, 2)
 
 
 def test_a_port_that_the_job_does_not_use_shows_nothing():

@@ -5,10 +5,14 @@ from collections import Counter
 
 import pytest
 
+from paceline.api.diagnosis import PathTrouble
 from paceline.api.paths import Cut, PathPlan
 from paceline.api.policy import Mode
 from paceline.fabric.flows import Stream, Traffic
+from paceline.fabric.signs import Sign
+from paceline.fabric.strategies.spray import Spray
 from paceline.fabric.strategies.spreading import reroute
+from paceline.fabric.strategies.strategy import Choices
 from paceline.fabric.tenants import MAX_PEERS, Tenant, probe_peers
 from paceline.fabric.validation import written_problem
 from paceline.wire.paths import BusyBucket, Misconfiguration, PathReport, UplinkLoad
@@ -58,12 +62,20 @@ def test_flow_keeps_slow_paths_if_their_flows_would_crowd_the_rest_even_more():
 
 @pytest.mark.parametrize(
     ("wire", "weight"),
-    [({"mbps": 50}, 25), ({"marks": 0.4}, 60), ({"mbps": 50, "marks": 0.5}, 12), ({"loss": 1}, 0)],
+    [({"mbps": 50}, 0), ({"marks": 0.4}, 60), ({"loss": 1}, 0)],
 )
-def test_spray_weighs_capacity_and_marks_and_holds_its_weight_through_noise(wire, weight):
+def test_with_no_flow_in_sight_spray_drains_or_weighs_marks_and_holds_its_weight_through_noise(
+    wire, weight
+):
     lab = SimulatedFabric(strategy="Spray").run(1).spoil("b", **wire).run(20)
 
     assert weights_of(lab, "b") == [pytest.approx(weight, rel=0.2)]
+
+
+@pytest.mark.parametrize(("flows", "weight"), [(None, 0), (1, 0), (15, 0), (64, 12)])
+def test_spray_thins_a_much_slower_path_only_if_it_sees_many_flows(flows, weight):
+    sign = Sign(PathTrouble.NARROW, "", speed=0.25, capacity=0.25, marks=0.5)
+    assert Spray().weight(sign, Choices(paths=4, healthy=3, flows=flows), present=100) == weight
 
 
 @pytest.mark.parametrize(
@@ -155,6 +167,24 @@ def test_no_mixture_of_faults_leaves_two_nodes_without_a_path(seed):
     pairs = [(a, b) for a in lab.tenants[0].nodes for b in lab.tenants[0].nodes]
     assert all(any(p.weight(path, pair) for path in PATHS) for p in lab.plans for pair in pairs)
     assert lab.plans
+
+
+def test_a_watched_job_that_holds_back_anothers_repair_is_named_until_it_is_overruled():
+    lab, watched = SimulatedFabric(), Tenant("shy", ("n2", "n3"), Mode.OBSERVE)
+    lab.tenants = [watched]
+    lab.run(1).spoil("a", loss=1).run(6)
+    assert not lab.status.condition("FreeToRepair")
+
+    lab.tenants = [watched, Tenant("keen", ("n0", "n1"))]
+    held = lab.run(3).status.condition("FreeToRepair")
+    assert (lab.cuts, held.reason) == ({}, "HeldByWatchedJobs")
+    assert all(words in held.message for words in ("path a", "shy", "moveWatchedJobs"))
+    assert any(event.reason == held.reason and event.warning for event in lab.events)
+
+    lab.fabric = lab.fabric.replace(spec=lab.fabric.spec.replace(move_watched_jobs=True))
+    assert (lab.run(2).cuts, lab.reason("FreeToRepair")) == ({("a",): 0}, "NotHeld")
+    lab.tenants = [watched]
+    assert lab.run(2).cuts == {}
 
 
 def test_only_the_jobs_that_a_cut_would_move_have_a_say_and_it_ends_with_the_last():

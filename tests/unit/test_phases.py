@@ -120,3 +120,14 @@ def test_the_deadline_runs_from_the_first_start_and_suspending_resets_it():
     resumed = phases.by_order(job.replace(status=paused), False, late)
     assert (paused.phase, paused.completion_time, resumed.phase) == ("Suspended", None, "Pending")
     assert phases.by_order(job.replace(status=resumed), False, late) is None
+
+
+def test_a_job_that_kueue_has_suspended_says_so_and_never_times_out():
+    metadata = {"labels": {"kueue.x-k8s.io/queue-name": "gpus"}}
+    status = phases.observe(
+        training_job(), {"metadata": metadata, "spec": {"suspend": True}}, [], NOW
+    )
+
+    running = status.condition("Running")
+    assert (running.reason, status.starting_since) == ("Queued", None)
+    assert "until Kueue's queue gpus admits it" in running.message

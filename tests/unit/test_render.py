@@ -2,12 +2,10 @@ import copy
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 from builders import training_job
 from manifests import job_around, public_templates
 from paceline.api.job import MAX_NAME_LENGTH
-from paceline.cli import app
 from paceline.workload import render
 
 
@@ -110,25 +108,40 @@ def test_on_the_hosts_network_an_old_pod_cannot_meet_the_next_attempt():
     assert port() != port(interruptions=1)
 
 
-def test_each_attempt_of_a_queued_job_is_one_of_kueues_pod_groups():
-    def metadata(labels, **status):
-        job = training_job(status, pod={"schedulerName": "gang", "containers": [{"name": "t"}]})
-        job = job.replace(metadata=job.metadata.replace(labels=labels))
-        assert pod_of(job)["schedulerName"] == "gang"
-        return render.indexed_job(job)["spec"]["template"]["metadata"]
+@pytest.mark.parametrize("labelled", ["job", "template"])
+def test_a_queued_jobs_batch_job_names_its_queue(labelled):
+    queued, job = {"kueue.x-k8s.io/queue-name": "gpus"}, training_job()
+    assert "kueue" not in str(render.indexed_job(job))
+    if labelled == "job":
+        job = job.replace(metadata=job.metadata.replace(labels=queued))
+    else:
+        job.spec.template["metadata"] = {"labels": queued}
 
-    queued, group = {"kueue.x-k8s.io/queue-name": "gpus"}, "kueue.x-k8s.io/pod-group-name"
-    first, second = metadata(queued), metadata(queued, restarts=1)
-
-    assert queued.items() <= first["labels"].items()
-    assert first["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "4"
-    assert first["labels"][group] != second["labels"][group]
-    assert "kueue" not in str(metadata({}))
+    assert queued.items() <= render.indexed_job(job)["metadata"]["labels"].items()
 
 
-def rendered(manifest):
-    text = manifest if isinstance(manifest, str) else yaml.safe_dump(manifest, sort_keys=False)
-    return CliRunner().invoke(app, ["render", "-"], input=text)
+def test_each_attempt_gets_a_pod_group_that_its_pods_name():
+    def objects(scheduler, **status):
+        job = training_job(status, podGroup=scheduler)
+        asked = {"scheduling.volcano.sh/queue-name": "gpus"}
+        job = job.replace(metadata=job.metadata.replace(annotations=asked))
+        batch_job = render.indexed_job(job)
+        return render.pod_group(job, batch_job), batch_job["spec"]["template"]
+
+    group, pod = objects("Volcano", restarts=1)
+    assert (group["apiVersion"], group["spec"]) == (
+        "scheduling.volcano.sh/v1beta1",
+        {"minMember": 4, "queue": "gpus"},
+    )
+    assert pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] == "llama-2"
+    assert (group["metadata"]["name"], pod["spec"]["schedulerName"]) == ("llama-2", "volcano")
+    group, pod = objects("Coscheduling")
+    assert (group["apiVersion"], group["spec"]) == (
+        "scheduling.x-k8s.io/v1alpha1",
+        {"minMember": 4},
+    )
+    assert pod["metadata"]["labels"]["scheduling.x-k8s.io/pod-group"] == group["metadata"]["name"]
+    assert objects(None)[0] is None
 
 
 def test_the_command_prints_the_objects_and_warns_of_a_variable_that_is_the_users():

@@ -12,6 +12,7 @@ from paceline_lab.cluster.topology import SPINES
 from paceline_lab.demo.run import DELAY_MS, STAGES, Run, Step
 from paceline_lab.demo.script import (
     GPU,
+    MULTIPATH,
     PATHS,
     PIPELINE,
     REDUCTION,
@@ -66,7 +67,9 @@ def _spines(run: Run) -> Text:
     line = Text()
     for spine in SPINES:
         if spine.name == run.bad_spine and run.fault_is_on:
-            line.append(f"{spine.name} (slow{', drained' * bool(run.switches)})   ", "bold red")
+            line.append(
+                f"{spine.name} (slow{', drained' * bool(run.rerouted_from)})   ", "bold red"
+            )
         else:
             line.append(f"{spine.name}   ", "bold")
     return line

@@ -1,0 +1,103 @@
+"""Where a probe places a network fault, and what `ReorderRing` and `Multipath` make of it."""
+
+from io import BytesIO
+
+import pytest
+
+from paceline.api.policy import RemedyName, StragglerPolicySpec
+from paceline.recording import entries
+from paceline.recording.format_v1 import Stepped
+from simulated_rings import SimulatedRing
+
+RING, MULTIPATH = RemedyName.REORDER_RING, RemedyName.MULTIPATH
+PAIR = {"slow_links": {frozenset((1, 2)): 20}}
+NODE = {"slow_links": {frozenset((1, peer)): 20 for peer in (0, 2, 3)}}
+PATH = {"slow_path_mbps": 20}
+
+
+def spoilt(fault, steps=14, **how):
+    job = SimulatedRing(**how).run(14)
+    vars(job).update(fault)
+    return job.run(steps)
+
+
+def mend(job):
+    job.slow_links, job.slow_path_mbps = {}, None
+
+
+@pytest.mark.parametrize(
+    ("fault", "place", "remedy"),
+    [(PAIR, ("Link", ("node-1", "node-2")), RING), (PATH, ("Paths", ()), MULTIPATH)],
+)
+def test_a_fault_is_placed_answered_kept_in_view_and_let_go_when_it_ends(fault, place, remedy):
+    job = spoilt(fault)
+    assert (job.findings, job.endings) == ([place], [(remedy, "Active", "Verified")])
+    assert job.remediations[0].status.applied_at_step - 14 <= 6
+
+    assert job.run_for(30).findings == [place]
+    assert job.job.status.health == "Mitigated"
+    mend(job)
+    job.run_for(45)
+
+    assert job.endings == [(remedy, "Withdrawn", "CauseGone")]
+    assert (job.findings, job.job.status.health) == ([], "Healthy")
+    assert not (job.record.multipath or job.record.avoided_links)
+    assert len(job.job.status.past_findings) == 1
+    assert job.probes <= 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "nodes", "place", "why_no_order"),
+    [
+        (NODE, 4, ("Node", ("node-1",)), "two of the slow node's links"),
+        ({"mbps": 20}, 4, ("Fabric", ()), "all links are equally slow"),
+        (PAIR, 3, ("Link", ("node-1", "node-2")), "all are neighbours"),
+    ],
+)
+def test_both_are_declined_with_the_reason_where_no_route_helps(fault, nodes, place, why_no_order):
+    job = spoilt(fault, nodes=nodes)
+
+    assert (job.findings, job.remediations) == ([place], [])
+    assert why_no_order in job.reason(RING)
+    assert "would not beat the job's own transport" in job.reason(MULTIPATH)
+
+
+def test_multipath_is_not_proposed_where_the_jobs_own_transport_is_faster_even_now(monkeypatch):
+    monkeypatch.setattr("simulated_rings.STEP_BYTES", 10**10)
+    job = spoilt({"slow_path_mbps": 100_000}, mbps=400_000)
+
+    assert not job.remediations
+    assert "would not beat the job's own transport" in job.reason(MULTIPATH)
+
+
+def test_a_node_that_is_short_of_cpu_during_the_probe_is_not_named():
+    assert spoilt(PATH | {"short_of_cpu": 2}).findings == [("Paths", ())]
+
+
+def test_a_second_slow_link_gets_an_order_that_avoids_both():
+    job = spoilt(PAIR, nodes=6)
+    job.slow_links = job.slow_links | {frozenset((4, 5)): 20}
+    job.run_for(90)
+
+    assert set(job.record.avoided_links) == {(1, 2), (4, 5)}
+    assert job.job.status.health == "Mitigated"
+
+
+def test_a_healthy_job_is_never_probed_and_nor_is_one_that_is_only_watched():
+    assert SimulatedRing().run(40).published == ""
+    policy = StragglerPolicySpec.model_validate(
+        {"remedies": {"replanPipeline": {"mode": "Observe"}}}
+    )
+    watched = spoilt(PAIR | {"policy": policy})
+    assert (watched.findings, watched.published) == ([(None, ())], "")
+
+
+def test_a_recording_keeps_what_the_probe_found():
+    job = spoilt(PAIR)
+    step = job.engine.store.steps.dump()[-1]
+
+    (entry,) = entries.read(BytesIO(entries.encode(entries.to_stepped(step))))
+
+    assert isinstance(entry, Stepped)
+    assert entries.from_stepped(entry).step == step.step
+    assert step.step.collectives.probe.slow_links
