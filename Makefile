@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test unit test-frameworks test-gpu e2e e2e-kind check generate constraints tools
+.PHONY: demo test unit test-frameworks test-gpu e2e e2e-kind check generate constraints release tools
 
 demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, multipath, paths, reduction, gpu
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
@@ -47,6 +47,9 @@ generate: $(READY)  ## Rewrite the CRDs and the reference page from the models
 
 constraints: $(READY)  ## Pin what .venv holds now
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+release:  ## Build the wheels, the images and the packaged chart, of one version, into dist/
+	PYTHON=$(PYTHON) scripts/release $(BUILD_FLAGS)
 
 # Without root there is no cluster to fetch programs for; its tests skip and say so.
 tools: $(READY)

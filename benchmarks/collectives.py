@@ -1,4 +1,4 @@
-"""Unmodified DDP and FSDP2 jobs with a slow pair of nodes or a slow spine, and the transport alone."""
+"""DDP and FSDP2 jobs with a slow pair of nodes or a slow spine, and the transport alone."""
 
 import argparse
 import random

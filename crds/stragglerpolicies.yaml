@@ -322,8 +322,7 @@ spec:
                         default: {}
                         description: A limit for each job.
                     type: object
-                    description: Give a data-parallel ring an order that avoids a slow link. By default,
-                      as `replanPipeline`.
+                    description: Reorder a data-parallel ring to avoid a slow link. By default, as `replanPipeline`.
                   multipath:
                     properties:
                       mode:

@@ -1,6 +1,7 @@
 """Writes the files that are made from the code. With --check, only compares."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,17 +20,10 @@ from paceline_agent.aggregator import metrics as aggregator_metrics
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "charts/paceline"
 UNDESCRIBED = {"apiVersion", "kind", "metadata"}
-SHOWN_WHOLE = {
-    "spec.template",
-    "spec.attach.selector",
-    "status.conditions",
-    "status.pastFindings",
-    "status.pastFaults",
-    "status.applied",
-    "status.reroutes",
-    "status.collision.pins",
-    "spec.proposal.findings",
-}
+SHOWN_WHOLE = re.compile(
+    r"spec\.(template|attach\.selector|proposal\.\w+)|status\.\w+"
+    r"|spec\.remedies\.(?!replanPipeline|evacuate)\w+|spec\.evidence"
+)
 
 
 def generated_files() -> Iterator[tuple[Path, str]]:
@@ -47,7 +41,7 @@ def generated_files() -> Iterator[tuple[Path, str]]:
 
 def metrics_page() -> Iterator[str]:
     yield "# Metrics\n"
-    yield "`make generate` writes this page from the code. See also [monitoring](monitoring.md)."
+    yield "`make generate` writes this page from the code. See also [monitoring](install.md#monitoring)."
     parts = {
         "Operator": [operator_metrics, reports],
         "Agent": [agent_metrics],
@@ -67,6 +61,7 @@ def metrics_page() -> Iterator[str]:
 def reference_page() -> Iterator[str]:
     yield "# Resources\n"
     yield f"API version `{API_VERSION}`. `make generate` writes this page from the models."
+    yield "For the fields inside an object, run `kubectl explain trainingjob.status.findings`, say."
     for resource in RESOURCES:
         root = schema(resource)
         scope = "Namespaced" if resource.namespaced else "Cluster-wide"
@@ -87,7 +82,7 @@ def rows(node: Manifest, prefix: str) -> Iterator[str]:
             required = name in node.get("required", ()) and path.startswith("spec")
             shown = "required" if required else "" if default == {} else f"`{json.dumps(default)}`"
             yield f"| `{path}` | {type_name(field)} | {shown} | {field['description']} |"
-        if path not in SHOWN_WHOLE:
+        if not SHOWN_WHOLE.fullmatch(path):
             yield from rows(field, f"{path}[]." if "items" in field else f"{path}.")
 
 

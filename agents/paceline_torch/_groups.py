@@ -29,7 +29,7 @@ class Group:
         self.seen = 0
         """The count of collectives when a wait for them last ended."""
         self.sent_bytes = self.ddp_passes = 0
-        """In this step: what its collectives send round a ring, and DDP's passes that have synced."""
+        """In this step: what its collectives send round a ring, and DDP's synced passes."""
         self._transfers = Counter[tuple[int, int]]()
 
     @property

@@ -26,7 +26,8 @@ def stand_in_for_a_gpu() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small model on made-up data.")
     parser.add_argument("--steps", type=int, default=100)
-    steps = parser.parse_args().steps
+    parser.add_argument("--slow-rank", type=int, help="It takes twice as long from step 15.")
+    options = parser.parse_args()
 
     dist.init_process_group("gloo")
     layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
@@ -34,10 +35,12 @@ def main() -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 
     data = torch.Generator().manual_seed(dist.get_rank())
-    for step in range(steps):
+    for step in range(options.steps):
         began, inputs = time.perf_counter(), torch.randn(BATCH, WIDTH, generator=data)
         loss = nn.functional.mse_loss(model(inputs), inputs.flip(1))
         stand_in_for_a_gpu()
+        if dist.get_rank() == options.slow_rank and step >= 15:
+            stand_in_for_a_gpu()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

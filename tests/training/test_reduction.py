@@ -389,7 +389,7 @@ def test_a_probe_has_buckets_timed_for_a_few_steps_and_then_leaves_ddp_alone(gan
     timed = [step.reduction for step in steps if step.reduction]
     assert [(each.mode, each.buckets) for each in timed] == [("ring", BUCKETS)] * TIMED_STEPS
     assert timed[0].latency_ms > 0
-    assert not (steps[-1].reduction or steps[-1].was_aided)
+    assert (steps[-1].reduction, steps[-1].was_aided) == (None, False)
 
 
 def test_mistakes_in_the_call_are_named(gang):

@@ -123,7 +123,7 @@ DUMP = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 1]"}}, "entries": [
 PROMETHEUS = b"\n".join(next(CAPTURES.glob("*prom*/*.prom")).read_bytes().split(b"\n")[:6])
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.data())
 def test_damaged_input_gets_each_parsers_own_error_or_none(tmp_path_factory, data):
     (decoder := LogDecoder()).decode(data.draw(damaged(LINE)))

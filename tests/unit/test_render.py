@@ -144,6 +144,11 @@ def test_each_attempt_gets_a_pod_group_that_its_pods_name():
     assert objects(None)[0] is None
 
 
+def rendered(manifest):
+    text = manifest if isinstance(manifest, str) else yaml.safe_dump(manifest, sort_keys=False)
+    return CliRunner().invoke(app, ["render", "-"], input=text)
+
+
 def test_the_command_prints_the_objects_and_warns_of_a_variable_that_is_the_users():
     own = [{"name": "MASTER_PORT", "value": "23456"}, {"name": "LR", "value": "1e-4"}]
     result = rendered(job_around({"spec": {"containers": [{"name": "t", "env": own}]}}))

@@ -41,7 +41,7 @@ def test_a_fault_is_placed_answered_kept_in_view_and_let_go_when_it_ends(fault, 
 
     assert job.endings == [(remedy, "Withdrawn", "CauseGone")]
     assert (job.findings, job.job.status.health) == ([], "Healthy")
-    assert not (job.record.multipath or job.record.avoided_links)
+    assert (job.record.multipath, job.record.avoided_links) == (False, ())
     assert len(job.job.status.past_findings) == 1
     assert job.probes <= 4
 

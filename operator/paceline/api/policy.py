@@ -93,7 +93,7 @@ class Remedies(Model):
     rebalance_batch: RemedyPolicy | None = None
     """Move samples from a slow rank to its peers. By default, as `replanPipeline`."""
     reorder_ring: RemedyPolicy | None = None
-    """Give a data-parallel ring an order that avoids a slow link. By default, as `replanPipeline`."""
+    """Reorder a data-parallel ring to avoid a slow link. By default, as `replanPipeline`."""
     multipath: RemedyPolicy | None = None
     """Spray data-parallel collectives over many connections. By default, as `replanPipeline`."""
     evacuate: EvacuationPolicy = EvacuationPolicy()

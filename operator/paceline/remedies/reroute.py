@@ -76,7 +76,7 @@ class _Reroute(Remedy):
         )
         if predicted_ms > (1 - context.least_gain) * pace.step_ms:
             return Declined(
-                f"it would not beat the job's own transport by {context.policy.least_gain} of a step"
+                f"it would not beat the job's own transport by {context.policy.least_gain}"
             )
         return Proposal(
             summary=option.summary,

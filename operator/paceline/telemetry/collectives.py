@@ -1,4 +1,4 @@
-"""Which way a job's data-parallel collectives go, and what its ranks have measured of their links."""
+"""Which way a job's data-parallel collectives go, and what its ranks' probes have found."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def join_collectives(by_rank: Mapping[int, CollectivesRecord | None]) -> Collect
 
 
 def _summary(time: int, measured: Sequence[tuple[int, Link]]) -> ProbeResult:
-    """A link is as fast as its slower direction. Half of a small ring's may end at one slow node."""
+    """A link is as fast as its slower direction. Half of a small ring's may end at one node."""
     links: dict[tuple[int, int], Link] = {}
     for rank, link in sorted(measured, key=lambda pair: (pair[1].mbps, pair[0])):
         links.setdefault((min(rank, link.peer), max(rank, link.peer)), link)
