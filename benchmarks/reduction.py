@@ -24,7 +24,10 @@ def measure(
     ranks: int = RANKS,
     whole_steps: bool = False,
 ) -> dict[str, float]:
-    """Each arm's median time in ms, one after the other, in the same processes."""
+    """Each arm's median time in ms, one after the other."""
+    if whole_steps and len(arms) > 1:  # Paceline follows a process with all of its models
+        each = (measure(network, dict([arm]), megabits, whole_steps=True) for arm in arms.items())
+        return {name: value for times in each for name, value in times.items()}
     network.cap(megabits)
     rounds = ROUNDS if megabits and megabits < 1000 else MANY_ROUNDS
     orders = AgentConfig(arms, whole_steps, rounds, str(network.site.folder))
@@ -66,15 +69,13 @@ class Table:
             setting = ""
 
 
-def _compare_hooks(network: Star, table: Table) -> None:
-    """On the ring. The differences are small, so the arms take turns."""
-    arms = {"ring": Arm("ring"), "idle_hook": Arm("ring-hook"), "torch_hook": Arm("torch-hook")}
+def _compare_idle(network: Star, table: Table) -> None:
+    """The difference is small, so the arms take turns."""
+    arms = {"ring": Arm("ring"), "idle": Arm("watched")}
     turns = {f"{name}{turn}": arm for turn in range(TURNS) for name, arm in arms.items()}
-    for megabits, setting in (MEGABITS, "DDP step"), (None, "DDP step, no cap"):
-        each = measure(network, turns, megabits, whole_steps=True)
-        times = {name: median(each[f"{name}{turn}"] for turn in range(TURNS)) for name in arms}
-        ways = {"idle_hook": "the hook, on the ring", "torch_hook": "torch's plain hook"}
-        table.add(setting, f"_at_{megabits or 'no_cap'}", times, **ways)
+    each = measure(network, turns, None, whole_steps=True)
+    times = {name: median(each[f"{name}{turn}"] for turn in range(TURNS)) for name in arms}
+    table.add("DDP step, no cap", "_at_no_cap", times, idle="with Paceline, on the ring")
 
 
 def main() -> None:
@@ -102,7 +103,7 @@ def main() -> None:
             table.add(setting, f"_at_{rate}", times, fixed32=ways["fixed32"])
         table.figures["aggregator_gbps_a_core"] = times["fixed32_gbps_a_core"]
 
-        _compare_hooks(network, table)
+        _compare_idle(network, table)
 
     core = table.figures["aggregator_gbps_a_core"]
     title = f"{RANKS} ranks at {MEGABITS} Mbit/s, unless said. A core sums {core:.1f} Gbit/s."

@@ -17,7 +17,6 @@ import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
-    allreduce_hook,
     fp16_compress_hook,
 )
 from torch.nn.parallel import DistributedDataParallel
@@ -35,13 +34,14 @@ from paceline_torch._reduction.groups import Groups
 LAYERS, WIDTH, BATCH = 4, 512, 64
 VALUES = LAYERS * WIDTH**2
 _WARM_UP = 4
+_WARM_UP_STEPS = 40  # a job times every wait in its first 32 steps
 
 Run = Callable[[], object]
 
 
 @dataclass(frozen=True)
 class Arm:
-    way: Literal["ring", "torch-hook", "ring-hook", "fp16", "aggregator"]
+    way: Literal["ring", "watched", "fp16", "aggregator"]
     bits: Literal[16, 32] = 32
     aggregators: tuple[Endpoint, ...] = ()
 
@@ -85,8 +85,6 @@ def _step(name: str, arm: Arm, orders: AgentConfig) -> Run:
     model = DistributedDataParallel(layers)
     if arm.way == "fp16":
         model.register_comm_hook(None, fp16_compress_hook)
-    elif arm.way == "torch-hook":
-        model.register_comm_hook(None, allreduce_hook)
     elif arm.way != "ring":
         reduction = Reduction(
             mode="aggregator", aggregators=arm.aggregators, ticket=_ticket(name, orders)
@@ -144,7 +142,7 @@ def main() -> None:
     dist.init_process_group("gloo")
     for name, arm in arms.items():
         run = (_step if orders.whole_steps else _all_reduce)(name, arm, orders)
-        _times_ms(run, _WARM_UP)
+        _times_ms(run, _WARM_UP_STEPS if orders.whole_steps else _WARM_UP)
         before = _work_done(arm)
         figures[name] = median(_times_ms(run, orders.rounds))
         summed, seconds = (now - then for now, then in zip(_work_done(arm), before, strict=True))

@@ -37,7 +37,8 @@ def receive(way: str, meeting: Path) -> None:
 
 def connect(way: str, meeting: Path) -> Callable[[], object]:
     """What is returned sends one message, and waits until it has all arrived."""
-    text = wait_until("it listens", lambda: meeting.exists() and meeting.read_text(), period_s=0.02)
+    wait_until("it listens", lambda: meeting.exists() and meeting.read_text(), period_s=0.02)
+    text = meeting.read_text()
     message = memoryview(bytearray(b"x") * MESSAGE_BYTES)
     if way == "multipath":
         sender = Sender("it", usable_interfaces(), Offer.decode(text), 2)

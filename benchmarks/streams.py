@@ -19,7 +19,7 @@ from paceline_lab.janitor import Janitor
 from paceline_lab.ledger import Ledger
 from stream_end import MESSAGE_BYTES, WAYS
 
-_ENDS = NODES[:2]
+_ENDS = NODES[0], NODES[1]
 _MEGABITS = 8e-6 * MESSAGE_BYTES
 _MPTCP_SUBFLOWS = 8
 

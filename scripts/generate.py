@@ -41,7 +41,8 @@ def generated_files() -> Iterator[tuple[Path, str]]:
 
 def metrics_page() -> Iterator[str]:
     yield "# Metrics\n"
-    yield "`make generate` writes this page from the code. See also [monitoring](install.md#monitoring)."
+    yield "`make generate` writes this page from the code."
+    yield "See also [monitoring](install.md#monitoring)."
     parts = {
         "Operator": [operator_metrics, reports],
         "Agent": [agent_metrics],

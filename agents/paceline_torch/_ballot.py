@@ -76,7 +76,7 @@ class Ballot:
 
     def gather(self, key: str, word: str) -> list[str]:
         """Every rank's."""
-        self._store().append(f"{key}/all", f"{self.rank}:{word} ")
+        self._store().append(f"{key}/all", f"{self.rank}:{word} ")  # type: ignore[attr-defined]
         if (outcome := self.vote(key)) != YES:
             raise DirectiveError(outcome)
         words = dict(each.split(":") for each in (self.read(f"{key}/all") or "").split())

@@ -2,10 +2,12 @@ import copy
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from builders import training_job
 from manifests import job_around, public_templates
 from paceline.api.job import MAX_NAME_LENGTH
+from paceline.cli import app
 from paceline.workload import render
 
 

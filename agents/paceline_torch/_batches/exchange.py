@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from paceline.wire.records import MAX_MICROBATCHES
 from paceline_torch._c10d import new_gloo_group
@@ -24,7 +25,7 @@ class Offer(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, store: dist.Store, timeout: timedelta) -> None:
+    def __init__(self, store: Store, timeout: timedelta) -> None:
         """A collective call."""
         self._ranks = dist.get_world_size()
         self._group = new_gloo_group(store, range(self._ranks), timeout)

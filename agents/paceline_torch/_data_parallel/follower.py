@@ -42,6 +42,10 @@ class _Step(NamedTuple):
     traces: list[Trace]
     fields: dict[str, Any]
 
+    @property
+    def reached(self) -> bool:
+        return self.ended.reached and all(trace.reached for trace in self.traces)
+
 
 class Follower:
     """A process has one directive and one count of steps, and so at most one of these."""
@@ -122,13 +126,11 @@ class Follower:
         if (then := step.fields["collectives"]) and (now := self._collectives):
             step.fields["collectives"] = then.with_probe_of(now)
         self._unread.append(step)
-        while self._unread and all(
-            e.reached for e in (self._unread[0].ended, *self._unread[0].traces)
-        ):
+        while self._unread and self._unread[0].reached:
             self._writer.write(partial(self._line, self._unread.popleft()))
 
     def _line(self, step: _Step) -> bytes:
-        fields = step.fields | self._place
+        fields: dict[str, Any] = step.fields | self._place
         for trace in step.traces:
             fields |= trace.fields(step.began)
         step_ms = max(0.001, round(step.ended.ms_since(step.began), 3))

@@ -94,7 +94,7 @@ class Probe:
             return None
         peer, key = theirs[rail], f"probe/{self._group.name}"
         store = ballot.store(f"{key}/{sorted((self._rank, peer))}")
-        streams, interfaces = [], usable_interfaces()
+        streams, interfaces = list[_Stream](), usable_interfaces()
         for number, used in enumerate(() if rail else (interfaces[:1], interfaces)):
             receiver = Receiver(key, used, _FILLERS, lambda _: self._filler, lambda: None)
             self._opened.callback(receiver.abort)

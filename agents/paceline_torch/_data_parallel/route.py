@@ -43,7 +43,7 @@ class StandIn(dist.ProcessGroup):
 
     def __init__(self, route: Route) -> None:
         self.stands_in_for, self._route = route.group.own, route
-        super().__init__(route.group.position, route.group.ranks)
+        super().__init__(route.group.position, route.group.ranks)  # type: ignore[call-arg]
 
     def allreduce(self, tensors: list[torch.Tensor], options: Any) -> Any:  # type: ignore[override]
         (tensor,) = tensors
@@ -52,12 +52,12 @@ class StandIn(dist.ProcessGroup):
     def all_gather_single(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:  # type: ignore[override]
         return self._route.all_gather(output, part, options)
 
-    def reduce_scatter_single(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:  # type: ignore[override]
+    def reduce_scatter_single(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
         return self._route.reduce_scatter(output, whole, options)
 
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
 
-    def broadcast(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def broadcast(self, *arguments: Any) -> Any:
         return self.stands_in_for.broadcast(*arguments)
 
     def getBackendName(self) -> str:

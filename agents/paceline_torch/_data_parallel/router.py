@@ -191,11 +191,17 @@ class Router:
         )
 
     def _run(self, probes: Sequence[tuple[Group, Probe]]) -> Iterator[Link]:
-        if probes and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # or the step's last collectives share the links
         for group, probe in probes:
             self._probes.callback(probe.close)
+            self._await_all(group)
             yield from probe.run(self._step_bytes.get(group, 0))
+
+    def _await_all(self, group: Group) -> None:
+        """Ranks behind a slow link end their step late, and its traffic would pass for a fault."""
+        sprayed = (r for r in self._routes if r.group is group and isinstance(r, Sprayed))
+        token = torch.zeros(group.ranks, device=self._device)
+        next(sprayed, Route(group)).all_reduce(token, dist.AllreduceOptions()).wait()
+        token.cpu()  # on CUDA, the host has not waited yet
 
     def _use(self, routes: list[Route]) -> None:
         if not (routes or self._routes):

@@ -116,7 +116,7 @@ class Sprayed(Route):
             return 1.0
         if operation == dist.ReduceOp.AVG:
             return 1 / self.group.ranks
-        is_scaled = operation == dist.ReduceOp.RedOpType.PREMUL_SUM
+        is_scaled = operation == dist.ReduceOp.RedOpType.PREMUL_SUM  # type: ignore[attr-defined]
         factor = getattr(operation, "factor", None) if is_scaled else None
         return factor if isinstance(factor, float) else None
 

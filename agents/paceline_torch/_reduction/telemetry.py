@@ -20,7 +20,7 @@ class BucketTrace:
 class ReductionTrace:
     def __init__(self, why_lost: str, **known: Any) -> None:
         """`known` has the fields of the record that do not come from the buckets."""
-        self._known = known | {"why_lost": why_lost[:MAX_TEXT_LENGTH]}
+        self._known: dict[str, Any] = known | {"why_lost": why_lost[:MAX_TEXT_LENGTH]}
         self.buckets: list[BucketTrace] = []
 
     @property

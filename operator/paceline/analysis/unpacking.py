@@ -28,6 +28,6 @@ class _Unpacked(io.RawIOBase):
 
 
 def open_unpacked(path: Path) -> io.BufferedReader:
-    file = io.BufferedReader(io.FileIO(path), PEEKED_BYTES)
+    file: io.BufferedReader = io.BufferedReader(io.FileIO(path), PEEKED_BYTES)
     is_packed = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
-    return io.BufferedReader(_Unpacked(file), PEEKED_BYTES) if is_packed else file  # type: ignore[arg-type]
+    return io.BufferedReader(_Unpacked(file), PEEKED_BYTES) if is_packed else file

@@ -20,12 +20,11 @@ class LimitedLoader(yaml.SafeLoader):
         self._extents: dict[yaml.Node, tuple[int, int]] = {}
         """Each one's bytes and height."""
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         is_alias, began, deepest = self.check_event(yaml.AliasEvent), self._bytes, self._deepest
         self._depth = self._deepest = self._depth + 1
         self._check_limits()
         node = super().compose_node(parent, index)
-        assert node, "there is one for every event"
         if is_alias:
             size, height = self._extents.get(node, (0, DEEPEST))  # it is missing if it holds itself
             self._bytes, self._deepest = began + size, self._depth + height
@@ -39,10 +38,10 @@ class LimitedLoader(yaml.SafeLoader):
 
     def scan_to_next_token(self) -> None:
         """JSON is YAML, but for the tabs that it allows."""
-        super().scan_to_next_token()  # type: ignore[no-untyped-call]
-        while self.flow_level and self.peek() == "\t":  # type: ignore[no-untyped-call]
-            self.forward()  # type: ignore[no-untyped-call]
-            super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        super().scan_to_next_token()
+        while self.flow_level and self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
 
     def _check_limits(self) -> None:
         if self._deepest > DEEPEST:
