@@ -10,10 +10,12 @@ from contextlib import suppress
 import pytest
 
 from paceline_lab.host import wait_until
+from paceline_torch._data_parallel.probe import is_limited, is_troubled
 from paceline_torch._multipath.frames import LinkError
 from paceline_torch._multipath.interfaces import Interface, pair_up
 from paceline_torch._multipath.receiver import MOST_CONNECTIONS, Receiver
 from paceline_torch._multipath.sender import Sender
+from paceline_torch._multipath.sockets import Work
 from paceline_torch._multipath.window import SUBFLOWS
 
 LOOPBACK = [Interface("lo", "127.0.0.1", "127.0.0.0/8")]
@@ -95,7 +97,7 @@ def test_strangers_are_turned_away_and_cannot_crowd_out_the_sender(stream):
         assert stranger.recv(1) == b""
     assert silent[0].recv(1) == b""
     stream.send([b"still here"])
-    assert (stream.receive(), stream.sender.troubles) == (b"still here", 0)
+    assert (stream.receive(), list(stream.sender.work_done)) == (b"still here", [])
     for each in silent:
         each.close()
 
@@ -128,3 +130,19 @@ def test_like_interfaces_are_paired_and_an_odd_one_with_the_peers_first():
     pairs = pair_up([*rails(1, 0, 1, 2), six], rails(2, 1, 0))
 
     assert [(a.name[-1], b.name[-1]) for a, b in pairs] == [("0", "0"), ("1", "1"), ("2", "1")]
+
+
+@pytest.mark.parametrize(
+    ("connections", "limited", "troubled"),
+    [
+        ([Work(600_000, 0.18)] * 18 + [Work(400_000, 0.19)] * 6, True, False),
+        ([Work(50_000, 0.19)] * 24, True, False),
+        ([Work(600_000, 0.18)] * 18 + [Work(30_000, 0.12)] * 6, True, True),
+        ([Work(9_000_000, 0.03)] * 18 + [Work(0, 0.2)] * 6, False, True),
+        ([Work(50_000, 0.004)] * 20 + [Work(0, 0.001)] * 4, False, False),
+        ([], False, False),
+    ],
+    ids=["uneven hashes", "slow link", "slow path", "dead path", "short of CPU", "no connection"],
+)
+def test_a_probe_judges_a_link_by_its_connections(connections, limited, troubled):
+    assert (is_limited(connections), is_troubled(connections)) == (limited, troubled)

@@ -7,6 +7,7 @@ import mmap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,12 @@ from paceline_torch._groups import Group
 from paceline_torch._multipath.interfaces import Interface, pair_up, usable_interfaces
 from paceline_torch._multipath.receiver import Receiver
 from paceline_torch._multipath.sender import Sender
-from paceline_torch._multipath.sockets import Offer
+from paceline_torch._multipath.sockets import Offer, Work
 
 ROUND_S, _WARM_UP_S = 0.2, 0.04
 _FILLER_BYTES, _FILLERS = 2**24, 64
 _NCCL_BYTES = 2**24
-_QUEUED_S = 0.002
+_LIMITED_S, _STUCK_S, _FAR_SLOWER = 0.65 * ROUND_S, 0.4 * ROUND_S, 0.25
 
 
 class _Rate(NamedTuple):
@@ -111,12 +112,8 @@ class Probe:
         began, before = time.monotonic(), sender.scheduler.delivered_bytes
         time.sleep(ROUND_S - _WARM_UP_S)
         mbps = 8e-6 * (sender.scheduler.delivered_bytes - before) / (time.monotonic() - began)
-        is_troubled = sender.is_connected and bool(sender.troubles or sender.unanswered)
         sender.abort()
-        # A rank that is short of CPU sends slowly too, but then nothing queues on the way.
-        signals = [subflow.signals for subflow in sender.scheduler.subflows]
-        is_limited = any(each.rtt_s > _QUEUED_S or each.retransmitted for each in signals)
-        return _Rate(mbps, is_limited, is_troubled)
+        return _Rate(mbps, is_limited(sender.work_done), is_troubled(sender.work_done))
 
     def _over_nccl(self, pairing: _Pairing) -> float:
         """An all-reduce of two ranks sends its size each way."""
@@ -130,6 +127,19 @@ class Probe:
         mbps = 8e-6 * _NCCL_BYTES / (time.monotonic() - began)
         free(backend)
         return mbps
+
+
+def is_limited(connections: Sequence[Work]) -> bool:
+    """A rank that is short of CPU sends slowly too, but then its connections lie idle."""
+    return bool(connections) and median(each.busy_s for each in connections) > _LIMITED_S
+
+
+def is_troubled(connections: Sequence[Work]) -> bool:
+    """Whether several have been busy for long, and far slower than the usual one."""
+    rates = [each.acknowledged_bytes / each.busy_s for each in connections if each.busy_s]
+    least = _FAR_SLOWER * median(rates or [0])
+    stuck = (each for each in connections if each.busy_s > _STUCK_S)
+    return sum(each.acknowledged_bytes < least * each.busy_s for each in stuck) > 1
 
 
 def _rounds(nodes: Sequence[Sequence[int]], rank: int) -> list[tuple[Sequence[int], ...]]:

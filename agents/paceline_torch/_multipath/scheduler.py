@@ -16,7 +16,7 @@ from paceline_torch._multipath.frames import (
     Chunk,
     FrameError,
 )
-from paceline_torch._multipath.window import Signals, Window
+from paceline_torch._multipath.window import SUBFLOWS, Signals, Window
 
 _LATE_AT, _LEAST_LATE_S = 1.5, 0.003
 _STALLED_AT, _LEAST_STALLED_S = 8, 0.05
@@ -107,8 +107,8 @@ class Scheduler:
             return self._send(POLL, now)
         return None
 
-    def acknowledge(self, subflow: Subflow, signals: Signals, now: float) -> bool:
-        """Takes the answer to the subflow's oldest chunk. Returns whether that was late or lost."""
+    def acknowledge(self, subflow: Subflow, signals: Signals, now: float) -> None:
+        """Takes the answer to the subflow's oldest chunk."""
         if not subflow.in_flight:
             raise FrameError("it has acknowledged what was never sent")
         troubled = self._lag_s(subflow) > self.late_s
@@ -130,12 +130,11 @@ class Scheduler:
             (message := self._messages[chunk.message]).unacknowledged -= chunk.length
             if not message.unacknowledged:
                 del self._messages[chunk.message]
-        return troubled
 
     @property
     def _chunk_bytes(self) -> int:
         """Each subflow carries about one chunk at a time, and so a path gets what it delivers."""
-        blocks = int(self._window.bytes) // (BLOCK_BYTES * max(1, len(self.subflows)))
+        blocks = int(self._window.bytes) // (BLOCK_BYTES * SUBFLOWS)
         return min(max(1, blocks) * BLOCK_BYTES, MAX_CHUNK_BYTES)
 
     def _unsent_chunk(self) -> Chunk | None:

@@ -25,7 +25,7 @@ from paceline_torch._multipath.frames import (
 )
 from paceline_torch._multipath.interfaces import Interface, pair_up
 from paceline_torch._multipath.scheduler import Scheduler, Subflow
-from paceline_torch._multipath.sockets import EventLoop, Offer
+from paceline_torch._multipath.sockets import EventLoop, Offer, Work
 from paceline_torch._multipath.window import SUBFLOWS
 
 log = logging.getLogger("paceline")
@@ -34,7 +34,7 @@ log = logging.getLogger("paceline")
 _LIFETIME_S = 30.0
 _LEAST_HANDSHAKE_S, _TEND_EVERY_S = 0.2, 0.05
 _PAUSE_A_FAILURE_S, _FAILURES_FADE_S = 0.01, 10.0
-_MOST_BUFFERS = 512
+_MOST_BUFFERS = _MOST_REMEMBERED = 512
 
 _dice = random.Random()  # the job's own generator must not move
 
@@ -83,8 +83,8 @@ class Sender(EventLoop):
         self._posts, self._posted = deque[memoryview](), 0
         self._news, self._cut_off_at = threading.Condition(), time.monotonic()
         self._review_at = 0.0
-        self.troubles = 0
-        """How often a subflow on the first route has been late, lost packets or stalled."""
+        self.work_done = deque[Work](maxlen=_MOST_REMEMBERED)
+        """By the latest connections on the first route that have ended."""
         self.failed_over = False
         """The first route has fallen silent while another worked."""
         self._thread.start()
@@ -92,12 +92,6 @@ class Sender(EventLoop):
     @property
     def is_connected(self) -> bool:
         return bool(self._carriers)
-
-    @property
-    def unanswered(self) -> int:
-        """The subflows on the first route that have yet to reach the peer."""
-        first = self._routes[:1]
-        return sum(not c.subflow and c.route in first for c in self._connections.copy())
 
     def await_connection(self, timeout_s: float) -> bool:
         with self._news:
@@ -223,8 +217,8 @@ class Sender(EventLoop):
             answers, consumed = ACK.unpack_from(unread)
             del unread[: ACK.size]
             scheduler.consumed = max(scheduler.consumed, consumed)
-            if answers and scheduler.acknowledge(connection.subflow, signals, now):
-                self.troubles += connection.route is self._routes[0]
+            if answers:
+                scheduler.acknowledge(connection.subflow, signals, now)
         if scheduler.is_drained or scheduler.consumed > before:
             with self._news:
                 self._news.notify_all()
@@ -254,11 +248,11 @@ class Sender(EventLoop):
                 if not self.failed_over:
                     log.warning("Failing over: %s goes on without %s.", self.name, route.own.name)
                 self.failed_over = True
-            self.troubles += 1
         _note_failure(route, now)
         self._close(connection)
 
     def _close(self, connection: _Connection) -> None:
+        self._note_work(connection)
         self._connections.remove(connection)
         connection.route.connections -= 1
         if connection.subflow:
@@ -269,8 +263,14 @@ class Sender(EventLoop):
         sockets.discard_unsent(connection.socket)
         self._hang_up(connection.socket)
 
+    def _note_work(self, connection: _Connection) -> None:
+        if connection.route is self._routes[0]:
+            age_s = time.monotonic() - connection.dialled_at
+            self.work_done.append(sockets.work_of(connection.socket, age_s))
+
     def _shut_down(self) -> None:
         for connection in self._connections:
+            self._note_work(connection)
             with connection.socket as own, contextlib.suppress(OSError):
                 if connection.subflow and self.scheduler.is_drained and not connection.unsent:
                     own.send(HEADER.pack(*FAREWELL))

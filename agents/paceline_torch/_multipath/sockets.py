@@ -10,6 +10,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from paceline_torch._multipath.interfaces import Interface
 from paceline_torch._multipath.window import Signals
@@ -19,8 +20,10 @@ SILENCE_S = 4
 OUTAGE_S = 30.0
 """How long a wait may go on with no connection at all."""
 
-# From Linux's tcp_info: rtt, total_retrans, min_rtt and delivered_ce.
-_TCP_INFO = struct.Struct("68xI28xI44xI44xI")
+# From Linux's tcp_info: rtt, total_retrans, min_rtt, delivered_ce and dsack_dups.
+_SIGNALS = struct.Struct("68xI28xI44xI44xI16xI")
+# And bytes_acked and busy_time.
+_WORK = struct.Struct("120xQ40xQ")
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,24 @@ def discard_unsent(own: socket.socket) -> None:
     own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
+class Work(NamedTuple):
+    """What a connection has done, by the kernel's count, which no lack of CPU distorts."""
+
+    acknowledged_bytes: int
+    busy_s: float
+    """With something unacknowledged, its handshake included."""
+
+
+def work_of(own: socket.socket, age_s: float) -> Work:
+    acknowledged, busy_us = _unpack_info(own, _WORK)
+    return Work(acknowledged, busy_us / 1e6 if acknowledged else age_s)
+
+
+def _unpack_info(own: socket.socket, fields: struct.Struct) -> tuple[int, ...]:
+    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size)
+    return fields.unpack(info.ljust(fields.size, b"\0"))
+
+
 def signals_of(own: socket.socket) -> Signals:
-    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    rtt_us, retransmitted, least_us, marked = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
-    return Signals(rtt_us / 1e6, min(least_us, rtt_us) / 1e6, retransmitted, marked)
+    rtt_us, repeats, least_us, marked, needless = _unpack_info(own, _SIGNALS)
+    return Signals(rtt_us / 1e6, min(least_us, rtt_us) / 1e6, max(0, repeats - needless), marked)
