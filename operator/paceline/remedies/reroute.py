@@ -65,10 +65,14 @@ class _Reroute(Remedy):
         tried = (r for r in history if context.still_finds(r.spec.proposal))
         if failed := next((r for r in tried if r.ruled_out or r.phase is Phase.FAILED), None):
             return Declined(f"{failed.metadata.name} ended as {failed.phase} on this fault")
-        if route.is_rerouted or latest.reduction_mode != "ring":
-            return Declined("the collectives already take another route")
-        if not (finding.extent and route.probe):
-            return Declined("the ranks have not measured a cause on their links")
+        if route.is_rerouted:  # that route is on trial, or about to be withdrawn
+            return None
+        if latest.reduction_mode != "ring":
+            return Declined("the gradients are summed in the network")
+        if not route.probe:
+            return Declined("the ranks have yet to probe their links")
+        if not finding.extent:
+            return Declined("the ranks' probes have not found the cause")
         if isinstance(option := self._option(finding, route.probe), Declined):
             return option
         predicted_ms = (
