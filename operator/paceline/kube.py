@@ -20,7 +20,7 @@ from paceline.api import Fabric, NodeRecord, Remediation, StragglerPolicy, Train
 from paceline.api.base import API_VERSION, Manifest
 
 _TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 20.0, 600.0
-_TRIES_IF_THROTTLED, _LONGEST_PAUSE_S = 3, 2
+_TRIES_IF_THROTTLED, _THROTTLED_PAUSE_S = 3, 1
 _PAGE, _MOST_AT_ONCE = 500, 32
 # The server ends each watch. One that outlasts this by far has gone deaf.
 _WATCH_S = 45
@@ -216,11 +216,24 @@ class Kube:
         query: Manifest | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> bytes:
-        async with self._slots:
+        async def attempt() -> bytes:
+            # A review stores nothing, and reports must still be taken while the Lease lapses.
+            if method != "GET" and path != TOKEN_REVIEWS.path():
+                self.check_may_write()
             with _answered():
                 return await (
                     await self._send(method, path, headers, body, query, timeout_s)
                 ).read()
+
+        async with self._slots:
+            for _ in range(_TRIES_IF_THROTTLED - 1):
+                try:
+                    return await attempt()
+                except ApiError as error:
+                    if error.status != 429:  # after which the server has done nothing
+                        raise
+                await asyncio.sleep(_THROTTLED_PAUSE_S)
+            return await attempt()
 
     async def _send(
         self,
@@ -239,18 +252,8 @@ class Kube:
             header_params=dict(headers),
             auth_settings=["BearerToken"],
         )
-        for tries_left in reversed(range(_TRIES_IF_THROTTLED)):
-            # A review stores nothing, and reports must still be taken while the Lease lapses.
-            if method != "GET" and path != TOKEN_REVIEWS.path():
-                self.check_may_write()
-            sent = await self._client.call_api(method, url, all_headers, body, None, timeout_s)
-            response: aiohttp.ClientResponse = sent.response
-            if response.status != 429 or not tries_left:
-                break
-            # The server has done nothing with it, and says when to come back.
-            await response.read()
-            asked = response.headers.get("Retry-After", "")
-            await asyncio.sleep(min(int(asked) if asked.isdecimal() else 1, _LONGEST_PAUSE_S))
+        sent = await self._client.call_api(method, url, all_headers, body, None, timeout_s)
+        response: aiohttp.ClientResponse = sent.response
         if response.status >= 400:
             message = _parse(await response.read()).get("message", f"HTTP {response.status}")
             raise ApiError(response.status, message)

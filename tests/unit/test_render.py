@@ -167,7 +167,7 @@ def test_the_command_prints_the_objects_and_warns_of_a_variable_that_is_the_user
     ("manifest", "complaint"),
     [
         ("", "no object"),
-        ("kind: [", "not YAML on line"),
+        ("kind: [", "not YAML or JSON on line"),
         ({"kind": "PyTorchJob"}, "only PyTorchJob"),
         (job_around({"spec": {"containers": [{"name": "t"}]}}, node=2), "Is it nodes?"),
         (job_around({"spec": {"containers": []}}), "spec.template.spec.containers"),

@@ -232,7 +232,7 @@ def test_an_archive_outlasts_the_operator_and_drops_the_oldest_job_first(tmp_pat
         ("spec: {guards: [{name: a, expr: up}]}", "spec.guards[0].query: missing"),
         ("spec: {}\nspec: {}", "spec: given twice"),
         ("Spec: {}", "Spec: no such field. Is it spec?"),
-        ("spec: {a: [}", "not YAML on line 4"),
+        ("spec: {a: [}", "not YAML or JSON on line 4"),
     ],
 )
 def test_a_mistyped_policy_gets_the_field_and_the_fix(tmp_path, text, advice):

@@ -32,7 +32,9 @@ def asking(answers, ask):
     return asyncio.run(main())
 
 
-def test_a_throttled_request_is_sent_again_a_few_times():
+def test_a_throttled_request_is_sent_again_a_few_times(monkeypatch):
+    monkeypatch.setattr(kube, "_THROTTLED_PAUSE_S", 0)
+
     def create(api):
         return api.create(kube.EVENTS, {})
 
