@@ -22,7 +22,7 @@ from results import publish
 from scenarios import HEALTHY_STEPS, Culprit, Scenario, draw
 
 # Seeds below this were used for tuning.
-FIRST_SEED = 2_000_000
+FIRST_SEED = 3_000_000
 _COUNTED_STEPS = 12
 
 Detector = Callable[[Operations], list[Culprit]]

@@ -34,7 +34,7 @@ from paceline_torch._reduction.groups import Groups
 LAYERS, WIDTH, BATCH = 4, 512, 64
 VALUES = LAYERS * WIDTH**2
 _WARM_UP = 4
-_WARM_UP_STEPS = 40  # a job times every wait in its first 32 steps
+_WARM_UP_STEPS = 40  # a job times every wait in its first steps
 
 Run = Callable[[], object]
 

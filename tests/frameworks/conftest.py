@@ -57,6 +57,7 @@ def torchrun(tmp_path):
         steps_done = {heartbeat.rank: heartbeat.steps_done for heartbeat in heartbeats}
         waited_in = {wait.operation for each in heartbeats for wait in each.waits or ()}
         steps = [entries.from_stepped(e).step for e in recorded if isinstance(e, format_v1.Stepped)]
+        steps = [step for step in steps if step.pipeline or step.cannot_replan]
         replay = subprocess.check_output([PROGRAMS / "paceline", "replay", recording, "--json"])
         return Run(done.stdout, steps_done, steps, json.loads(replay), waited_in)
 

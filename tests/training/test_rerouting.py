@@ -130,6 +130,7 @@ def test_under_multipath_a_dead_rank_fails_the_others_and_none_hangs(gang, monke
         as_nodes(rank)
         training = Training("ddp")
         training.follow(directive(1, None, multipath=True))
+        dist.barrier()  # or rank 1 may die with its last message under way
         if not rank:
             with pytest.raises(RuntimeError, match=r"multipath link \w+ rank 1 has failed"):
                 training.run(1)

@@ -177,7 +177,9 @@ def test_a_step_of_many_operations_is_timed_now_and_then_until_the_pace_moves(ga
     gang.run(lambda _: train(DistributedDataParallel, steady + 5, slow_down), ranks=2)
 
     timed = [beat.steps_done - 1 for beat in gang.heartbeats(0) if beat.waits]
-    assert [step for step in timed if step > STEPS_AFTER_A_MOVE + 1] == [40, 48, 51, 52]
+    strided = range(STRIDE * (STEPS_AFTER_A_MOVE // STRIDE + 1), steady, STRIDE)
+    expected = [*strided, steady + 3, steady + 4]
+    assert [step for step in timed if step > STEPS_AFTER_A_MOVE + 1] == expected
 
 
 def test_no_group_is_kept_alive_and_a_subclass_may_call_its_base(gang):

@@ -87,6 +87,8 @@ class Router:
     def begin_step(self) -> None:
         if self._models != (count := count_models()):
             self._models, self._survey = count, survey_models()
+        for group in self._survey.groups:
+            group.sent_bytes = group.ddp_passes = 0
         if torch._C._current_graph_task_id() != -1:
             self._obstacle = "the optimizer steps inside the backward pass"
         self._probes.close()
@@ -99,7 +101,6 @@ class Router:
             if was_timed and not self._routes:
                 self._step_bytes[group] = group.sent_bytes
             self._ddp_passes = group.ddp_passes or self._ddp_passes
-            group.sent_bytes = group.ddp_passes = 0
         return next((r.take_trace() for r in self._routes if isinstance(r, Reducing)), None)
 
     def check(self, directive: Directive) -> None:

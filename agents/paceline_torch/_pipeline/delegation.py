@@ -87,7 +87,7 @@ class DelegatedTransport:
     def _pass_on_failure(self, staged: Future[None]) -> None:
         """Nobody waits for a send yet, so its failure must end the wait for the answer."""
         if error := staged.exception():
-            self._incoming.fail(f"a transfer could not be sent: {error}")
+            self._incoming.fail(self.outgoing.failure or f"a transfer could not be sent: {error}")
 
 
 def _closer(

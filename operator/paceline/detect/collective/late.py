@@ -14,7 +14,15 @@ import numpy as np
 from paceline.api.diagnosis import FindingKind
 from paceline.detect.collective.faults import Fault, Span, describe
 from paceline.detect.collective.reference import Reference
-from paceline.detect.collective.series import episodes, flags_of, noise, ranked, typical, zeroed
+from paceline.detect.collective.series import (
+    episodes,
+    flags_of,
+    noise,
+    ranked,
+    rolling,
+    typical,
+    zeroed,
+)
 from paceline.telemetry.nccl.operations import Flags, Floats, Integers, Process
 from paceline.telemetry.timeline import Group, OperationSeries, Timeline
 
@@ -56,7 +64,10 @@ def late_processes(
     sigma, learned_from = noise(zeroed(lead)), int(reference.best.sum())
     for process in np.flatnonzero((lateness >= threshold).sum(axis=1) > persistence // 2).tolist():
         logged = np.flatnonzero(compared[process])
-        by_chance = _too_long_for_chance(np.delete(lead >= threshold / 2, process, axis=0))
+        # Only the others' pauses of about its size could add up to it.
+        size_ms = rolling(lateness[process, logged], persistence, 0).max(initial=0)
+        as_late = lead >= np.maximum(threshold, size_ms) / 2
+        by_chance = _too_long_for_chance(np.delete(as_late, process, axis=0))
         steps = max(by_chance, persistence * (3 if _is_thin(timeline, process) else 1))
         # Smoothing and bridging spread one pause over the steps beside it.
         if timeline.has_gaps or (timeline.blur_ms and (timeline.has_pipeline or by_chance)):
