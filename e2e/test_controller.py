@@ -67,7 +67,7 @@ def test_each_crd_can_be_applied_from_the_client(control_plane, pytestconfig):
     control_plane.kubectl("apply", "--filename", pytestconfig.rootpath / "crds")
 
     copies = [crd["metadata"]["annotations"] for crd in control_plane.kubectl.items("crds")]
-    assert ["kubectl.kubernetes.io/last-applied-configuration" in c for c in copies] == [True] * 4
+    assert ["kubectl.kubernetes.io/last-applied-configuration" in c for c in copies] == [True] * 5
 
 
 def test_a_multus_annotation_a_label_and_an_rdma_resource_reach_the_pod(tenant, operator):
@@ -153,7 +153,12 @@ def test_writes_that_race_lose_nothing(tenant, operator):
             done.set()
     rival.result()
     holds = {condition.type: condition.status for condition in status.conditions}
-    assert holds == {"Running": "True", "Healthy": "False", "PolicyFound": "False"}
+    assert holds == {
+        "Running": "True",
+        "Healthy": "False",
+        "PolicyFound": "False",
+        "NodesTrusted": "True",
+    }
 
 
 def test_an_idle_job_causes_no_write(control_plane, tenant, operator):

@@ -67,6 +67,7 @@ def test_a_pod_with_another_tenants_labels_cannot_speak_for_its_job(
         assert answer["strangers"] == [impostor["metadata"]["uid"]]
 
     report_steps(operator, victim, range(30, 40), late_rank=0)
+    victim.wait_for("both ranks' steps are in", lambda: victim.status.findings)
     status = victim.wait_for_status(health="Degraded")
     assert ([finding.ranks for finding in status.findings], status.ready) == ([(0,)], "2/2")
 

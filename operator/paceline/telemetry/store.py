@@ -31,7 +31,7 @@ class Telemetry:
     last_heard: datetime | None = None
     """The last heartbeat or operation of the quietest pod. None if one has sent none."""
     judged: Mapping[Process, int] = field(default_factory=dict)
-    """The last step that the pass before had, of the first process of each source."""
+    """The last step that the pass before had, under the first process of each source."""
     complete: bool = False
     """These are a finished job's whole logs, so no more will come."""
     ever_heard: bool = True
@@ -113,8 +113,11 @@ class TelemetryStore:
             judged=self._judged,
             ever_heard=bool(heard or self.steps.hosts),
         )
-        sources = filter(None, (telemetry.heartbeats.logs, telemetry.inspector.logs))
-        self._judged = {(first := min(logs)): logs[first].last_step for logs in sources}
+        self._judged = {}
+        if logs := telemetry.heartbeats.logs:
+            self._judged[min(logs)] = logs[min(logs)].last_step
+        if logs := telemetry.inspector.logs:  # its dumps bring many steps, to some nodes first
+            self._judged[min(logs)] = min(log.last_step for log in logs.values())
         return telemetry
 
     def dump(self) -> dict[str, Any]:
