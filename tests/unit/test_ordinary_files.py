@@ -126,3 +126,13 @@ def test_render_names_a_slip(old, new, words, code):
 def test_a_files_name_cannot_steer_the_terminal(tmp_path):
     (tmp_path / "a\x1b[31mb.txt").write_text("no log")
     assert "a?[31mb.txt" in analyze(tmp_path).stderr
+
+
+def test_a_no_break_space_is_named_as_the_cause():
+    assert "no-break spaces" in render(JOB.replace("kind: ", "kind:\xa0").encode()).stderr
+
+
+def test_a_terminal_that_has_only_ascii_still_gets_the_finding():
+    result = CliRunner(charset="ascii").invoke(app, ["analyze", str(LOGS)], catch_exceptions=False)
+
+    assert "Compute" in result.stdout

@@ -59,7 +59,8 @@ def load_documents(data: bytes, loader: type[LimitedLoader], what: str) -> list[
         return list(yaml.load_all(data, loader))
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AnalysisError(f"not YAML or JSON{line}: {error.problem}") from None
+        advice = ". Replace its no-break spaces" * ("\xa0".encode() in data)
+        raise AnalysisError(f"not YAML or JSON{line}: {error.problem}{advice}") from None
     except yaml.reader.ReaderError as error:
         raise AnalysisError(f"not UTF-8 text, at byte {error.position}: {error.reason}") from None
     except (yaml.YAMLError, ValueError) as error:

@@ -1,5 +1,7 @@
 """`paceline`."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -51,5 +53,7 @@ def paceline(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Finds stragglers in training jobs on Kubernetes, and repairs the running job."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the arrows and bars
+        sys.stdout.reconfigure(errors="replace")
     # As with kubectl, these flags may also stand before the command.
     ctx.default_map = {ctx.invoked_subcommand or "": {k: v for k, v in ctx.params.items() if v}}

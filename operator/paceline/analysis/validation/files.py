@@ -1,5 +1,6 @@
 """The checks that need no cluster."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from paceline.api.queries import PLACEHOLDERS, expand, unknown_placeholder
 from paceline.api.spelling import nearest
 from paceline.fabric.validation import mistakes, rule_mistakes
 
+_OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 _KINDS = "TrainingJob", "StragglerPolicy", "Fabric"
 
 
@@ -94,6 +96,8 @@ def _metadata_mistakes(metadata: Manifest, name: str) -> Iterator[str]:
         yield mistake.removeprefix(".")
     if not name:
         yield "metadata.name: missing. Add it"
+    elif not _OBJECT_NAME.fullmatch(name):
+        yield "metadata.name: must have at most 253 lower-case letters, digits, dashes and dots"
 
 
 def _job_mistakes(job: TrainingJob) -> Iterator[str]:
