@@ -95,7 +95,8 @@ def test_marks_alone_move_traffic_under_spray_and_not_under_flow(job, site, faul
 
     fabric.edit(strategy="Spray")
     assert fabric.wait_for_cut("spine-2").trouble == "Marked"
-    assert all(0.1 < share < 0.7 for share in routes.shares(site, Spine(2)))
+    fabric.wait_for("its few flows have left", lambda s: not s.applied.weight("spine-2"))
+    assert not any(routes.shares(site, Spine(2)))
 
     fault("spine", 2, "--marks=0")
     fabric.wait_until_restored()

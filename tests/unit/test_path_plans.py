@@ -78,6 +78,12 @@ def test_spray_thins_a_much_slower_path_only_if_it_sees_many_flows(flows, weight
     assert Spray().weight(sign, Choices(paths=4, healthy=3, flows=flows), present=100) == weight
 
 
+@pytest.mark.parametrize(("flows", "weight"), [(1, 0), (3, 0), (4, 100)])
+def test_spray_moves_a_few_flows_off_a_marked_path_only_if_the_others_have_room(flows, weight):
+    sign = Sign(PathTrouble.MARKED, "", speed=1, capacity=1, marks=0.4)
+    assert Spray().weight(sign, Choices(paths=4, healthy=3, flows=flows), present=100) == weight
+
+
 @pytest.mark.parametrize(
     ("strategy", "steps"), [("Flow", [0, 25, 50, 100]), ("Spray", [0, 30, 51, 66, 76, 83, 88, 100])]
 )

@@ -6,6 +6,8 @@ and loss. The penalty decays once they stop.
 For a few large flows a weight is only a chance of being on the bad path, so they get Flow's rule.
 """
 
+from math import ceil
+
 from paceline.api.paths import FULL_WEIGHT
 from paceline.fabric.signs import Sign
 from paceline.fabric.strategies.flow import Flow
@@ -25,7 +27,9 @@ class Spray:
 
     def weight(self, sign: Sign, choices: Choices, present: int) -> int:
         if choices.flows and choices.flows < _MANY_FLOWS_A_PATH * choices.paths:
-            return Flow().weight(sign, choices, present)
+            # Marks may cost nothing, so only a drain that costs nothing answers them.
+            has_room = ceil(choices.flows / choices.paths) * choices.healthy >= choices.flows
+            return 0 if sign.marks and has_room else Flow().weight(sign, choices, present)
         if not sign.capacity or (not choices.flows and sign.speed < _ALWAYS_WORTH_DRAINING):
             return 0
         penalty = min(_MOST_PENALTY, sign.marks + _MARKS_A_LOSS_IS_WORTH * sign.loss)
