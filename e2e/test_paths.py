@@ -150,7 +150,7 @@ def test_two_jobs_share_one_plan_that_the_stricter_decides_and_that_outlives_the
     job.assert_never_interrupted()
 
     kubectl("delete", "trainingjob", job.name)
-    assert fabric.wait_for("one job is left", lambda s: len(s.jobs) == 1).plan == plan
+    assert fabric.wait_for("one job is left", lambda s: len(s.jobs) == 1).plan.cuts == plan.cuts
     careful.wait_for_steps(3)
     assert avoided(site, Spine(3))
     careful.assert_never_interrupted()

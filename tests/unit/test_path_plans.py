@@ -349,6 +349,17 @@ def test_a_mistake_in_a_fabric_is_named(change, words):
     assert words in written_problem(wrong, []).message
 
 
+def test_a_node_whose_addresses_were_just_edited_is_unverified_and_not_cut():
+    lab = SimulatedFabric().run(5)
+    first, *others = lab.fabric.spec.nodes
+    nodes = first.replace(addresses=("10.9.9.9",)), *others
+    lab.fabric = lab.fabric.replace(spec=lab.fabric.spec.replace(nodes=nodes))
+
+    lab.run(1).spoil("c", first.name, loss=1).run(30)
+
+    assert (lab.faults, lab.cuts, lab.reason("PathsHealthy")) == ([], {}, "Unverified")
+
+
 def test_a_path_that_was_never_seen_to_work_is_unverified_and_not_cut():
     lab = SimulatedFabric().spoil("c", loss=1).run(60)
 

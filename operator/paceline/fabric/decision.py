@@ -44,7 +44,8 @@ class Decision:
 
 def decide(fabric: Fabric, inputs: FabricInputs) -> Decision:
     """All that it remembers is in the status, so a restarted caller carries straight on."""
-    inputs = replace(inputs, evidence=inputs.evidence.verified_by(fabric.status))
+    is_misnamed = bool(inputs.problem and inputs.problem.reason == "UnknownInterface")
+    inputs = replace(inputs, evidence=inputs.evidence.verified_by(fabric.status, is_misnamed))
     now, tenants = inputs.now, inputs.tenants
     fabric = fabric.replace(status=_with_rollout(fabric.status, inputs))
     jobs = tuple(sorted(tenant.name for tenant in tenants))

@@ -113,7 +113,7 @@ def _path_status(name: str, status: FabricStatus, survey: Survey) -> PathStatus:
     faults = [fault for fault in status.faults if fault.path == name]
     bad = [fault.nodes for fault in faults if not fault.clear_since]
     reading = survey.paths.get(name)
-    verified = name in status.verified_paths or bool(reading and not reading.dead) or None
+    verified = name in status.verified_paths or bool(reading and reading.answered) or None
     if any(path == name for path, _ in survey.unverified):
         health = PathHealth.UNVERIFIED
     elif () in bad or () in survey.ailing:

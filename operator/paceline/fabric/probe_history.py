@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from statistics import median
 
 from paceline.api.diagnosis import PathTrouble
-from paceline.api.fabric import FabricSpec
+from paceline.api.fabric import FabricSpec, Node
 from paceline.api.paths import FabricStatus, Scope
 from paceline.fabric.flows import Traffic
 from paceline.fabric.readings import read_pairs
@@ -29,13 +29,14 @@ class Evidence:
     answered: Collection[tuple[str, str]] = ()
     """Each path and node that this operator has seen to work together."""
 
-    def verified_by(self, status: FabricStatus) -> "Evidence":
+    def verified_by(self, status: FabricStatus, is_misnamed: bool) -> "Evidence":
         """A place that was never seen to work is unverified, and not dead."""
         known = {(fault.path, fault.nodes) for fault in status.faults}
 
         def has_worked(path: str, scope: Scope) -> bool:
             at_the_nodes = all((path, node) in self.answered for node in scope)
-            return (path, scope) in known or (at_the_nodes and path in status.verified_paths)
+            is_verified = at_the_nodes and path in status.verified_paths and not is_misnamed
+            return (path, scope) in known or is_verified
 
         signs = self.survey.signs
         silent = [p for p in signs if signs[p].trouble is PathTrouble.DEAD and not has_worked(*p)]
@@ -50,6 +51,8 @@ class ProbeHistory:
         self._first_seen: dict[Place, datetime] = {}
         self._answered: set[tuple[str, str]] = set()
         """Each path and node between which a probe has been answered."""
+        self._entries: dict[str, tuple[Node, datetime | None]] = {}
+        """Each node as the Fabric describes it, and when that last changed."""
 
     def add(self, node: str, report: PathReport, now: datetime) -> None:
         """It may be called while another thread looks."""
@@ -77,8 +80,9 @@ class ProbeHistory:
             for pair, paths in readings.items()
             for path, reading in paths.items()
             for node in pair
-            if not reading.dead
+            if reading.answered
         }
+        self._forget_edited(spec, now)
 
         places = [*found.signs, *(_every_path(scope) for scope in found.ailing)]
         self._first_seen = {place: self._first_seen.get(place, now) for place in places}
@@ -90,6 +94,14 @@ class ProbeHistory:
         ailing = {s: sign for s, sign in found.ailing.items() if _every_path(s) in lasting}
         traffic = self._traffic(latest, found)
         return Evidence(replace(found, ailing=ailing), lasting, traffic, self._answered)
+
+    def _forget_edited(self, spec: FabricSpec, now: datetime) -> None:
+        """What worked with a node's old addresses says nothing of its new ones."""
+        for node in spec.nodes:
+            if self._entries.setdefault(node.name, (node, None))[0] != node:
+                self._entries[node.name] = node, now
+            if (edited_at := self._entries[node.name][1]) and now - edited_at < _PRESENT_FOR:
+                self._answered -= {(path, node.name) for path in spec.path_names}
 
     def _traffic(self, latest: Mapping[str, PathReport], found: Survey) -> Traffic | None:
         history = {node: self._history[node][1] for node in latest if latest[node].probes}

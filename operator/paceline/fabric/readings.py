@@ -33,6 +33,11 @@ class Reading:
     least_mbps: float = 0.0
 
     @property
+    def answered(self) -> bool:
+        """A path is not called dead before it has lost several probes."""
+        return not self.dead and self.rtt_ms < inf
+
+    @property
     def loss(self) -> float:
         return self.lost / self.sent
 
