@@ -48,7 +48,7 @@ def test_observe_changes_nothing_and_approve_waits_and_it_all_replays(
     job.wait_for_reasons("AwaitingApproval")
     job.wait_for_steps(4)
     assert "switch" not in job.log(0)
-    told = paceline(kubectl, "explain", job.name)
+    told = paceline(kubectl, "explain", job.name, "--verbose")
     for part in *ends, "The other 2 ranks", "ReweightPaths skipped", "paceline approve pipeline-r1":
         assert part in told
 

@@ -104,7 +104,12 @@ class Evacuate(Remedy):
                 f"it waits until the fault has cost the {rules.restart_cost} of a restart, "
                 f"which will be at {due:%H:%M:%S} UTC"
             )
-        return None if context.spare_nodes is None else _proposal((finding,), nodes, lost, context)
+        # However cheap a restart is, the other remedies may need a few more steps for their plans.
+        steps_ms = 2 * context.persistence * context.pace.step_ms if context.pace else 0
+        is_young = context.now < finding.since + timedelta(milliseconds=steps_ms)
+        if context.spare_nodes is None or (is_young and not context.hang):
+            return None
+        return _proposal((finding,), nodes, lost, context)
 
     def effects(self, remediation: Remediation, ticket: Ticket) -> Effects:
         plan = _plan(remediation.spec.proposal)
