@@ -70,6 +70,18 @@ def test_multipath_is_not_proposed_where_the_jobs_own_transport_is_faster_even_n
     assert "would not beat the job's own transport" in job.reason(MULTIPATH)
 
 
+@pytest.mark.parametrize(("fault", "remedy"), [(PAIR, RING), (PATH, MULTIPATH)])
+def test_a_grave_fault_that_joins_a_mild_old_one_is_probed_and_repaired_at_once(fault, remedy):
+    job = spoilt({"mbps": 130}, steps=120)
+    (mild,) = job.job.status.findings
+
+    vars(job).update(fault)
+    job.run(10)
+
+    assert job.job.status.findings[0].cost_ms > 5 * mild.cost_ms
+    assert [each.spec.remedy for each in job.remediations] == [remedy]
+
+
 def test_a_node_that_is_short_of_cpu_during_the_probe_is_not_named():
     assert spoilt(PATH | {"short_of_cpu": 2}).findings == [("Paths", ())]
 

@@ -30,6 +30,8 @@ class Candidate:
     """The evidence is enough for a new finding."""
     updates: bool = True
     """Its figures may replace those of a known one."""
+    is_another: bool = False
+    """It takes a known one's place, and is dated and placed afresh."""
 
 
 def unchanged(findings: Iterable[Finding]) -> tuple[Candidate, ...]:

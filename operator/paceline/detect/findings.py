@@ -139,6 +139,8 @@ def _same_fault(known: Finding, seen: Finding) -> bool:
 
 def _continued(known: Finding, candidate: Candidate) -> Finding:
     seen = candidate.finding
+    if candidate.is_another:
+        return seen
     moved = not known.cost_is_near(seen.cost_ms or 0, _UPDATED_AT) and known.pods == seen.pods
     surer = seen.pods and (not known.pods or (known.likely and not seen.likely))
     surer = surer or seen.extent != known.extent

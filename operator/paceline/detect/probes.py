@@ -4,6 +4,7 @@ While their collectives go another way, steps no longer show the fault. The prob
 long it lasts.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -17,7 +18,7 @@ from paceline.telemetry.store import Telemetry
 
 # A probe has all of a link's paths, where the job's one connection has one.
 _MOST_PATHS = 8
-_ALIKE = 0.6
+_ALIKE, _WORSE = 0.6, 2
 
 
 class ProbeDetector:
@@ -66,9 +67,13 @@ def _followed(
     """The steps say how long it lasts and what it costs, and the probe says where it is."""
     is_fresh = probe and probe.time >= int(known.since.timestamp())
     placed = (_placed(known, probe, hosts) if probe and is_fresh else None) or known
-    if not (placed.extent and seen):
+    if not seen:
         return seen
     latest = max(seen, key=lambda c: (not c.finding.until, c.finding.first_step or 0))
+    if (latest.finding.cost_ms or 0) > _WORSE * (known.cost_ms or math.inf):
+        return [replace(latest, is_another=True)]  # what was probed before does not explain it
+    if not placed.extent:
+        return seen
     news = {name: getattr(latest.finding, name) for name in ("cost_ms", "last_step", "until")}
     return [Candidate(placed.replace(**news), updates=latest.updates or placed != known)]
 

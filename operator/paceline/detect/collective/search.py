@@ -41,7 +41,7 @@ _LEAST_STEPS_IF_SLOW_FROM_START = 10
 _SKEW_SHARE, _UNLOGGED_SKEW_SHARE = 0.045, 0.18
 # A finding opens at the policy's threshold in waits, and the clock must confirm this much of it.
 _CONFIRMED = 0.7
-_TIMES_IF_BRIDGED = 3
+_TIMES_IF_BRIDGED = _GRAVER = 3
 
 
 @dataclass(frozen=True)
@@ -150,19 +150,24 @@ def _slowed(
         for each in transfers
     )
     for span in spans:
-        before, during = (
-            reference.before(span, flags_of(spans, len(signal))),
-            flags_of([span], len(signal)),
-        )
-        lost_ms = reference.lost_ms(span, before)
-        cost_ms = min(lost_ms, float(typical(signal[span.columns])))
+        before = reference.before(span, flags_of(spans, len(signal)))
+        lately = _since_it_worsened(span, signal, persistence)
+        during, lost_ms = flags_of([lately], len(signal)), reference.lost_ms(lately, before)
+        cost_ms = min(lost_ms, float(typical(signal[lately.columns])))
         if include_waiting:  # then they grow behind a late rank too, but not on that rank
             cost_ms *= (typical(waits[:, during]) - typical(waits[:, before])).min() >= lost_ms / 2
         if cost_ms:
-            groups = slow_groups(timeline, slower_than_before(transfers, span, before))
+            groups = slow_groups(timeline, slower_than_before(transfers, lately, before))
             yield from network_faults(
                 timeline, groups, _edge_finder(timeline, during, before), span, cost_ms
             )
+
+
+def _since_it_worsened(span: Span, signal: Floats, persistence: int) -> Span:
+    """A mild fault that has lasted long must not hide a grave one that has joined it."""
+    values = signal[span.columns]
+    grave_steps = int(np.cumprod(values[::-1] > _GRAVER * typical(values)).sum())
+    return Span(span.stop - grave_steps, span.stop) if grave_steps >= persistence else span
 
 
 def _always_slow(
