@@ -75,6 +75,10 @@ def timed_wait(wait: Callable[[], T], operation: str, group: Group | None = None
 
 def as_collective_of(group: Group, operation: str, begin: Callable[[], T]) -> T:
     latest_operations[group.id] = operation
+    # DDP begins its own from C++, untimed, and a step must show the same waits on any route.
+    is_ddps = group in _gradient_bytes and torch._C._current_graph_task_id() != -1
+    if is_ddps and operation == "all_reduce":
+        return begin()
     return timed_wait(begin, operation, group)
 
 

@@ -48,9 +48,8 @@ class ProbeDetector:
             network = list(_lasting([*known, *prior.quiet], route.probe, window.hosts, now))
         elif len(known) == 1:
             network = _followed(known[0], network, route.probe, window.hosts)
-        elif route.was_aided and not (seen.pace and seen.pace.slow_at_times):
-            # Beside the steps that a remedy has sped up, the job's own look slow.
-            network = [replace(candidate, opens=False) for candidate in network]
+        elif route.was_aided:
+            network = [_against_the_baseline(candidate, seen) for candidate in network]
         return replace(seen, candidates=[*others, *network])
 
 
@@ -59,6 +58,16 @@ def paying_links(probe: ProbeResult, finding: Finding) -> list[SlowLink]:
     return [
         link for link in probe.slow_links if link.step_ms * _MOST_PATHS >= (finding.cost_ms or 0)
     ]
+
+
+def _against_the_baseline(candidate: Candidate, seen: Detection) -> Candidate:
+    """Beside the steps that a remedy has sped up, the job's own look slow."""
+    pace, baseline, cost_ms = seen.pace, seen.baseline, candidate.finding.cost_ms or 0
+    if not (pace and baseline and pace.slow_at_times):
+        return replace(candidate, opens=False)
+    lost_ms = round(pace.step_ms - baseline.step_ms)
+    finding = candidate.finding.replace(cost_ms=max(0, min(cost_ms, lost_ms)))
+    return Candidate(finding, opens=cost_ms / _WORSE <= lost_ms <= cost_ms * _WORSE)
 
 
 def _followed(

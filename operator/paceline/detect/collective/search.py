@@ -138,13 +138,11 @@ def _slowed(
     for fault in late:
         assert fault.span
         signal[fault.span.columns] = extra[fault.span.columns] - _SKEW_SHARE * fault.cost_ms
+    steps = persistence
     if timeline.has_gaps:  # then one step's times stand in for many
-        persistence = _TIMES_IF_BRIDGED * max(persistence, 2 * reference.blurred_steps)
-    spans = list(
-        episodes(
-            signal, tolerated, noise(extra), persistence, learned_from=int(reference.best.sum())
-        )
-    )
+        steps = _TIMES_IF_BRIDGED * max(persistence, 2 * reference.blurred_steps)
+    learned_from = int(reference.best.sum())
+    spans = list(episodes(signal, tolerated, noise(extra), steps, learned_from=learned_from))
     include_waiting = any(
         each.series.is_wait or timeline.exchanges_with_many(each.series.members[0])
         for each in transfers
