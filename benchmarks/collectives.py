@@ -2,7 +2,7 @@
 
 import argparse
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import permutations
 from statistics import median
@@ -23,6 +23,7 @@ from results import publish
 from streams import measure_streams
 
 _STEPS, _OVERHEAD_STEPS, _STOCK_STEPS = 10, 60, 2
+_PARTS = "streams", "spine", "pair"
 _NO_FLAPPING = '--patch={"spec": {"flapWindow": "0s"}}'
 
 Fault = Callable[[bool], None]
@@ -59,6 +60,7 @@ class Bench:
 
     def slow_spine(self, placement: int) -> Fault:
         """The busiest, once all flows have been hashed anew."""
+        self._await_own_ring()
         dice = random.Random(placement)
         for node, peer in permutations(NODES, 2):
             routes.lay_out(self._site, node, peer, dice.sample(SPINES, len(SPINES)))
@@ -72,7 +74,7 @@ class Bench:
     def trial(self, fault: Fault, remedy: RemedyName) -> Trial:
         """One with no repair recovers nothing, and has all its slow steps counted."""
         run, audience = self._run, self._audience
-        audience.watch_job_become(Health.HEALTHY)
+        self._await_own_ring()
         healthy_ms, began, known = self.step_ms(_STEPS), run.current_step, len(run.switches)
         fault(True)
         try:
@@ -89,8 +91,13 @@ class Bench:
         self._view.tell(str(trial))
         return trial
 
+    def _await_own_ring(self) -> None:
+        """The job is healthy a few steps before its ranks have left the last trial's route."""
+        self._audience.watch_job_become(Health.HEALTHY)
+        self._audience.watch_steps(_STEPS)
 
-def _jobs(placements: range) -> Iterator[tuple[str, float]]:
+
+def _jobs(placements: range, parts: Collection[str]) -> Iterator[tuple[str, float]]:
     view, trials = View(Console(highlight=False), MULTIPATH), {}
     with cluster_testbed(view, edit=lambda spec: spec.update(instrument=False)) as testbed:
         site, bench = testbed.site, Bench(testbed, view)
@@ -100,15 +107,17 @@ def _jobs(placements: range) -> Iterator[tuple[str, float]]:
         yield from {"stock_ms": stock_ms, "stock_slow_pair_ms": bench.step_ms(_STOCK_STEPS)}.items()
         fault(False)
 
-        for name, flags in ("ddp", []), ("fsdp", ["--fsdp"]):
+        for name, flags in [("ddp", []), ("fsdp", ["--fsdp"])][: 1 + ("pair" in parts)]:
             bench.testbed.delete_job()
             bench = Bench(start_job(site, view, name, flags), view)
             if name == "ddp":
                 yield "healthy_overhead", bench.step_ms(_OVERHEAD_STEPS) / stock_ms - 1
+            if name == "ddp" and "spine" in parts:
                 own = [bench.trial(bench.slow_spine(n), RemedyName.MULTIPATH) for n in placements]
                 trials["multipath_{}"] = own
-            own = [bench.trial(bench.slow_pair(n), RemedyName.REORDER_RING) for n in placements]
-            trials[f"ring_{{}}_{name}"] = own
+            if "pair" in parts:
+                own = [bench.trial(bench.slow_pair(n), RemedyName.REORDER_RING) for n in placements]
+                trials[f"ring_{{}}_{name}"] = own
     for name, own in trials.items():
         worst = min(own, key=lambda trial: trial.recovered)
         for figure in "recovered", "healthy_ms", "degraded_ms", "repaired_ms":
@@ -120,11 +129,12 @@ def _jobs(placements: range) -> Iterator[tuple[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--placements", type=int, default=5)
-    parser.add_argument("--parts", nargs="+", choices=["streams", "jobs"])
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     options = parser.parse_args()
-    parts = options.parts or ["streams", "jobs"]
+    parts = options.parts
     figures = measure_streams(options.placements) if "streams" in parts else {}
-    figures |= _jobs(range(options.placements)) if "jobs" in parts else ()
+    if {"spine", "pair"} & set(parts):
+        figures |= _jobs(range(options.placements), parts)
     rows = ((name, f"{value:.4g}") for name, value in figures.items())
     title = "The worst of the placements; compute is paced"
     publish("collectives", figures, title, [("Figure", "Value"), *rows])
