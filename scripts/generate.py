@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 CHART = ROOT / "charts/paceline"
 UNDESCRIBED = {"apiVersion", "kind", "metadata"}
 SHOWN_WHOLE = re.compile(
-    r"spec\.(template|attach\.selector|proposal\.\w+)|status\.\w+"
+    r"spec\.(template|attach\.selector|proposal)|status\.\w+"
     r"|spec\.remedies\.(?!replanPipeline|evacuate)\w+|spec\.evidence"
 )
 
@@ -62,13 +62,15 @@ def metrics_page() -> Iterator[str]:
 def reference_page() -> Iterator[str]:
     yield "# Resources\n"
     yield f"API version `{API_VERSION}`. `make generate` writes this page from the models."
-    yield "For the fields inside an object, run `kubectl explain trainingjob.status.findings`, say."
+    yield "`kubectl explain` has the rest, such as `trainingjob.status.findings` or `fabric.status`."
     for resource in RESOURCES:
         root = schema(resource)
         scope = "Namespaced" if resource.namespaced else "Cluster-wide"
         yield f"\n## {resource.__name__}\n"
         yield f"{root['description']} {scope}; short name `{resource.short_name}`.\n"
         yield "| Field | Type | Default | Meaning |\n|---|---|---|---|"
+        if not resource.namespaced:  # Their status is read through `paceline fabric` and `nodes`.
+            root["properties"].pop("status", None)
         yield from rows(root, "")
 
 
@@ -92,7 +94,7 @@ def type_name(field: Manifest) -> str:
     if "enum" in field:
         return ", ".join(f"`{value}`" for value in field["enum"] if isinstance(value, str))
     if "items" in field:
-        return f"list of {type_name(field['items'])}s"
+        return f"list of {type_name(field['items'])}" + "s" * ("enum" not in field["items"])
     if "minimum" in field:
         return f"{field['minimum']} to {field['maximum']}"
     if field.get("x-kubernetes-int-or-string"):
