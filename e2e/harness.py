@@ -87,8 +87,8 @@ def policy_manifest(name, **spec):
     return kind | {"metadata": {"name": name}, "spec": spec}
 
 
-def paceline(kubectl, *arguments, fails=False):
-    """Through kubectl, as its plugin. It gives what was printed, errors included."""
+def paceline(kubectl, *arguments, fails=False, piped=False):
+    """Through kubectl, as its plugin. It gives what was printed: errors too, unless it is piped."""
     path = f"{LAB_COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
     program, *flags = kubectl.command("kubectl")
     done = subprocess.run(
@@ -99,7 +99,7 @@ def paceline(kubectl, *arguments, fails=False):
     )
     assert "Traceback" not in done.stderr
     assert fails in (None, done.returncode), done
-    return done.stdout + done.stderr
+    return done.stdout if piped else done.stdout + done.stderr
 
 
 def operator_metric(kubectl, name, **labels):

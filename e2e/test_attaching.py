@@ -20,10 +20,14 @@ train_ddp.main()
 """
 
 
+def attach(kubectl, kind, file, *flags):
+    return paceline(kubectl, "attach", f"{kind}/ddp", "-f", file, *flags, piped=True)
+
+
 def patched_pod_spec(kubectl, kind, file, template):
     """What the owner would make its pods from, once the user has followed the command's advice."""
     instrument = ["--instrument"] * (kind != "trainjob")
-    patch = paceline(kubectl, "attach", f"{kind}/ddp", "-f", file, "--patch", *instrument)
+    patch = attach(kubectl, kind, file, "--patch", *instrument)
     local = "--local", "-f", file, "--type=json", "--output=json"
     spec = json.loads(kubectl("patch", *local, f"--patch={patch}"))["spec"]
     if kind == "pytorchjob":
@@ -71,7 +75,7 @@ def test_a_slow_rank_is_named_in_each_owners_pods_which_outlive_the_trainingjob(
     (file := tmp_path / "owner.json").write_text(json.dumps(owner))
     start_gang(kubectl, patched_pod_spec(kubectl, kind, file, template), labels, script)
 
-    job = Job.apply(kubectl, yaml.safe_load(paceline(kubectl, "attach", f"{kind}/ddp", "-f", file)))
+    job = Job.apply(kubectl, yaml.safe_load(attach(kubectl, kind, file)))
     job.wait_for_status(health="Healthy", ready=f"{PODS}/{PODS}")
     kubectl("exec", "ddp-1", "--", "sh", "-c", 'echo 1.5 > "$TMPDIR/slowdown"')
 

@@ -53,7 +53,7 @@ def test_observe_changes_nothing_and_approve_waits_and_it_all_replays(
         assert part in told
 
     paceline(kubectl, "pause", job.name)
-    assert "Held, since the job has the annotation" in paceline(kubectl, "approve", "pipeline-r1")
+    assert "Held, since the job is paused by" in paceline(kubectl, "approve", "pipeline-r1")
     paceline(kubectl, "resume", job.name)
     job.wait_for_status(health="Mitigated")
     shown = json.loads(paceline(kubectl, "status", job.name, "-o", "json"))
