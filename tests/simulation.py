@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 
 from builders import NOW, link_ends, problem, step_record, training_job
 from paceline.api import Remediation, TrainingJob
@@ -10,7 +11,7 @@ from paceline.api.job import JobPhase
 from paceline.api.policy import StragglerPolicySpec
 from paceline.engine.in_memory import InMemoryJob
 from paceline.engine.job import JobEngine
-from paceline.pipeline import Gaps, makespan, peak_activations, plan
+from paceline.pipeline import Gaps, makespan, peak_activations, planner
 from paceline.telemetry.sources.base import Host
 from paceline.wire.directive import INSTRUCTIONS, Directive
 from paceline.wire.records import DirectiveState, Heartbeat, Refusal, StageRecord
@@ -18,6 +19,8 @@ from paceline.wire.reports import PodReport
 
 STEPS_TO_FORGET = 90
 """A fault that returns after so many is a new one."""
+
+plan = cache(planner.plan)
 
 
 def policy(mode="Auto", **fields):
