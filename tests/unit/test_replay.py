@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from captures import CAPTURES, TRUTH
 from paceline.analysis.replay.policy_file import read_policies
-from paceline.api.job import PAUSED_ANNOTATION
+from paceline.api.job import PAUSED_ANNOTATION, PAUSED_BY_ANNOTATION, PAUSED_REASON_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.cli import app
 from paceline.recording import recorder
@@ -39,6 +39,8 @@ def incident():
         (lambda: job.delay(1, 60), 2),
         (job.recover, 6),
         (lambda: job.delay(2, 60), 6),
+        (lambda: job.annotate(PAUSED_BY_ANNOTATION, "admin"), 0),
+        (lambda: job.annotate(PAUSED_REASON_ANNOTATION, "a rollout"), 0),
         (lambda: job.annotate(PAUSED_ANNOTATION, "true"), 1),
         (lambda: job.answer(approved=True), 2),
         (job.restart_operator, 5),

@@ -8,6 +8,8 @@ from paceline.api.fabric import Fabric
 from paceline.api.job import (
     EVACUATE_ANNOTATION,
     PAUSED_ANNOTATION,
+    PAUSED_BY_ANNOTATION,
+    PAUSED_REASON_ANNOTATION,
     RELEARN_ANNOTATION,
     REVERT_ANNOTATION,
     TrainingJob,
@@ -27,7 +29,8 @@ _BEFORE_THEY_EXISTED = {"flapWindow": "0s"}
 
 def bare(job: TrainingJob, remediations: Sequence[Remediation]) -> Stored:
     """A pod template holds secrets, and so does the annotation in which kubectl repeats it."""
-    orders = PAUSED_ANNOTATION, RELEARN_ANNOTATION, REVERT_ANNOTATION, EVACUATE_ANNOTATION
+    pause = PAUSED_ANNOTATION, PAUSED_BY_ANNOTATION, PAUSED_REASON_ANNOTATION
+    orders = *pause, RELEARN_ANNOTATION, REVERT_ANNOTATION, EVACUATE_ANNOTATION
     metadata = _named(job.metadata).replace(
         uid=job.metadata.uid,
         annotations={k: v for k, v in job.metadata.annotations.items() if k in orders},
