@@ -82,7 +82,7 @@ VALUES: Values = {
     "operator": pod(
         "100m",
         "256Mi",
-        " For 16,000 ranks, give it a core and 1Gi.",
+        " For 16,000 ranks, give it a core and 1.5Gi.",
         replicas=number(1, "With 2, one is a standby, which takes over within 20 seconds."),
     ),
     "agent": pod(

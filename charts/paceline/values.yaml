@@ -28,7 +28,7 @@ primary: true
 instrument: false
 
 operator:
-  # Of each pod. For 16,000 ranks, give it a core and 1Gi.
+  # Of each pod. For 16,000 ranks, give it a core and 1.5Gi.
   resources: {requests: {cpu: 100m, memory: 256Mi}}
   # The labels of the nodes that it may run on.
   nodeSelector: {}
