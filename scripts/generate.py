@@ -62,7 +62,7 @@ def metrics_page() -> Iterator[str]:
 def reference_page() -> Iterator[str]:
     yield "# Resources\n"
     yield f"API version `{API_VERSION}`. `make generate` writes this page from the models."
-    yield "`kubectl explain` has the rest, such as `trainingjob.status.findings` or `fabric.status`."
+    yield "`kubectl explain` has the rest, as `trainingjob.status.findings` or `fabric.status`."
     for resource in RESOURCES:
         root = schema(resource)
         scope = "Namespaced" if resource.namespaced else "Cluster-wide"
