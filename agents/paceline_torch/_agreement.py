@@ -30,6 +30,9 @@ from paceline_torch._failsafe import guarded, is_on
 
 log = logging.getLogger("paceline")
 
+PREPARED = "prepared"
+"""The vote on whether all ranks are ready. Its first objection is the one reported."""
+
 _IDLE_PERIOD_S, _EXIT_GRACE_S = 0.25, 5.0
 # At the named step, a rank waits for the others for two steps' time, within these limits.
 _LEAST_WAIT_S, _MOST_WAIT_S = 2.0, 60.0
@@ -167,7 +170,7 @@ class Agreement:
                 change = self._prepare(directive, ballot)
             except (DirectiveError, PlanError) as error:
                 objection = str(error)
-            if (outcome := ballot.vote("prepared", objection)) == YES and change:
+            if (outcome := ballot.vote(PREPARED, objection)) == YES and change:
                 outcome = self._switch(directive, change)
 
         if outcome != YES:

@@ -21,8 +21,11 @@ from paceline.telemetry.codec import decode_heartbeat
 from paceline.wire import channels
 from paceline.wire.directive import TIMED_STEPS, Endpoint, ProbeRequest, Reduction
 from paceline_torch import adapt_reduction, observe
+from paceline_torch._agreement import PREPARED
+from paceline_torch._ballot import Ballot
 from paceline_torch._reduction import options as adapting
 from paceline_torch._reduction.aggregation import Aggregation
+from paceline_torch._reduction.groups import Groups
 from ranks import STEPS_TO_AGREE, directive, one_at_a_time, publish
 
 WIDTH = 300
@@ -265,8 +268,30 @@ def test_what_cannot_be_followed_is_refused_by_all_ranks_and_training_goes_on(ga
     assert_in_step(gang.run(work), ROUNDING)
     steps = gang.steps()
     reasons = dict.fromkeys(s.directive.refusal.reason for s in steps if s.directive.refusal)
-    assert all(words in reason for words, reason in zip(refusals.values(), reasons, strict=True))
+    for words, reason in zip(refusals.values(), reasons, strict=True):
+        assert words in reason
     assert not any(step.reduction for step in steps)
+
+
+def test_a_rank_gives_its_reason_before_it_closes_its_groups(gang, aggregators, monkeypatch):
+    """Or a rank that is still connecting could be the first to object, to the closing."""
+    text = to_aggregators(1, [Endpoint("127.0.0.1", aggregators.unused_port())], 3)
+
+    def work(rank):
+        as_nodes(rank)
+        events, decide = [], Ballot.decide
+
+        def noting(ballot, key, value):
+            events.append(key)
+            return decide(ballot, key, value)
+
+        monkeypatch.setattr(Ballot, "decide", noting)
+        monkeypatch.setattr(Groups, "__del__", lambda _: events.append("closed"), raising=False)
+        Training().follow(text, steps=1)
+        return events
+
+    for events in gang.run(work):
+        assert events.index(PREPARED) < events.index("closed")
 
 
 def test_collnet_mode_uses_the_second_group(gang, monkeypatch):

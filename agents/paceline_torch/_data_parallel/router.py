@@ -17,7 +17,7 @@ import torch.distributed as dist
 from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, Reduction
 from paceline.wire.records import MAX_LINKS, CollectivesRecord, Link
 from paceline.wire.ring_order import ring_order
-from paceline_torch._agreement import Change
+from paceline_torch._agreement import PREPARED, Change
 from paceline_torch._ballot import Ballot
 from paceline_torch._c10d import new_gloo_group, new_nccl_group
 from paceline_torch._data_parallel.models import Survey, count_models, survey_models, use_groups
@@ -137,8 +137,12 @@ class Router:
                     if request and request.links:
                         probes.append((group, Probe(group, nodes, self._device, ballot)))
                         prepared.callback(probes[-1][1].close)
+            except DirectiveError as error:
+                # Before anything is closed, or a rank that is still connecting would blame that.
+                raise DirectiveError(ballot.vote(PREPARED, str(error))) from None
             except (OSError, RuntimeError) as error:
-                raise DirectiveError(f"unreachable: {str(error).splitlines()[0]}") from None
+                objection = f"unreachable: {str(error).splitlines()[0]}"
+                raise DirectiveError(ballot.vote(PREPARED, objection)) from None
             discard = prepared.pop_all().close
 
         def apply() -> None:
