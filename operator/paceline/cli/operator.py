@@ -123,9 +123,8 @@ def operator(
             identity=os.environ.get("POD_ID") or f"{socket.gethostname()}_{os.getpid()}",
             label_leader=label_leader,
         )
-        uvloop.run(
-            run_operator(settings)
-        )  # asyncio's own loop keeps 256 KiB for each TLS connection
+        # asyncio's own loop keeps 256 KiB for each TLS connection.
+        uvloop.run(run_operator(settings))
     except* asyncio.CancelledError:
         pass
     except* LeaseLostError as errors:

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
-import itertools
 import logging
 import signal
 import ssl
@@ -27,6 +25,7 @@ from paceline.controller.fabric import FabricReconciler
 from paceline.controller.inquiries import inquiry_routes
 from paceline.controller.job import JobReconciler, Roster
 from paceline.controller.lease import Lease
+from paceline.controller.memory import collect_garbage, tune_malloc
 from paceline.controller.nodes import NodeKeeper
 from paceline.controller.promql import Prometheus
 from paceline.controller.worker import Workers
@@ -42,7 +41,6 @@ log = logging.getLogger(__name__)
 
 _RESYNC_S = 120.0
 _BACKLOG = 4096  # after a restart, every agent connects in the same second
-_YOUNG_COLLECTED_EVERY_S, _YOUNG_COLLECTIONS_TO_A_FULL_ONE = 10.0, 30
 _RETRIES_S = (1, 1, 2, *[3] * 20)
 
 
@@ -76,6 +74,7 @@ async def run_operator(settings: Settings) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)
     # While a thread decides, the event loop waits this long after each call on a socket.
     sys.setswitchinterval(0.001)
+    tune_malloc()
     async with contextlib.AsyncExitStack() as stack:
         api = await stack.enter_async_context(_connection())
         lease, watching = None, asyncio.Event()
@@ -136,7 +135,7 @@ async def _lead(
         brakes.keep_up(),
         NodeKeeper(cluster).keep_up(),
         settings.certificate.keep_up(),
-        _collect_garbage(),
+        collect_garbage(),
     ):
         tasks.create_task(chore)
 
@@ -203,17 +202,6 @@ async def _keep_resyncing(cluster: Cluster, dispatcher: Dispatcher) -> None:
             dispatcher.wake_all()
         except ApiError as error:
             log.warning("Could not list the cluster's objects again: %s", error)
-
-
-async def _collect_garbage() -> None:
-    """Mostly by the clock. Reports make many objects and few cycles, so Python's own counts would
-    have a busy operator walk its caches all the time, and higher ones let a quiet one swell.
-    """
-    gc.freeze()
-    gc.set_threshold(100_000, 20, 20)
-    for count in itertools.count(1):
-        await asyncio.sleep(_YOUNG_COLLECTED_EVERY_S)
-        gc.collect(1 if count % _YOUNG_COLLECTIONS_TO_A_FULL_ONE else 2)
 
 
 def _status_app(is_ready: Callable[[], bool]) -> web.Application:
