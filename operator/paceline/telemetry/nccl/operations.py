@@ -73,7 +73,10 @@ class Rows:
         return int(self.table.shape[1])
 
     def __getitem__(self, which: slice | Flags | Integers) -> "Rows":
-        return Rows(self.table[:, which])
+        if isinstance(which, slice):
+            return Rows(self.table[:, which])
+        # Unlike indexing, this leaves each column in one piece, which is far quicker to read.
+        return Rows(self.table.take(which.nonzero()[0] if which.dtype == bool else which, axis=1))
 
     def __reduce__(self) -> tuple[type["Rows"], tuple[Integers]]:
         return Rows, (self.table,)

@@ -1,6 +1,8 @@
 """Sums one process's logged operations by step, as they come. An agent does this on the node."""
 
+import os
 from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -224,7 +226,7 @@ class _Clock:
 
     def _spread(self, operations: Operations) -> None:
         """Evenly over the time since the dump before."""
-        lines = np.unique(np.concatenate([rows.logged_us for rows in operations.values()]))
+        lines = np.sort(np.concatenate([rows.logged_us for rows in operations.values()]))
         dumps = lines[np.diff(lines, prepend=lines[0] - _SAME_DUMP_US - 1) > _SAME_DUMP_US]
         lengths = np.diff(dumps, prepend=self._dumped_us or dumps[0])
         if (known := lengths[lengths > _SAME_DUMP_US]).size:
@@ -253,5 +255,7 @@ def by_process(operations: Operations) -> dict[Process, Operations]:
 
 def sum_by_step(operations: Operations) -> JobSums:
     """Of one attempt's whole logs."""
-    each = {p: StepSummer().add(own, complete=True) for p, own in by_process(operations).items()}
-    return {process: sums for process, sums in each.items() if sums}
+    logs = by_process(operations)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:  # numpy lets go of the interpreter
+        each = threads.map(lambda own: StepSummer().add(own, complete=True), logs.values())
+    return {process: sums for process, sums in zip(logs, each, strict=True) if sums}
