@@ -239,7 +239,7 @@ def test_a_background_task_that_dies_takes_the_health_endpoint_with_it(job, monk
     job.api.objects.pop(kube.TRAINING_JOBS.path("team", "llama"))
     monkeypatch.setattr(main, "_connection", lambda: contextlib.nullcontext(job.api))
     monkeypatch.setattr(main, "_watch", lambda *_: asyncio.Event().wait())
-    monkeypatch.setattr(main, "_collect_garbage", asyncio.Event().wait)
+    monkeypatch.setattr(main, "collect_garbage", asyncio.Event().wait)
     settings = main.Settings(
         **dict.fromkeys(main.Settings.__dataclass_fields__)
         | {"scope": Scope(), "breaker": BreakerLimits(), "namespace": "system"}

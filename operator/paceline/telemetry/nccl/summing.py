@@ -1,6 +1,5 @@
 """Sums one process's logged operations by step, as they come. An agent does this on the node."""
 
-import os
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -256,6 +255,6 @@ def by_process(operations: Operations) -> dict[Process, Operations]:
 def sum_by_step(operations: Operations) -> JobSums:
     """Of one attempt's whole logs."""
     logs = by_process(operations)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:  # numpy lets go of the interpreter
+    with ThreadPoolExecutor() as threads:  # numpy lets go of the interpreter
         each = threads.map(lambda own: StepSummer().add(own, complete=True), logs.values())
     return {process: sums for process, sums in zip(logs, each, strict=True) if sums}
