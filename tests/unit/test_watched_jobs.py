@@ -265,6 +265,19 @@ def test_a_hang_is_blamed_on_the_rank_that_is_silent_now(job):
     assert job.places == [("Hang", "node2")]
 
 
+def test_a_hang_that_is_placed_later_is_the_same_hang(job):
+    job.policy = job.policy.replace(hang_timeout="10s")
+    (unplaced,) = job.stall(16, silent=[1]).status.findings
+    for stalled_s in range(16, 30, 2):
+        for rank in range(4):
+            job.report(rank) if rank == 1 else job.heartbeat(rank, stalled_s=stalled_s)
+        job.look(seconds=2)
+
+    (placed,) = job.status.findings
+    assert (unplaced.nodes, placed.nodes, placed.began) == ((), ("node1",), unplaced.began)
+    assert job.status.past_findings == ()
+
+
 def test_a_frozen_rank_stays_named_when_the_operator_restarts(job):
     (before,) = job.stall(30, silent=[1]).status.findings
     job.engine = JobEngine()

@@ -130,6 +130,7 @@ def _same_fault(known: Finding, seen: Finding) -> bool:
     # And a place that is found later belongs to the fault that had none.
     unplaced = seen.kind is known.kind is not FindingKind.HANG and not (seen.pods and known.pods)
     unplaced &= seen.kind is FindingKind.NETWORK or seen.first_step is not None
+    unplaced |= seen.kind is known.kind is FindingKind.HANG and not known.pods
     # Noise can move a likely link one place along its ring.
     unplaced |= bool(seen.likely and known.likely and set(seen.pods) & set(known.pods))
     # An ended fault stays in the window for a while, and a new one may begin at its place.

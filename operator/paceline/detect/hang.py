@@ -36,7 +36,8 @@ class HangDetector:
         still_silent = [known for known in prior.findings if living.isdisjoint(known.ranks)]
         if still_silent and not (hang and hang.ranks):
             return Detection(prior.baseline, unchanged(still_silent))
-        candidates = [Candidate(hang, updates=False)] if hang else []
+        unplaced = not any(known.pods for known in prior.findings)
+        candidates = [Candidate(hang, updates=unplaced and bool(hang.pods))] if hang else []
         return Detection(prior.baseline, candidates, heard=bool(hang))
 
 
