@@ -75,6 +75,12 @@ def test_doctor_passes_a_fresh_install_and_names_a_right_that_is_taken_away(kube
     assert "helm upgrade" in fix
 
 
+def test_status_says_when_it_cannot_find_the_brakes(kubectl):
+    said = paceline(kubectl, "status", "--paceline-namespace=default")
+
+    assert "there is no ConfigMap paceline-brakes in default" in said
+
+
 def test_a_missing_job_and_an_empty_namespace_are_told_plainly(kubectl):
     assert "no TrainingJob llama" in paceline(kubectl, "explain", "llama", fails=True)
     assert f"No TrainingJob in the namespace {kubectl.namespace}" in paceline(kubectl, "status")

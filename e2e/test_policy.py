@@ -155,6 +155,7 @@ def test_a_pause_on_all_jobs_outlasts_the_operator(job, cluster, kubectl, fault)
         with killed(cluster, "deployment", "operator"):
             fault("delay", *job.nodes()[2:], "60ms")
             assert "it does not answer" in paceline(kubectl, "doctor", fails=True)
+            assert "The operator does not answer" in paceline(kubectl, "status")
         job.wait_for_reasons("Paused")
         assert "All jobs are paused" in paceline(kubectl, "status", "-A")
         assert "switch" not in job.log(0)

@@ -4,6 +4,8 @@ import pytest
 
 from paceline.api.job import EVACUATE_ANNOTATION, PAUSED_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
+from paceline.client.story import story
+from paceline.client.view import JobView
 from paceline.controller.spares import fits
 from paceline.remedies.evacuate import Request
 from paceline.wire.records import Checkpoint
@@ -78,6 +80,16 @@ def test_with_no_spare_node_it_says_so():
 
     assert job.run(20).remediations == []
     assert "no spare node with room could stand in for node-1" in job.status.decisions[-1].message
+
+
+def test_an_earlier_move_does_not_hide_why_there_is_no_second():
+    job = SavingJob().until_asked().save(range(4)).run(16)
+    job.cluster_state = job.cluster_state.replace(spare_nodes=0)
+    job.slow_down([3], 2)
+
+    view = JobView(job.run(20).job, None, job.now, tuple(job.remediations))
+    assert job.phases == ["Active"]
+    assert any(text.startswith("Evacuate is not tried: no spare") for _, text in story(view))
 
 
 def test_a_move_that_gains_nothing_frees_the_node():

@@ -15,7 +15,7 @@ from paceline.fabric.strategies.spreading import reroute
 from paceline.fabric.strategies.strategy import Choices
 from paceline.fabric.tenants import MAX_PEERS, Tenant, probe_peers
 from paceline.fabric.validation import written_problem
-from paceline.wire.paths import BusyBucket, Misconfiguration, PathReport, UplinkLoad
+from paceline.wire.paths import BusyBucket, Misconfiguration, PathReport, ProbeResult, UplinkLoad
 from simulated_fabric import PATHS, SimulatedFabric, fabric
 
 TROUBLES = {
@@ -37,6 +37,16 @@ def test_a_fault_is_named_and_drained_where_it_is_and_no_wider(trouble, scope):
 
     assert lab.faults == [("b", scope, trouble)]
     assert lab.cuts == {("b", *scope): 0}
+
+
+@pytest.mark.parametrize(("dead", "shown"), [(False, None), (True, 100)])
+def test_a_path_shows_no_loss_until_it_is_answered_or_dead(monkeypatch, dead, shown):
+    def first_probe(peer, path, *_):
+        return ProbeResult(peer=peer, path=path, sent=1, lost=1, dead=dead)
+
+    monkeypatch.setattr("simulated_fabric.probe_result", first_probe)
+
+    assert {path.lost_percent for path in SimulatedFabric().run(1).status.paths} == {shown}
 
 
 @pytest.mark.parametrize("nodes", [3, 40])

@@ -172,6 +172,9 @@ class Doctor:
             reasons = {condition.reason: condition.message for condition in status.conditions}
             if unwired := reasons.get("NoTelemetryVolume"):
                 yield Result("fail", *f"{name}: {unwired.rstrip('.')}".rsplit(". ", 1))
+            elif "NoTelemetry" in reasons and status.baseline:
+                fix = "If every agent reports, read the job's log"
+                yield Result("fail", f"{name} has fallen silent", fix)
             elif "NoTelemetry" in reasons:
                 fix = "Set its spec.instrument, or its spec.inspector"
                 yield Result("fail", f"{name} sends no step times", fix)

@@ -69,7 +69,8 @@ def health(job: TrainingJob) -> Text:
 
 
 def warnings(survey: Survey) -> list[Text]:
-    return [plain(line, "yellow") for line in (fleet_holds(survey.brakes) if survey.brakes else ())]
+    holds = fleet_holds(survey.brakes) if survey.brakes else []
+    return [plain(line, "yellow") for line in (*survey.troubles, *holds)]
 
 
 def fields(rows: Rows) -> Table:

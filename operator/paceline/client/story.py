@@ -77,7 +77,13 @@ def _actions(view: JobView) -> Iterator[str]:
             remedy = f"{each.spec.remedy} ({each.metadata.name})"
             yield f"{remedy} is {each.phase}. {each.status.message}"
     if status.health is Health.DEGRADED:
-        busy = {remediation.spec.remedy for remediation in open_ones}
+        # One that is in force for an earlier fault does nothing about this one.
+        busy = {
+            each.spec.remedy
+            for each in open_ones
+            if each.phase is not RemediationPhase.ACTIVE
+            or any(map(each.spec.proposal.answers, status.findings))
+        }
         declined = [r for r in status.remedies if r.available and r.reason and r.name not in busy]
         yield from (f"{each.name} is not tried: {each.reason}." for each in declined)
         if not (open_ones or declined):

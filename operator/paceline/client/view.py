@@ -16,6 +16,8 @@ from paceline.api.remediation import Remediation
 from paceline.client.access import Access, ClientError
 from paceline.kube import ApiError
 
+_OPERATOR_DOWN = "The operator does not answer, so this may be out of date. Run: paceline doctor"
+
 
 @dataclass(frozen=True)
 class JobView:
@@ -76,16 +78,25 @@ class Survey:
     views: list[JobView]
     brakes: FleetBrakes | None
     """None if the user may not read them."""
+    troubles: tuple[str, ...] = ()
+    """What is wrong with Paceline itself."""
 
 
 async def survey(access: Access, name: str | None) -> Survey:
     """Of one job in detail, or of all. Only the jobs themselves must be readable."""
     jobs = [await access.job(name)] if name else await access.jobs()
     brakes, steps, now = None, None, datetime.now(UTC)
-    with contextlib.suppress(ApiError, ClientError):
-        brakes = await access.brakes()
-    with contextlib.suppress(ApiError, ClientError):
-        steps = (await access.overview()).step_ms
+    troubles = []
+    with contextlib.suppress(ApiError):
+        try:
+            brakes = await access.brakes()
+        except ClientError as error:
+            troubles.append(f"Remedies may be held back: {error}.")
+    with contextlib.suppress(ClientError):
+        try:
+            steps = (await access.overview()).step_ms
+        except ApiError as error:
+            troubles += [_OPERATOR_DOWN] * (error.status != 403)
     by_job = defaultdict(list)
     with contextlib.suppress(ApiError):
         for remediation in () if name else await access.remediations():
@@ -102,4 +113,4 @@ async def survey(access: Access, name: str | None) -> Survey:
         in_use = policy if policy and policy.admits(job.metadata.namespace) else None
         return JobView(job, own, now, tuple(await access.remediations(job)), in_use)
 
-    return Survey([await view(job) for job in jobs], brakes)
+    return Survey([await view(job) for job in jobs], brakes, tuple(troubles))

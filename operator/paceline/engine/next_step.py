@@ -42,7 +42,9 @@ def _for_held(proposed: Remediation, job: TrainingJob, inputs: JobInputs) -> str
     paused = "--all" if inputs.cluster.all_paused else job.address
     return {
         "AwaitingApproval": f"Reject {remedy}, or run: paceline approve {name} -n {namespace}",
-        "Observing": f"The job is only observed. To let {remedy} act, set its mode: {edit}",
+        # Other jobs share its policy, and an upgrade resets a preset.
+        "Observing": f"The job is only observed. To let {remedy} act, give it another spec.policy: "
+        f"kubectl edit trainingjob {job.address}",
         "Paused": f"{remedy} waits for the pause to end: paceline resume {paused}",
         "BreakerOpen": "Follow the runbook PacelineBreakerOpen.",
         "GuardFiring": f"{remedy} waits for a guard to stop firing. To change the guard: {edit}",

@@ -122,7 +122,7 @@ def _path_status(name: str, status: FabricStatus, survey: Survey) -> PathStatus:
         health = PathHealth.PARTLY_BAD if bad else PathHealth.RECOVERING
     else:
         health = PathHealth.HEALTHY if reading and verified else PathHealth.UNKNOWN
-    if not reading:
+    if not reading or not (reading.answered or reading.dead):  # a first probe may be lost
         return PathStatus(name=name, health=health, verified=verified)
     return PathStatus(
         name=name,
