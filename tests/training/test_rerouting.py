@@ -75,10 +75,10 @@ def test_a_nodes_ranks_stay_together_in_a_new_ring(gang, parallel):
 def test_what_cannot_be_rerouted_is_refused_with_the_reason(gang):
     def work(rank):
         as_nodes(rank)
+        os.environ["PACELINE_SOCKET_IFNAME"] = "absent0" if rank == 2 else "lo"
         training = Training("ddp")
         training.follow(directive(1, None, avoided_links=[(0, 1)]))
         training.follow(directive(2, None, avoided_links=[(0, 7)]))
-        os.environ["PACELINE_SOCKET_IFNAME"] = "absent0" if rank == 2 else "lo"
         training.follow(directive(3, None, multipath=True))
         hooked = DistributedDataParallel(nn.Linear(3, 3))
         hooked.register_comm_hook(None, allreduce_hook)
@@ -94,7 +94,8 @@ def test_what_cannot_be_rerouted_is_refused_with_the_reason(gang):
     steps = gang.steps()
     reasons = dict.fromkeys(s.directive.refusal.reason for s in steps if s.directive.refusal)
     expected = "no order of process group", "does not have", "cannot connect to rank", "hook of its"
-    assert all(words in reason for words, reason in zip(expected, reasons, strict=True))
+    for words, reason in zip(expected, reasons, strict=True):
+        assert words in reason
     assert routes_of(steps) == [(False, ())]
     assert "communication hook" in steps[-1].collectives.obstacle
 
