@@ -35,7 +35,8 @@ LATER = range(30, 60)
 
 def faults(*troubles, steps=60, **habits):
     simulation = Simulation(LAYOUT, Habits(**habits), list(troubles), steps, seed=1)
-    timeline = build_timeline(sum_by_step(SimulatedLogs(simulation, Logging(), seed=1).operations))
+    logs = SimulatedLogs(simulation, Logging(), seed=1)
+    timeline = build_timeline(dict(sum_by_step(logs.operations)))
     assert len(timeline.steps) == pytest.approx(steps, abs=2)
     return find_faults(timeline, StragglerPolicySpec()).faults
 

@@ -21,7 +21,7 @@ _ANY_TIME = datetime(2000, 1, 1, tzinfo=UTC)
 def compare_ranks(operations: Operations, policy: StragglerPolicySpec) -> Comparison | None:
     """None if the logs span too few steps."""
     hosts = {stream.host: Host(stream.host, stream.host) for stream in operations}
-    logs = InspectorLogs({p: SumLog.of(sums) for p, sums in sum_by_step(operations).items()}, hosts)
+    logs = InspectorLogs({p: SumLog.of(sums) for p, sums in sum_by_step(operations)}, hosts)
     telemetry = Telemetry(pods=len(hosts), inspector=logs, last_heard=_ANY_TIME, complete=True)
     job = TrainingJob(
         metadata=Metadata(name="logs"),

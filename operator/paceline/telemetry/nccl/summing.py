@@ -1,6 +1,7 @@
 """Sums one process's logged operations by step, as they come. An agent does this on the node."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,7 +19,6 @@ from paceline.telemetry.nccl.operations import (
 from paceline.telemetry.sums import (
     REPORTED,
     UNTIMED,
-    JobSums,
     ProcessSums,
     Steps,
     Sums,
@@ -252,9 +252,9 @@ def by_process(operations: Operations) -> dict[Process, Operations]:
     return dict(own)
 
 
-def sum_by_step(operations: Operations) -> JobSums:
-    """Of one attempt's whole logs."""
+def sum_by_step(operations: Operations) -> Iterator[tuple[Process, ProcessSums]]:
+    """Of one attempt's whole logs. A process at a time, since all together are as big as those."""
     logs = by_process(operations)
-    with ThreadPoolExecutor() as threads:  # numpy lets go of the interpreter
+    with ThreadPoolExecutor(2) as threads:  # numpy lets go of the interpreter half of the time
         each = threads.map(lambda own: StepSummer().add(own, complete=True), logs.values())
-    return {process: sums for process, sums in zip(logs, each, strict=True) if sums}
+        yield from ((process, sums) for process, sums in zip(logs, each, strict=True) if sums)
