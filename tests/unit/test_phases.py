@@ -131,3 +131,17 @@ def test_a_job_that_kueue_has_suspended_says_so_and_never_times_out():
     running = status.condition("Running")
     assert (running.reason, status.starting_since) == ("Queued", None)
     assert "until Kueue's queue gpus admits it" in running.message
+
+
+def test_a_refusal_right_after_the_install_is_put_plainly():
+    refusal = (
+        'services "pipeline-1" is forbidden: cannot set blockOwnerDeletion in this case because '
+        "cannot find RESTMapping for APIVersion paceline.dev/v1alpha1 Kind TrainingJob"
+    )
+
+    message = (
+        phases.create_refused(training_job().status, refusal, NOW).condition("Running").message
+    )
+
+    assert "so soon after Paceline's install" in message
+    assert "RESTMapping" not in message

@@ -101,6 +101,8 @@ def template_invalid(job: TrainingJob, why: str, now: datetime) -> TrainingJobSt
 
 
 def create_refused(status: TrainingJobStatus, why: str, now: datetime) -> TrainingJobStatus:
+    if "cannot find RESTMapping" in why:  # its check of owners learns of new kinds late
+        why = "the API server is not ready for TrainingJobs so soon after Paceline's install."
     return status.waiting("CreateRefused", f"Will keep trying: {why}", now)
 
 
