@@ -159,6 +159,8 @@ def directive(generation, order, **changes):
 
 
 def publish(text, name=None):
+    """It waits for all to end their step, as the operator does, or one would have no cap yet."""
+    dist.barrier()
     if dist.get_rank() == 0:
         file = Path(os.environ[channels.DIRECTIVE_FILE_ENV])
         file = file.with_name(name or file.name)
