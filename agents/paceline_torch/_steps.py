@@ -1,14 +1,13 @@
 """Measures each step of a rank, and reports it once the device has caught up."""
 
-import contextlib
 import time
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from paceline_torch._collectives import watch_collectives
+from paceline_torch._cpu_wait import CpuWait
 from paceline_torch._heartbeat import HeartbeatSender
 from paceline_torch._timing import TimingEvent
 from paceline_torch._waits import StepWaits
@@ -31,14 +30,13 @@ class StepTimer:
         self._waits = sender.waits = watch_collectives(device)
         self._unread = deque[_Step](maxlen=_MAX_STEPS_AHEAD)
         self._last: TimingEvent | None = None
-        self._steps, self._ended_us, self._cpu_wait_ms = 0, 0, _cpu_wait_ms()
+        self._steps, self._ended_us, self._cpu_wait = 0, 0, CpuWait()
 
     def end_step(self) -> None:
         """On the training thread, at the same point of every step."""
         began, self._last = self._last, TimingEvent(self.device)
-        before_ms, self._cpu_wait_ms = self._cpu_wait_ms, _cpu_wait_ms()
-        waits, cpu_wait_ms = self._waits.end_step(self._steps), self._cpu_wait_ms - before_ms
-        self._unread.append(_Step(began, self._last, _now_us(), waits, max(0.0, cpu_wait_ms)))
+        waits, cpu_wait_ms = self._waits.end_step(self._steps), self._cpu_wait.end_step()
+        self._unread.append(_Step(began, self._last, _now_us(), waits, cpu_wait_ms))
         self._steps += 1
         while self._unread and self._unread[0].ended.reached and self._unread[0].waits.reached:
             self._report(self._unread.popleft())
@@ -59,10 +57,3 @@ class StepTimer:
 
 def _now_us() -> int:
     return time.time_ns() // 1000
-
-
-def _cpu_wait_ms() -> float:
-    """All that this thread has spent on the run queue. Not every kernel says."""
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 10**6
-    return 0.0

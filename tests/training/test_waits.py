@@ -1,9 +1,12 @@
 """Real ranks that know nothing of Paceline but `observe()`, judged by the engine."""
 
 import gc
+import hashlib
+import os
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -23,6 +26,7 @@ from paceline.local.job import host_of
 from paceline.wire.reports import PodReport
 from paceline.wire.sampling import STEPS_AFTER_A_MOVE, STRIDE
 from paceline_torch import _waits, observe
+from paceline_torch._cpu_wait import CpuWait
 
 RANKS, WIDTH, PAUSE_S = 4, 8, 0.015
 HEALTHY_STEPS, SLOW_STEPS = 12, 7
@@ -125,6 +129,30 @@ def test_each_rank_in_turn_is_named_when_it_is_slow_and_no_other_is(gang, wrap, 
     gang.run(work, ranks=RANKS)
 
     assert findings(gang) == [("Compute", rank) for rank in range(RANKS)]
+
+
+def test_a_rank_short_of_cpu_counts_what_its_other_threads_wait(gang):
+    def compute():
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 200_000)  # without the GIL, as a transport runs
+
+    def work(_):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        cpu_wait = CpuWait()
+        with ThreadPoolExecutor(3) as others:
+
+            def step(own_work):
+                began, jobs = time.process_time(), [others.submit(compute) for _ in range(3)]
+                own_work()
+                for job in jobs:
+                    job.result()
+                return cpu_wait.end_step(), 1000 * (time.process_time() - began)
+
+            step(compute)
+            return step(lambda: None)
+
+    ((waited_ms, ran_ms),) = gang.run(work, ranks=1)
+
+    assert waited_ms > ran_ms / 2
 
 
 def test_ranks_report_their_groups_and_their_places_in_them(gang):

@@ -6,7 +6,7 @@ from paceline.api.diagnosis import Finding, FindingKind
 from paceline.telemetry.sources.heartbeats import Heartbeats
 
 _RECENT_STEPS, _LEAST_STEPS_BEFORE = 4, 4
-# Only the training thread's wait is measured, and those that carry its transfers wait too.
+# A transfer passes through several ranks, whose waits add up.
 _TIMES_MEASURED = 3
 
 

@@ -51,7 +51,7 @@ class Steps:
         self.busy_us: Integers = table[6]
         """The time with any operation under way. These three are 0 unless the log is verbose."""
         self.cpu_wait_us: Integers = table[7]
-        """How long the training thread was ready to run, and had no CPU."""
+        """How long the process was ready to run, and had no CPU."""
         self.unlogged_percent: Integers = table[8]
         """Of its collectives, going by their sequence numbers."""
 

@@ -344,7 +344,7 @@ class Heartbeat:
     waits: tuple[Wait, ...] | None = None
     """That step's. None if they were not timed, or if some could not be seen."""
     cpu_wait_ms: float = 0.0
-    """How long the training thread was ready to run in that step, and had no CPU."""
+    """How long the rank was ready to run in that step, and had no CPU."""
     progress: tuple[Progress, ...] = ()
     """Set once it has stalled."""
     blocked: bool | None = None

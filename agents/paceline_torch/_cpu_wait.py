@@ -1,0 +1,39 @@
+"""How much of a step a rank lost on the run queue, by the kernel's count."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_OWN, _ALL = "/proc/thread-self", "/proc/self/task"
+# A trainer may have a hundred threads, so they are read only while waits take this much of a step.
+_NOTABLE_SHARE = 0.01
+# Threads wait side by side, so their sum overstates the delay.
+_SHARE_OF_SUM = 0.5
+
+
+class CpuWait:
+    """The threads that carry transfers wake far more often than the training thread does."""
+
+    def __init__(self) -> None:
+        self._read_at, self._totals_ms = time.monotonic(), {_OWN: _total_ms(_OWN)}
+
+    def end_step(self) -> float:
+        """On the training thread. Returns the milliseconds lost since the last call."""
+        began, self._read_at = self._read_at, time.monotonic()
+        totals_ms = {thread: _total_ms(thread) for thread in self._totals_ms}
+        waits_ms = {each: max(0.0, ms - self._totals_ms[each]) for each, ms in totals_ms.items()}
+        lost_ms = max(waits_ms.pop(_OWN), _SHARE_OF_SUM * sum(waits_ms.values()))
+
+        threads = [_OWN]
+        if lost_ms > _NOTABLE_SHARE * 1000 * (self._read_at - began):
+            threads += (f"{_ALL}/{number}" for number in os.listdir(_ALL))
+        self._totals_ms = {each: totals_ms.get(each) or _total_ms(each) for each in threads}
+        return lost_ms
+
+
+def _total_ms(thread: str) -> float:
+    """0 if the thread has ended, or if the kernel does not say."""
+    with suppress(OSError, IndexError):
+        return int(Path(thread, "schedstat").read_bytes().split()[1]) / 10**6
+    return 0.0
