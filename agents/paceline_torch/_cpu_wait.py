@@ -1,11 +1,10 @@
 """How much of a step a rank lost on the run queue, by the kernel's count."""
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-_OWN, _ALL = "/proc/thread-self", "/proc/self/task"
+_OWN, _ALL = Path("/proc/thread-self"), Path("/proc/self/task")
 # A trainer may have a hundred threads, so they are read only while waits take this much of a step.
 _NOTABLE_SHARE = 0.01
 # Threads wait side by side, so their sum overstates the delay.
@@ -27,13 +26,13 @@ class CpuWait:
 
         threads = [_OWN]
         if lost_ms > _NOTABLE_SHARE * 1000 * (self._read_at - began):
-            threads += (f"{_ALL}/{number}" for number in os.listdir(_ALL))
+            threads += _ALL.iterdir()
         self._totals_ms = {each: totals_ms.get(each) or _total_ms(each) for each in threads}
         return lost_ms
 
 
-def _total_ms(thread: str) -> float:
+def _total_ms(thread: Path) -> float:
     """0 if the thread has ended, or if the kernel does not say."""
     with suppress(OSError, IndexError):
-        return int(Path(thread, "schedstat").read_bytes().split()[1]) / 10**6
+        return int((thread / "schedstat").read_bytes().split()[1]) / 10**6
     return 0.0
