@@ -351,6 +351,16 @@ def test_ranks_that_wait_for_a_cpu_are_not_blamed_and_the_status_says_why(job):
     assert (job.places, job.status.condition("Healthy").reason) == ([], "ShortOfCpu")
 
 
+@pytest.mark.parametrize(("cpu_wait_ms", "places"), [(25, []), (10, [("Network",)])])
+def test_waits_for_a_cpu_add_up_round_a_ring_and_slight_ones_hide_no_fault(
+    job, cpu_wait_ms, places
+):
+    job.train(12, (110, 110, 110, 110), cpu_wait_ms=cpu_wait_ms)
+
+    assert job.places == places
+    assert (job.status.condition("Healthy").reason == "ShortOfCpu") == (not places)
+
+
 def test_the_status_says_on_which_node_records_were_lost(job):
     stream = Stream("host", 7, "comm", "world", 0, 4, 4, "AllReduce")
     sums = PodSummer().add({stream: Rows(np.ones((6, 1), np.int64))}, lost=40)

@@ -6,21 +6,22 @@ from paceline.api.diagnosis import Finding, FindingKind
 from paceline.telemetry.sources.heartbeats import Heartbeats
 
 _RECENT_STEPS, _LEAST_STEPS_BEFORE = 4, 4
-# A transfer passes through several ranks, whose waits add up.
-_TIMES_MEASURED = 3
+# The waits of the ranks that a transfer passes through add up: a link's two, or a whole ring's.
+_TIMES_ON_A_LINK, _TIMES_IN_A_RING = 3, 6
 
 
 def explains(finding: Finding, heartbeats: Heartbeats) -> bool:
     rises_ms = _rises_ms(heartbeats, finding.first_step, finding.last_step)
     if finding.kind is FindingKind.COMPUTE and finding.ranks:
         return max(rises_ms.get(rank, 0) for rank in finding.ranks) > (finding.cost_ms or 0) / 2
-    return _TIMES_MEASURED * max(rises_ms.values(), default=0) > (finding.cost_ms or 0)
+    times = _TIMES_ON_A_LINK if finding.pods else _TIMES_IN_A_RING
+    return times * max(rises_ms.values(), default=0) > (finding.cost_ms or 0)
 
 
 def short_of_cpu(heartbeats: Heartbeats, lost_ms: float) -> tuple[str, ...]:
     """The nodes on which waiting for a CPU could account for that much of a step."""
     rises_ms = _rises_ms(heartbeats, None, None)
-    ranks = {rank for rank, ms in rises_ms.items() if _TIMES_MEASURED * ms > lost_ms}
+    ranks = {rank for rank, ms in rises_ms.items() if _TIMES_IN_A_RING * ms > lost_ms}
     return tuple(sorted({r.host.node for r in heartbeats.latest if r.heartbeat.rank in ranks}))
 
 
