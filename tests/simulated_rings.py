@@ -26,7 +26,7 @@ class SimulatedRing(InMemoryJob):
         self.nodes, self.mbps, self.now, self.step = nodes, mbps, NOW, 0
         self.slow_links, self.slow_path_mbps = {}, None
         """By pairs of nodes; and on one path of four, which the job's own connections take."""
-        self.short_of_cpu, self.probes = None, 0
+        self.short_of_cpu, self.idle_direction, self.probes = None, None, 0
         self._state, self.record = DirectiveState(), CollectivesRecord()
 
     @property
@@ -80,8 +80,8 @@ class SimulatedRing(InMemoryJob):
 
     def _probed(self, rank):
         def link(peer):
-            starved, mbps = self.short_of_cpu in (rank, peer), self._sprayed_mbps(rank, peer)
-            mbps = mbps / 10 if starved else mbps
+            starved = self.short_of_cpu in (rank, peer) or self.idle_direction == (rank, peer)
+            mbps = self._sprayed_mbps(rank, peer) / (10 if starved else 1)
             troubled = bool(self.slow_path_mbps)
             return Link(peer, self.nodes, STEP_BYTES, mbps, mbps, not starved, troubled)
 

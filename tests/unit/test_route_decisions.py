@@ -86,6 +86,11 @@ def test_a_node_that_is_short_of_cpu_during_the_probe_is_not_named():
     assert spoilt(PATH | {"short_of_cpu": 2}).findings == [("Paths", ())]
 
 
+@pytest.mark.parametrize("direction", [(0, 1), (1, 0), (1, 2), (2, 1)])
+def test_a_slow_node_is_named_alone_though_one_direction_lies_idle_in_the_probe(direction):
+    assert spoilt(NODE | {"idle_direction": direction}).findings == [("Node", ("node-1",))]
+
+
 def test_a_second_slow_link_gets_an_order_that_avoids_both():
     job = spoilt(PAIR, nodes=6)
     job.slow_links = job.slow_links | {frozenset((4, 5)): 20}

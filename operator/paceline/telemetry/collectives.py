@@ -73,15 +73,14 @@ def join_collectives(by_rank: Mapping[int, CollectivesRecord | None]) -> Collect
 
 
 def _summary(time: int, measured: Sequence[tuple[int, Link]]) -> ProbeResult:
-    """A link is as fast as its slower direction. Half of a small ring's may end at one node."""
-    links: dict[tuple[int, int], Link] = {}
-    for rank, link in sorted(measured, key=lambda pair: (pair[1].mbps, pair[0])):
-        links.setdefault((min(rank, link.peer), max(rank, link.peer)), link)
-    usual = list(links.values())[len(links) * 3 // 4]
+    links = list(_slowest_first(measured).values())
+    usual = links[len(links) * 3 // 4]  # half of a small ring's may end at one slow node
+    # A sender that is short of CPU must not hide what the other direction has shown.
+    limited = _slowest_first((rank, link) for rank, link in measured if link.is_limited)
     slow = (
         SlowLink(ranks, link.ring_nodes, link.mbps, _ms(link, link.mbps))
-        for ranks, link in links.items()
-        if link.is_limited and link.mbps < _SLOW_AT * usual.mbps
+        for ranks, link in limited.items()
+        if link.mbps < _SLOW_AT * usual.mbps
     )
     every: Iterable[Link] = [link for _, link in measured]
     sprayed = (_ms(each, each.multipath_mbps) for each in every if each.multipath_mbps is not None)
@@ -94,6 +93,14 @@ def _summary(time: int, measured: Sequence[tuple[int, Link]]) -> ProbeResult:
         is_troubled=any(link.is_troubled for link in every),
         slow_links=tuple(slow)[:MAX_AVOIDED_LINKS],
     )
+
+
+def _slowest_first(measured: Iterable[tuple[int, Link]]) -> dict[tuple[int, int], Link]:
+    """A link is as fast as its slower direction."""
+    links: dict[tuple[int, int], Link] = {}
+    for rank, link in sorted(measured, key=lambda pair: (pair[1].mbps, pair[0])):
+        links.setdefault((min(rank, link.peer), max(rank, link.peer)), link)
+    return links
 
 
 def _ms(link: Link, mbps: float) -> float:
