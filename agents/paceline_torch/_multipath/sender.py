@@ -61,6 +61,7 @@ class _Connection:
     unread: bytearray = field(default_factory=bytearray)
     events: int = 0
     is_established: bool = False
+    handshake_s: float = 0.0
     subflow: Subflow | None = None
     """Once the peer has answered."""
 
@@ -193,7 +194,9 @@ class Sender(EventLoop):
         unsent = connection.unsent
         with contextlib.suppress(BlockingIOError):
             sent = connection.socket.sendmsg(list(unsent)[:_MOST_BUFFERS]) if unsent else 0
-            connection.is_established = True
+            if not connection.is_established:
+                connection.is_established = True
+                connection.handshake_s = sockets.signals_of(connection.socket).rtt_s
             while unsent and sent >= len(unsent[0]):
                 sent -= len(unsent.popleft())
             if sent:
@@ -266,7 +269,7 @@ class Sender(EventLoop):
     def _note_work(self, connection: _Connection) -> None:
         if connection.route is self._routes[0]:
             age_s = time.monotonic() - connection.dialled_at
-            self.work_done.append(sockets.work_of(connection.socket, age_s))
+            self.work_done.append(sockets.work_of(connection.socket, age_s, connection.handshake_s))
 
     def _shut_down(self) -> None:
         for connection in self._connections:

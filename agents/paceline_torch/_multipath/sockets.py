@@ -140,9 +140,10 @@ class Work(NamedTuple):
     """With something unacknowledged, its handshake included."""
 
 
-def work_of(own: socket.socket, age_s: float) -> Work:
+def work_of(own: socket.socket, age_s: float, handshake_s: float) -> Work:
+    """The kernel's busy time leaves out the handshake, which is long behind a full queue."""
     acknowledged, busy_us = _unpack_info(own, _WORK)
-    return Work(acknowledged, busy_us / 1e6 if acknowledged else age_s)
+    return Work(acknowledged, handshake_s + busy_us / 1e6 if acknowledged else age_s)
 
 
 def _unpack_info(own: socket.socket, fields: struct.Struct) -> tuple[int, ...]:
