@@ -105,6 +105,19 @@ def test_the_mixed_steps_at_a_faults_edges_raise_nothing_of_their_own(job):
     assert job.status.health == "Healthy"
 
 
+def test_jitter_keeps_no_ended_fault_open_but_a_lasting_remnant_does(job):
+    job.delay(1, 200)
+    job.run(5).delay(1, 25)
+    assert job.run(10).status.findings
+
+    job.delay(1, 200)
+    job.run(5)
+    for ms in [25, 0.3] * 3:
+        job.delay(1, ms)
+        job.run(1)
+    assert not job.status.findings
+
+
 def test_a_brief_fault_and_a_harmless_one_raise_nothing(job):
     job.delay(1, 200)
     job.run(2).recover()

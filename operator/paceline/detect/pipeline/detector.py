@@ -18,6 +18,8 @@ from paceline.telemetry.store import Telemetry
 
 # Shares of the slowdown threshold that one suspect must cost. The gap keeps findings steady.
 _OPENS_AT, _CLOSES_AT = 0.5, 0.25
+# Of a finding's own cost. One odd step with less than this is noise, and does not keep it open.
+_TRACE = 0.1
 
 _Place = tuple[FindingKind, tuple[int, ...]]
 
@@ -85,14 +87,15 @@ def _candidates(
         own = slow if count + 1 >= len(slow) else slow[:count]  # a fault's first step is mixed
         return round(sum(step.duration_ms for step in own))
 
-    open_places = {(finding.kind, finding.ranks) for finding in known}
+    open_places = {(finding.kind, finding.ranks): finding.cost_ms or 0 for finding in known}
     # A plan that is kept between episodes may hide the next one from the step time.
     hidden = {(f.kind, f.ranks) for f in quiet if recent[-1].directed_order}
     for place, sightings in _sightings(recent, baseline, window.hosts).items():
         lasting = len(sightings) == len(recent) and sightings[0].cost_ms >= _OPENS_AT * tolerated_ms
         costly = place in hidden or all(map(is_slow, recent))
         opens = lasting and costly and place not in open_places
-        if opens or (place in open_places and sightings[-1].cost_ms >= _CLOSES_AT * tolerated_ms):
+        least_ms = max(_CLOSES_AT * tolerated_ms, _TRACE * open_places.get(place, 0))
+        if opens or (place in open_places and (lasting or sightings[-1].cost_ms >= least_ms)):
             typical, after_ms = sightings[len(sightings) // 2], lasted_ms(place) if opens else None
             yield Candidate(_finding(typical, window, now, after_ms), opens, updates=lasting)
 
