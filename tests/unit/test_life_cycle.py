@@ -94,6 +94,27 @@ def test_a_fault_that_changes_gets_a_new_plan_with_no_step_unaided(delays, reaso
     assert successor.status.result.without_remedy_ms == round(makespan(job.timings, job.own_order))
 
 
+@pytest.mark.parametrize(("penalty_ms", "goes_unaided"), [(0, False), (2000, True)])
+def test_an_unverified_plan_stays_until_its_successor_only_if_it_helps(
+    job, penalty_ms, goes_unaided
+):
+    job.delay(2, 30)
+    repaired(job).recover()
+    job.run(10).delay(2, 60)  # a second episode, which ends before its plan is verified
+    job.run_until(lambda: job.phases[-1] == "Verifying").recover()
+    job.run(10).orders.clear()
+    job.delay(0, 60)
+    job.delay(2, 60)
+    job.directed_penalty_ms = penalty_ms
+    job.run_until(lambda: job.phases[1] == "Inconclusive")
+    job.directed_penalty_ms = 0
+
+    job.run_until(lambda: job.phases[2:] == ["Active"])
+    assert (job.own_order in job.orders, job.delegated) == (goes_unaided, (0, 2))
+    result = job.remediations[2].status.result
+    assert result.without_remedy_ms == round(makespan(job.timings, job.own_order))
+
+
 def test_only_slow_links_are_delegated_and_only_while_they_are_slow(job):
     job.delay(0, 60)
     assert repaired(job).delegated == (0, 2)

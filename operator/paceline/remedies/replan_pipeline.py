@@ -163,12 +163,23 @@ def _runs(proposal: Proposal, step: Step) -> bool:
 
 
 def _comparable(steps: Sequence[Step], history: Sequence[Remediation]) -> bool:
-    """A proposal is judged against the job as it runs unaided, or under a verified plan."""
+    """A proposal is judged against the job as it runs unaided, or under a plan that helps."""
     return not any(step.directed_order for step in steps) or any(
-        all(_runs(r.spec.proposal, step) for step in steps)
+        (r.phase is Phase.WITHDRAWN and r.status and r.status.result)
+        or (r.phase is Phase.INCONCLUSIVE and _hides_a_new_fault(r.spec.proposal, steps))
         for r in history
-        if r.phase is Phase.WITHDRAWN and r.status and r.status.result
+        if all(_runs(r.spec.proposal, step) for step in steps)
     )
+
+
+def _hides_a_new_fault(proposal: Proposal, steps: Sequence[Step]) -> bool:
+    """A link that it delegates does not count, since delegation may be what has slowed it."""
+    planned, timings = _plan(proposal).link_delay_ms, typical_timings(steps)
+    healthy_ms = _NO_DELAY * max(*planned, *timings.link_delay_ms)
+    is_new = any(
+        then < healthy_ms < now for then, now in zip(planned, timings.link_delay_ms, strict=True)
+    )
+    return is_new and typical_step_ms(steps) < makespan(timings, _pipeline(steps[-1]).own_order)
 
 
 def _same_cause(proposal: Proposal, step: Step) -> bool:
