@@ -68,16 +68,7 @@ class Graph:
 
     def sequences(self, order: Order) -> list[list[int]]:
         """The tasks of each rank under a complete plan, and then those of each link."""
-        kinds = {Operation(LETTERS[kind]): kind for kind in self.kinds}
-        count, microbatches = len(kinds), self.problem.microbatches
-        sequences = [
-            [
-                (count * stage + kinds[operation]) * microbatches + microbatch
-                for stage, operation, microbatch in actions(operations, rank)
-                if operation in kinds
-            ]
-            for rank, operations in enumerate(order)
-        ]
+        sequences = list(map(list, _tasks_of(order, len(self.kinds), self.problem.microbatches)))
         queues: dict[tuple[int, bool], list[int]] = {queue: [] for queue in self.queue.values()}
         for tasks in sequences if queues else ():
             for arrival in (self.sink[task] for task in tasks if self.sink[task] in self.queue):
@@ -125,6 +116,18 @@ class Graph:
     def _feed(self, sources: range, tasks: range, lag: float) -> None:
         self.source[tasks.start : tasks.stop] = sources
         self.lag[tasks.start : tasks.stop] = [lag] * len(tasks)
+
+
+@lru_cache(maxsize=64)  # a job's order is timed afresh at every step
+def _tasks_of(order: Order, kinds: int, microbatches: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(
+        tuple(
+            (kinds * stage + kind) * microbatches + microbatch
+            for stage, operation, microbatch in actions(operations, rank)
+            if (kind := LETTERS.index(operation)) < kinds
+        )
+        for rank, operations in enumerate(order)
+    )
 
 
 @lru_cache(maxsize=4)

@@ -36,6 +36,8 @@ def always_late(timeline: Timeline, reference: Reference, share: float) -> Itera
             )
 
     for process, groups in groups_of.items():
+        if not any(sure_ms for _, sure_ms, _ in groups):  # as for nearly all
+            continue
         # A heavy stage or a busy expert is as late as its replicas on other hosts.
         apart = [g for g in groups if timeline.spans_hosts(g[0])]
         peers, sure_ms, lead_ms = min(apart or groups, key=lambda group: group[1])
