@@ -68,7 +68,8 @@ class Graph:
 
     def sequences(self, order: Order) -> list[list[int]]:
         """The tasks of each rank under a complete plan, and then those of each link."""
-        sequences = list(map(list, _tasks_of(order, len(self.kinds), self.problem.microbatches)))
+        numbered = _tasks_of(tuple(order), len(self.kinds), self.problem.microbatches)
+        sequences = [list(tasks) for tasks in numbered]
         queues: dict[tuple[int, bool], list[int]] = {queue: [] for queue in self.queue.values()}
         for tasks in sequences if queues else ():
             for arrival in (self.sink[task] for task in tasks if self.sink[task] in self.queue):
