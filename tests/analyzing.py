@@ -4,7 +4,10 @@ import json
 
 from typer.testing import CliRunner
 
+from captures import edited, write_logs
 from paceline.cli import app
+
+HOSTILE = "<script>x</script>'); DROP TABLE streams; [red]\x1b[2J"
 
 
 def analyze(*arguments):
@@ -19,3 +22,13 @@ def findings(*paths):
 
 def verdict(*paths):
     return [(finding["kind"], finding["hosts"]) for finding in findings(*paths)]
+
+
+def hostile_logs(folder):
+    """Their late host is named `HOSTILE`."""
+
+    def rename(record, _):
+        if record["metadata"]["hostname"] == "node2":
+            record["metadata"]["hostname"] = HOSTILE
+
+    return write_logs(folder / "logs", edited("st-230-late-verbose", rename))

@@ -2,14 +2,13 @@
 
 import gzip
 import json
-import shutil
 
 import duckdb
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analyzing import analyze, findings, verdict
+from analyzing import HOSTILE, analyze, findings, hostile_logs, verdict
 from captures import CAPTURES, LATE, edited, logs_of, write_logs
 from paceline.analysis import report
 from paceline.api.policy import StragglerPolicySpec
@@ -19,7 +18,6 @@ from paceline.telemetry.nccl.operations import count
 CAPTURE = "st-230-late-verbose"
 LOGS = logs_of(CAPTURE)
 LINE = next(iter(LOGS.values())).splitlines()[5] + b"\n"
-HOSTILE = "<script>x</script>'); DROP TABLE streams; [red]\x1b[2J"
 
 
 def test_findings_come_first_and_then_the_four_views():
@@ -195,40 +193,10 @@ def test_a_bad_query_is_an_error():
     assert "nothing" in result.stderr
 
 
-@pytest.fixture
-def hostile_logs(tmp_path):
-    def rename(record, _):
-        if record["metadata"]["hostname"] == "node2":
-            record["metadata"]["hostname"] = HOSTILE
-
-    return write_logs(tmp_path / "logs", edited(CAPTURE, rename))
-
-
-def test_a_hostname_stays_text_in_sql_and_the_terminal(hostile_logs):
-    rows = analyze(hostile_logs, "--json", "--sql", "SELECT min(host) AS host FROM operations")
+def test_a_hostname_stays_text_in_sql_and_the_terminal(tmp_path):
+    logs = hostile_logs(tmp_path)
+    rows = analyze(logs, "--json", "--sql", "SELECT min(host) AS host FROM operations")
 
     assert json.loads(rows.stdout) == [{"host": HOSTILE}]
-    assert findings(hostile_logs)[0]["hosts"] == [HOSTILE]
-    assert "[red]?[2J" in analyze(hostile_logs).stdout
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="it needs chromium")
-def test_the_html_report_stands_alone_and_marks_the_culprit(hostile_logs, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    file, requests, errors = tmp_path / "report.html", [], []
-    analyze(hostile_logs, "--html", file)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", errors.append)
-        page.goto(file.as_uri())
-
-        assert (requests, errors, page.locator("script").count()) == ([file.as_uri()], [], 0)
-        assert page.locator("#findings strong").text_content() == f"Compute: {HOSTILE}"
-        assert page.locator(".distribution").count() == 10
-        band, culprit = (page.locator(part).bounding_box() for part in (".band", ".culprit"))
-        name = page.locator(".heat-map text", has_text="<script>").bounding_box()
-        assert culprit["x"] == pytest.approx(band["x"], abs=2)
-        assert culprit["y"] < name["y"] + name["height"] / 2 < culprit["y"] + culprit["height"]
-        assert page.evaluate("document.body.scrollWidth <= innerWidth")
+    assert findings(logs)[0]["hosts"] == [HOSTILE]
+    assert "[red]?[2J" in analyze(logs).stdout

@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import shutil
 from datetime import timedelta
 
 import pytest
@@ -65,27 +64,22 @@ def ticket(job, recording, durable=False):
     return ticket_of(view, gzip.compress(recording), durable)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="it needs chromium")
 @pytest.mark.parametrize("incident", [pipeline, large_job])
-def test_the_page_stands_alone_marks_the_culprit_and_holds_no_secret(incident, tmp_path):
-    from playwright.sync_api import sync_playwright
-
+def test_the_page_stands_alone_marks_the_culprit_and_holds_no_secret(incident, page, tmp_path):
     (job, recording, rank), file, requests = incident(), tmp_path / "report.html", []
     file.write_text(draw_page(ticket(job, recording)))
     assert SECRET not in file.read_text()
     assert SECRET.encode() not in recording
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(file.as_uri())
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(file.as_uri())
 
-        assert (requests, page.locator("script").count()) == ([file.as_uri()], 0)
-        assert page.evaluate("document.body.scrollWidth <= innerWidth")
-        assert f"rank {rank}" in page.locator("text.at-fault").first.text_content()
-        node = job.job.status.findings[0].nodes[0]
-        assert f"paceline evacuate llama -n team --node {node}" in page.text_content("#story")
-        attached = page.locator("a[download]").first.get_attribute("href").partition(",")[2]
-        assert gzip.decompress(base64.b64decode(attached)) == recording
+    assert (requests, page.locator("script").count()) == ([file.as_uri()], 0)
+    assert page.evaluate("document.body.scrollWidth <= innerWidth")
+    assert f"rank {rank}" in page.locator("text.at-fault").first.text_content()
+    node = job.job.status.findings[0].nodes[0]
+    assert f"paceline evacuate llama -n team --node {node}" in page.text_content("#story")
+    attached = page.locator("a[download]").first.get_attribute("href").partition(",")[2]
+    assert gzip.decompress(base64.b64decode(attached)) == recording
 
 
 def test_missing_history_is_said():
