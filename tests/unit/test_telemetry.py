@@ -16,7 +16,7 @@ from paceline.telemetry.sources.base import Host
 from paceline.telemetry.sources.steps import StepSource
 from paceline.telemetry.steps import join
 from paceline.telemetry.summary import PodTelemetry, summarize
-from paceline.wire.records import DirectiveState
+from paceline.wire.records import DirectiveState, ReductionRecord
 
 
 def history_of(records):
@@ -161,6 +161,25 @@ def test_nodes_that_thin_differently_keep_steps_in_common():
     )
 
     assert set() < set(tight) < set(roomy)
+
+
+@pytest.mark.parametrize(
+    ("how", "timed", "kept"),
+    [
+        pytest.param({}, range(21, 29), range(21, 29), id="buckets that the operator asked for"),
+        pytest.param({"mode": "aggregator", "trial": True}, [29, 30], [29, 30], id="a trial"),
+        pytest.param({}, range(1, 61), range(4, 61, 4), id="a library that times every step"),
+    ],
+)
+def test_short_steps_are_thinned_around_the_few_that_were_timed_on_the_ring(how, timed, kept):
+    bucket = {"buckets": 1, "bucket_bytes": (4,), "ready_ms": (1.0,), "done_ms": (2.0,)}
+    reduction = ReductionRecord(nodes=2, bits=32, values=1, **bucket, **how)
+    records = [step_record(n, reduction=reduction if n in timed else None) for n in range(1, 61)]
+
+    sent = summarize({"pod": PodTelemetry(records)}).pods[0].records
+
+    assert [record.step for record in sent if record.reduction] == list(kept)
+    assert 8 < len(sent) <= 16
 
 
 def transfer_lines(rank, numbered):

@@ -7,6 +7,7 @@ from functools import partial
 
 from paceline.telemetry.codec import encode_report
 from paceline.telemetry.sums import REPORTED, Steps, Sums
+from paceline.wire.directive import TIMED_STEPS
 from paceline.wire.paths import PathReport
 from paceline.wire.records import DirectiveState, Heartbeat, StepRecord
 from paceline.wire.reports import MAX_REPORT_BYTES, NicAnomaly, PodReport, ProcessReport, Report
@@ -106,11 +107,7 @@ def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
     The cut goes by number, never by time. Nodes that thin by different amounts then still have
     numbers in common, and their ranks can be compared.
     """
-    records = telemetry.records
-    while len({record.step for record in records}) > STEPS_PER_REPORT:
-        finest = min(record.step & -record.step for record in records if record.step)
-        records = [record for record in records if record.step % (2 * finest) == 0]
-
+    records = _fewer_steps(telemetry.records)
     for stride in (2**k for k in range(_HALVINGS)):
         pod = PodReport(
             pod_uid=pod_uid,
@@ -128,6 +125,17 @@ def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
         if len(encode_report(Report(pods=(pod,)))) <= budget:
             return pod
     return PodReport(pod_uid=pod_uid)
+
+
+def _fewer_steps(records: Sequence[StepRecord]) -> list[StepRecord]:
+    """The few steps that were timed on the ring all stay, since a reduction is judged by them."""
+    steps = {record.step for record in records}
+    timed = {r.step for r in records if (how := r.reduction) and (how.mode == "ring" or how.trial)}
+    spared = timed if len(timed) <= TIMED_STEPS else set()
+    while len(steps) > STEPS_PER_REPORT:
+        finest = min(step & -step for step in steps - spared if step)
+        steps = spared | {step for step in steps if step % (2 * finest) == 0}
+    return [record for record in records if record.step in steps]
 
 
 def _is_multiple(stride: int, step: int) -> bool:
