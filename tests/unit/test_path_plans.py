@@ -282,6 +282,19 @@ def test_colliding_flows_each_get_a_path_of_their_own(flows):
     assert len(lab.run(20).plans) == 1
 
 
+def test_flows_are_not_parted_before_the_nodes_at_both_ends_have_reported():
+    lab = SimulatedFabric()
+    lab.flows = [("n0", "n1", 0.2, "a"), ("n0", "n2", 0.7, "a"), ("n1", "n0", 0.5, "c")]
+    lab.flows += [("n2", "n3", 0.2, "b"), ("n2", "n3", 0.7, "b")]
+    lab.silent = {"n0"}
+    assert not lab.run(10).status.collision
+
+    lab.silent = set()
+    lab.seconds_until(lambda: lab.routes.pins)
+
+    assert {pin.node for pin in lab.routes.pins} == {"n0", "n2"}
+
+
 def test_pins_that_gain_nothing_are_dropped_and_not_tried_again():
     lab = SimulatedFabric()
     lab.flows, lab.pins_help = [("n0", "n1", 0.2, "a"), ("n0", "n2", 0.7, "a")], False

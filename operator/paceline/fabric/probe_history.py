@@ -92,7 +92,7 @@ class ProbeHistory:
             if now - since >= (_WHOLE_LASTS if path and not scope else _PART_LASTS)
         }
         ailing = {s: sign for s, sign in found.ailing.items() if _every_path(s) in lasting}
-        traffic = self._traffic(latest, found)
+        traffic = self._traffic(self.latest(now), found)
         return Evidence(replace(found, ailing=ailing), lasting, traffic, self._answered)
 
     def _forget_edited(self, spec: FabricSpec, now: datetime) -> None:
@@ -104,7 +104,10 @@ class ProbeHistory:
                 self._answered -= {(path, node.name) for path in spec.path_names}
 
     def _traffic(self, latest: Mapping[str, PathReport], found: Survey) -> Traffic | None:
+        """A crowded link delays its node's reports, and flows can only be fitted to both ends."""
         history = {node: self._history[node][1] for node in latest if latest[node].probes}
+        if any(bucket.peer not in history for node in history for bucket in latest[node].buckets):
+            return None
         if not found.paths or any(len(r) < _REPORTS_FOR_TRAFFIC for r in history.values()):
             return None
         traffic = Traffic.of(history, median(path.rate_mbps for path in found.paths.values()))
