@@ -20,7 +20,7 @@ from paceline.pipeline import Problem
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline_lab.detours import detoured_store
 from paceline_lab.paths import EXAMPLE
-from paceline_torch._pipeline.adoption import watching
+from paceline_torch._plugins.pipeline.adoption import watching
 
 sys.path.append(str(EXAMPLE))
 from pacing import PacedStage

@@ -27,9 +27,9 @@ from paceline.wire.frames import Hello
 from paceline.wire.tickets import Ticket, read_key
 from paceline_torch import adapt_reduction
 from paceline_torch._c10d import own_store
-from paceline_torch._reduction.aggregation import Aggregation
-from paceline_torch._reduction.client import Aggregators
-from paceline_torch._reduction.groups import Groups
+from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
+from paceline_torch._plugins.routes.reduction.client import Aggregators
+from paceline_torch._plugins.routes.reduction.groups import Groups
 
 LAYERS, WIDTH, BATCH = 4, 512, 64
 VALUES = LAYERS * WIDTH**2

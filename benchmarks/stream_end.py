@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paceline_lab.host import wait_until
-from paceline_torch._multipath.interfaces import usable_interfaces
-from paceline_torch._multipath.receiver import Receiver
-from paceline_torch._multipath.sender import Sender
-from paceline_torch._multipath.sockets import Offer
+from paceline_torch._transport.interfaces import usable_interfaces
+from paceline_torch._transport.receiver import Receiver
+from paceline_torch._transport.sender import Sender
+from paceline_torch._transport.sockets import Offer
 
 MESSAGE_BYTES = 8 * 2**20
 WAYS = "multipath", "mptcp", "tcp"

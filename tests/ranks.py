@@ -20,7 +20,7 @@ from paceline.telemetry.steps import join
 from paceline.wire import channels
 from paceline.wire.directive import Directive
 from paceline_torch import AdaptiveSchedule
-from paceline_torch._agreement import Agreement
+from paceline_torch._agreement.directives import Agreement
 
 WIDTH = 8
 MICROBATCHES = 6

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch import observe
 from paceline_torch._c10d import users_groups
-from paceline_torch._data_parallel.follower import Follower
+from paceline_torch._plugins.routes.follower import Follower
 from ranks import STEPS_TO_AGREE, publish
 
 PARALLEL = "ddp", "fsdp", "hsdp"

@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from paceline_torch._batches.loop import balanced
-    from paceline_torch._batches.trainer import BalancedTrainerMixin
     from paceline_torch._observe import observe
-    from paceline_torch._pipeline.adaptive_schedule import AdaptiveSchedule
-    from paceline_torch._reduction.options import adapt_reduction
+    from paceline_torch._plugins.batches.loop import balanced
+    from paceline_torch._plugins.batches.trainer import BalancedTrainerMixin
+    from paceline_torch._plugins.pipeline.adaptive_schedule import AdaptiveSchedule
+    from paceline_torch._plugins.routes.reduction.options import adapt_reduction
 
 __all__ = ["AdaptiveSchedule", "BalancedTrainerMixin", "adapt_reduction", "balanced", "observe"]
 
 # Loaded on first use, so that a job with no pipeline never pays for importing torch's.
 _MODULES = {
-    "AdaptiveSchedule": "_pipeline.adaptive_schedule",
-    "adapt_reduction": "_reduction.options",
-    "balanced": "_batches.loop",
-    "BalancedTrainerMixin": "_batches.trainer",
+    "AdaptiveSchedule": "_plugins.pipeline.adaptive_schedule",
+    "adapt_reduction": "_plugins.routes.reduction.options",
+    "balanced": "_plugins.batches.loop",
+    "BalancedTrainerMixin": "_plugins.batches.trainer",
     "observe": "_observe",
 }
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from paceline.wire.channels import PULSES_SUFFIX
 from paceline.wire.records import Checkpoint, Heartbeat
-from paceline_torch._groups import collectives_begun
-from paceline_torch._waits import Waits
+from paceline_torch._measure.groups import collectives_begun
+from paceline_torch._measure.waits import Waits
 from paceline_torch._writer import TelemetryWriter, run_names
 
 BEAT_S = 2.0

@@ -14,13 +14,13 @@ from torch.optim.optimizer import (
 )
 
 from paceline.wire.channels import TELEMETRY_DIR_ENV
-from paceline_torch._checkpoint import Checkpointer
-from paceline_torch._data_parallel.follower import Follower
 from paceline_torch._failsafe import guarded
 from paceline_torch._heartbeat import HeartbeatSender
+from paceline_torch._measure.timing import capturing
 from paceline_torch._optimizers import StepCounter, hooked_optimizers
+from paceline_torch._plugins.checkpoint import Checkpointer
+from paceline_torch._plugins.routes.follower import Follower
 from paceline_torch._steps import StepTimer
-from paceline_torch._timing import capturing
 
 
 def observe(optimizer: object = None, *, checkpoint: Callable[[], object] | None = None) -> None:

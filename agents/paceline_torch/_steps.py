@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from paceline_torch._collectives import watch_collectives
-from paceline_torch._cpu_wait import CpuWait
 from paceline_torch._heartbeat import HeartbeatSender
-from paceline_torch._timing import TimingEvent
-from paceline_torch._waits import StepWaits
+from paceline_torch._measure.collectives import watch_collectives
+from paceline_torch._measure.cpu_wait import CpuWait
+from paceline_torch._measure.timing import TimingEvent
+from paceline_torch._measure.waits import StepWaits
 
 _MAX_STEPS_AHEAD = 64
 

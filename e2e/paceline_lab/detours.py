@@ -19,8 +19,8 @@ from torch._C._distributed_c10d import FileStore, Store
 
 from paceline_lab.delays import DelayTable
 from paceline_lab.relay import relay
-from paceline_torch._multipath.interfaces import INTERFACES_ENV
-from paceline_torch._multipath.sockets import Offer
+from paceline_torch._transport.interfaces import INTERFACES_ENV
+from paceline_torch._transport.sockets import Offer
 
 _LOOPBACK = "127.0.0.1"
 # A sockaddr_in: the family, a port, and the address.

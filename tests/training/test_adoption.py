@@ -13,8 +13,9 @@ from torch.distributed.pipelining import schedules
 from paceline.pipeline import Problem, interleaved_one_f_one_b, peak_activations
 from paceline.telemetry.sources.steps import typical_timings
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
-from paceline_torch import _ballot
-from paceline_torch._pipeline import memory, runtime, telemetry
+from paceline_torch._agreement import ballot as _ballot
+from paceline_torch._plugins.pipeline import memory, telemetry
+from paceline_torch._plugins.pipeline import schedules as runtime
 from pipelines import (
     MICROBATCHES,
     Job,

@@ -9,8 +9,8 @@ from pathlib import Path
 from paceline.pipeline import peak_activations
 from paceline_lab.host import wait_until
 from paceline_lab.paths import EXAMPLE
-from paceline_torch._multipath.interfaces import INTERFACES_ENV
-from paceline_torch._multipath.sender import Sender
+from paceline_torch._transport.interfaces import INTERFACES_ENV
+from paceline_torch._transport.sender import Sender
 from pipelines import BOOTSTRAP
 from ranks import (
     MICROBATCHES,
@@ -67,7 +67,7 @@ def test_a_stalled_link_holds_up_no_operation_that_could_run(gang):
 
 
 def test_a_link_whose_delegates_cannot_connect_stays_direct_under_the_new_plan(gang, monkeypatch):
-    monkeypatch.setattr("paceline_torch._pipeline.link._CONNECT_S", 0.5)
+    monkeypatch.setattr("paceline_torch._plugins.pipeline.link._CONNECT_S", 0.5)
 
     def work(rank):
         if rank == 2:

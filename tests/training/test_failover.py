@@ -8,9 +8,9 @@ import pytest
 
 from harness import skip_without_privilege
 from paceline_lab.host import run, wait_until
-from paceline_torch._multipath import sockets
-from paceline_torch._multipath.frames import LinkError
-from paceline_torch._multipath.interfaces import INTERFACES_ENV
+from paceline_torch._transport import sockets
+from paceline_torch._transport.frames import LinkError
+from paceline_torch._transport.interfaces import INTERFACES_ENV
 from ranks import (
     MICROBATCHES,
     STEPS_TO_AGREE,

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline_torch._reduction.fixed_point import (
+from paceline_torch._plugins.routes.reduction.fixed_point import (
     BLOCK,
     FLOATS,
     INTEGERS,

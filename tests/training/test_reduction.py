@@ -21,11 +21,11 @@ from paceline.telemetry.codec import decode_heartbeat
 from paceline.wire import channels
 from paceline.wire.directive import TIMED_STEPS, Endpoint, ProbeRequest, Reduction
 from paceline_torch import adapt_reduction, observe
-from paceline_torch._agreement import PREPARED
-from paceline_torch._ballot import Ballot
-from paceline_torch._reduction import options as adapting
-from paceline_torch._reduction.aggregation import Aggregation
-from paceline_torch._reduction.groups import Groups
+from paceline_torch._agreement.ballot import Ballot
+from paceline_torch._agreement.directives import PREPARED
+from paceline_torch._plugins.routes.reduction import options as adapting
+from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
+from paceline_torch._plugins.routes.reduction.groups import Groups
 from ranks import STEPS_TO_AGREE, directive, one_at_a_time, publish
 
 WIDTH = 300

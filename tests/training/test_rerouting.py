@@ -88,7 +88,7 @@ def test_what_cannot_be_rerouted_is_refused_with_the_reason(gang):
         return training.worst_error
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("paceline_torch._data_parallel.sprayed.CONNECT_S", 0.3)
+        patch.setattr("paceline_torch._plugins.routes.sprayed.CONNECT_S", 0.3)
         assert max(gang.run(work, ranks=3)) < 1e-12
 
     steps = gang.steps()
@@ -124,7 +124,7 @@ def test_a_probe_measures_each_ranks_links_once(gang, parallel, ranks, peers):
 
 
 def test_under_multipath_a_dead_rank_fails_the_others_and_none_hangs(gang, monkeypatch):
-    monkeypatch.setattr("paceline_torch._multipath.sockets.OUTAGE_S", 0.5)
+    monkeypatch.setattr("paceline_torch._transport.sockets.OUTAGE_S", 0.5)
     gang.meet_at_the_end = False
 
     def work(rank):

@@ -10,13 +10,13 @@ from contextlib import suppress
 import pytest
 
 from paceline_lab.host import wait_until
-from paceline_torch._data_parallel.probe import is_limited, is_troubled
-from paceline_torch._multipath.frames import LinkError
-from paceline_torch._multipath.interfaces import Interface, pair_up
-from paceline_torch._multipath.receiver import MOST_CONNECTIONS, Receiver
-from paceline_torch._multipath.sender import Sender
-from paceline_torch._multipath.sockets import Work
-from paceline_torch._multipath.window import SUBFLOWS
+from paceline_torch._plugins.routes.probe import is_limited, is_troubled
+from paceline_torch._transport.frames import LinkError
+from paceline_torch._transport.interfaces import Interface, pair_up
+from paceline_torch._transport.receiver import MOST_CONNECTIONS, Receiver
+from paceline_torch._transport.sender import Sender
+from paceline_torch._transport.sockets import Work
+from paceline_torch._transport.window import SUBFLOWS
 
 LOOPBACK = [Interface("lo", "127.0.0.1", "127.0.0.0/8")]
 WINDOW = 3

@@ -7,7 +7,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import CHECKPOINT_FILE
-from paceline_torch import _agreement, _ballot, _c10d, observe
+from paceline_torch import _c10d, observe
+from paceline_torch._agreement import ballot as _ballot
+from paceline_torch._agreement import directives as _agreement
 from pipelines import Job, instrument
 from ranks import anyone, directive, publish
 

@@ -25,8 +25,9 @@ from paceline.engine.in_memory import InMemoryJob
 from paceline.local.job import host_of
 from paceline.wire.reports import PodReport
 from paceline.wire.sampling import STEPS_AFTER_A_MOVE, STRIDE
-from paceline_torch import _waits, observe
-from paceline_torch._cpu_wait import CpuWait
+from paceline_torch import observe
+from paceline_torch._measure import waits as _waits
+from paceline_torch._measure.cpu_wait import CpuWait
 
 RANKS, WIDTH, PAUSE_S = 4, 8, 0.015
 HEALTHY_STEPS, SLOW_STEPS = 12, 7

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.wire.ring_order import ring_order
-from paceline_torch._multipath.frames import ACK, BLOCK_BYTES, HEADER, FrameError
-from paceline_torch._multipath.inbox import Inbox, Parser
-from paceline_torch._multipath.scheduler import Scheduler, Subflow
-from paceline_torch._multipath.window import Signals, Window
+from paceline_torch._transport.frames import ACK, BLOCK_BYTES, HEADER, FrameError
+from paceline_torch._transport.inbox import Inbox, Parser
+from paceline_torch._transport.scheduler import Scheduler, Subflow
+from paceline_torch._transport.window import Signals, Window
 
 GREETING, ANSWER, MOST_MESSAGES = b"hello", b"welcome", 3
 

@@ -60,7 +60,7 @@ def _hook_schedules(module: "Any") -> None:
     def adopting(step: "Any") -> "Any":
         @wraps(step)
         def adopted_step(self: object, *args: object, **kwargs: object) -> object:
-            watching = _load("paceline_torch._pipeline.adoption", "watching")
+            watching = _load("paceline_torch._plugins.pipeline.adoption", "watching")
             if not watching:
                 return step(self, *args, **kwargs)
             with watching(self):

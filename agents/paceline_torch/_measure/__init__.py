@@ -1,0 +1,1 @@
+"""What a rank measures of itself: its steps, its waits for others, and its wait for a CPU."""

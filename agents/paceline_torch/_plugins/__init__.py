@@ -1,0 +1,1 @@
+"""The remedies, each a plug-in of the runtime."""

@@ -1,0 +1,35 @@
+"""What rebalancing needs to know of a data-parallel model. Some of it is private to torch."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline_torch._plugins.routes.models import fsdp_groups
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+
+
+def without_sync(model: nn.Module) -> AbstractContextManager[object]:
+    """FSDP is left as the job has set it, since skipping its reductions costs memory."""
+    inner = unwrapped(model)
+    return inner.no_sync() if isinstance(inner, DistributedDataParallel) else nullcontext()
+
+
+def is_joinable(model: nn.Module) -> bool:
+    return isinstance(model, DistributedDataParallel) and model._join_config.enable
+
+
+def data_parallel_groups(model: nn.Module) -> list[Any]:
+    """Those over which it averages gradients. Empty unless they are averaged over all ranks."""
+    if isinstance(model, DistributedDataParallel):
+        whole = model.process_group.size() == dist.get_world_size()
+        return [model.process_group] * whole
+    meshes = {group.mesh_info.mesh for part in model.modules() for group in fsdp_groups(part)}
+    if any(mesh.size() != dist.get_world_size() for mesh in meshes):
+        return []
+    return [group for mesh in meshes for group in mesh.get_all_groups()]

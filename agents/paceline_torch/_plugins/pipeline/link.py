@@ -1,0 +1,79 @@
+"""One end of the link to a neighbouring rank, and whether it is delegated."""
+
+import logging
+from functools import partial
+from typing import NamedTuple
+
+from paceline.wire.directive import Directive
+from paceline.wire.records import Delegation
+from paceline_torch._agreement.ballot import Ballot
+from paceline_torch._plugins.pipeline.delegation import DelegatedTransport
+from paceline_torch._plugins.pipeline.layout import Layout
+from paceline_torch._transport.interfaces import INTERFACES_ENV, usable_interfaces
+
+log = logging.getLogger("paceline")
+
+_CONNECT_S = 6.0
+
+
+class Carrier(NamedTuple):
+    """What both ends have settled on."""
+
+    delegate: DelegatedTransport | None = None
+    unreachable: bool = False
+    """Delegation was asked for, and no connection could be made."""
+    pinned: bool = False
+    """Delegation is no longer asked for, but the direct transport's path may be dead."""
+
+
+class Link:
+    def __init__(self, layout: Layout, number: int) -> None:
+        self._layout, self.number = layout, number
+        self.peer = layout.ranks[layout.neighbours[number]]
+        self.carrier = Carrier()
+
+    @property
+    def delegation(self) -> Delegation:
+        delegate, unreachable, pinned = self.carrier
+        if delegate:
+            return "FailedOver" if pinned or delegate.outgoing.failed_over else "On"
+        return "Unreachable" if unreachable else "Off"
+
+    def prepare(self, directive: Directive, ballot: Ballot) -> Carrier:
+        """In the background, while the peer does the same. Nothing changes until `switch`."""
+        delegate = self.carrier.delegate
+        if self._layout.ranks[self.number] in directive.delegated_links:
+            return self.carrier if delegate else self._connect(ballot)
+        if not delegate:
+            return Carrier()
+        troubled = delegate.outgoing.failed_over or not delegate.outgoing.is_connected
+        return Carrier(delegate, pinned=True) if any(self._both(ballot, troubled)) else Carrier()
+
+    def switch(self, carrier: Carrier) -> None:
+        """Both ends must do so before the same step."""
+        before, self.carrier = self.carrier, carrier
+        self.discard(before)
+
+    def discard(self, carrier: Carrier) -> None:
+        if carrier.delegate and carrier.delegate is not self.carrier.delegate:
+            carrier.delegate.close()
+
+    def _connect(self, ballot: Ballot) -> Carrier:
+        layout, interfaces = self._layout, usable_interfaces()
+        swap = partial(ballot.swap, "offer", self.peer)
+        name, timeout_s = f"the delegated link to rank {self.peer}", layout.timeout.total_seconds()
+        window = layout.shape.microbatches * layout.shape.transfers_over(self.number)
+        delegate = DelegatedTransport(interfaces, swap, name, window, layout.device, timeout_s)
+        if all(self._both(ballot, delegate.outgoing.await_connection(_CONNECT_S))):
+            return Carrier(delegate)
+        delegate.close()
+        log.warning(
+            "The link to rank %d stays direct: none of %s reaches it. %s picks the interfaces.",
+            self.peer,
+            [interface.name for interface in interfaces],
+            INTERFACES_ENV,
+        )
+        return Carrier(unreachable=True)
+
+    def _both(self, ballot: Ballot, own: bool) -> tuple[bool, bool]:
+        return own, ballot.swap("opinion", self.peer, str(own)) == str(True)

@@ -1,0 +1,92 @@
+"""Finds the process's DDP and FSDP2 models, and changes their groups. It is private to torch."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline_torch._measure.collectives import ddp_models
+from paceline_torch._measure.groups import Group, group_for
+
+_MESH_GROUPS = "shard_process_group", "replicate_process_group"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """It keeps no model or group alive, and may be read on any thread."""
+
+    groups: tuple[Group, ...] = ()
+    """In the same order on all ranks."""
+    obstacle: str = ""
+    ddp_values: int = 0
+    """The gradients' count, if there is just one model, which is DDP over all ranks."""
+
+
+def count_models() -> int:
+    return len(ddp_models) + len(_composed_modules())
+
+
+def survey_models() -> Survey:
+    ddp, fsdp = list(ddp_models), _all_fsdp_groups()
+    used = [model.process_group for model in ddp] + [group for *_, group in _mesh_groups(fsdp)]
+    groups = {group_for(getattr(group, "stands_in_for", group)) for group in used}
+    obstacle, values = "", 0
+    if any(not hasattr(model, "reducer") or _has_hook(model) for model in ddp):
+        obstacle = "the model has a communication hook of its own"
+    elif any(map(_has_own_collectives, fsdp)):
+        obstacle = "the model gives FSDP collectives of its own"
+    elif len(ddp) == 1 and not fsdp and used[0].size() == dist.get_world_size():
+        values = sum(weight.numel() for weight in ddp[0]._module_parameters if weight.requires_grad)
+    return Survey(tuple(sorted(filter(None, groups), key=lambda g: g.name)), obstacle, values)
+
+
+def use_groups(stand_ins: Mapping[Group, dist.ProcessGroup]) -> None:
+    """Between two steps. A model whose group has no stand-in gets its own back."""
+
+    def chosen(group: Any) -> Any:
+        own = getattr(group, "stands_in_for", group)
+        return stand_ins.get(known, own) if (known := group_for(own)) else own
+
+    for model in list(ddp_models):
+        if hasattr(model, "reducer"):
+            model.reducer._update_process_group(chosen(model.process_group))
+    for mesh_info, name, group in list(_mesh_groups(_all_fsdp_groups())):
+        setattr(mesh_info, name, chosen(group))
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Of parameters."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return list(filter(None, [state._fsdp_param_group]))
+
+
+def _composed_modules() -> Mapping[Any, object]:
+    states = sys.modules.get("torch.distributed._composable_state")
+    return getattr(states, "_module_state_mapping", {})
+
+
+def _all_fsdp_groups() -> list[Any]:
+    return [group for module in list(_composed_modules()) for group in fsdp_groups(module)]
+
+
+def _mesh_groups(fsdp: list[Any]) -> Iterator[tuple[Any, str, Any]]:
+    for parameters in fsdp:
+        for name in _MESH_GROUPS:
+            if (group := getattr(parameters.mesh_info, name, None)) is not None:
+                yield parameters.mesh_info, name, group
+
+
+def _has_hook(model: DistributedDataParallel) -> bool:
+    return bool(model._get_ddp_logging_data().get("comm_hook"))
+
+
+def _has_own_collectives(parameters: Any) -> bool:
+    ways = (getattr(parameters, f"_{name}_comm", None) for name in ("all_gather", "reduce_scatter"))
+    return any(way and not type(way).__name__.startswith("Default") for way in ways)

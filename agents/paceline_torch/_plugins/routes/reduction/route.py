@@ -1,0 +1,153 @@
+"""The route on which DDP's buckets are timed, and summed in the network if a directive says so."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from paceline.wire.directive import MAX_SEATS, Directive, DirectiveError, Reduction
+from paceline.wire.frames import Hello
+from paceline_torch._agreement.ballot import Ballot
+from paceline_torch._background import Background
+from paceline_torch._measure.groups import Group
+from paceline_torch._measure.timing import SideStream, TimingEvent
+from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
+from paceline_torch._plugins.routes.reduction.client import AggregatorLost, Aggregators
+from paceline_torch._plugins.routes.reduction.fixed_point import FLOATS
+from paceline_torch._plugins.routes.reduction.groups import Groups
+from paceline_torch._plugins.routes.reduction.telemetry import BucketTrace, ReductionTrace
+from paceline_torch._plugins.routes.route import FutureWork, Route
+
+log = logging.getLogger("paceline")
+
+_LATENCY_SAMPLES = 4
+
+
+def check_reduction(reduction: Reduction, values: int) -> None:
+    if not values:
+        raise DirectiveError("unfit: the job is not one DDP model over all ranks")
+    if reduction.mode == "collnet" and not Reducing.collnet:
+        raise DirectiveError("unfit: NCCL has not been seen to run CollNet in this job")
+
+
+class Reducing(Route):
+    bits: ClassVar[int] = 32
+    collnet: ClassVar[dist.ProcessGroup | None] = None
+
+    def __init__(
+        self,
+        group: Group,
+        nodes: Sequence[Sequence[int]],
+        device: torch.device,
+        values_a_step: int,
+        directive: Directive,
+        ballot: Ballot,
+    ) -> None:
+        """All ranks connect at once. Raises DirectiveError unless each leader is admitted."""
+        super().__init__(group)
+        self._nodes, self._device, self._reduction = len(nodes), device, directive.reduction
+        self._values, self._values_a_step = 0, max(1, values_a_step)
+        self._latency_ms: float | None = None
+        self._aggregation = None
+        if directive.reduction and directive.reduction.mode == "aggregator":
+            groups = Groups(nodes, ballot.store("reduction"), group.timeout(device))
+            self._aggregation = self._connected(groups, directive.reduction, directive.generation)
+            self._worker, self._stream = Background("paceline-reduction"), SideStream(device)
+        self._trace: ReductionTrace | None = None
+
+    def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
+        """The way rests only on what all ranks know alike, also those that skip a step."""
+        if not tensor.is_floating_point():  # DDP's map of the weights in use
+            return super().all_reduce(tensor, options)
+        reduction, count = self._reduction, tensor.numel()
+        is_trial = bool(reduction and reduction.tries_ring(self._values // self._values_a_step))
+        self._values += count
+        fits = tensor.dtype in FLOATS and not tensor.is_sparse
+        bucket = BucketTrace(count, count * tensor.element_size(), fits, TimingEvent(self._device))
+        self._trace = trace = self._trace or self._new_trace(is_trial)
+        trace.buckets.append(bucket)
+
+        if not reduction or is_trial or not fits:
+            future = super().all_reduce(tensor, options).get_future()
+        elif aggregation := self._aggregation:
+            future = Future(devices=[self._device] * tensor.is_cuda)
+            work = partial(self._aggregate, aggregation, tensor, bucket, future)
+            self._diverted("all_reduce", partial(self._worker.submit, work))
+        else:
+            assert self.collnet, "every rank has checked the directive"
+            begin = partial(self.collnet.allreduce, [tensor], options)
+            future = self._diverted("all_reduce", begin).get_future()
+        return FutureWork(future.then(partial(self._finish, bucket)), self.group, "all_reduce")
+
+    def take_trace(self) -> ReductionTrace | None:
+        trace, self._trace = self._trace, None
+        return trace
+
+    def measure_latency(self) -> None:
+        """On all ranks, between two steps, when the links are idle."""
+        value, times_s = torch.zeros(1, device=self._device), []
+        for _ in range(_LATENCY_SAMPLES):
+            began = time.perf_counter()
+            dist.all_reduce(value, group=self.group.own)
+            value.item()
+            times_s.append(time.perf_counter() - began)
+        self._latency_ms = round(1000 * min(times_s), 3)
+
+    def close(self) -> None:
+        if self._aggregation:
+            self._aggregation.close()
+
+    def _connected(self, groups: Groups, reduction: Reduction, generation: int) -> Aggregation:
+        if groups.nodes > MAX_SEATS:
+            raise DirectiveError(f"unfit: aggregators take at most {MAX_SEATS} nodes")
+        if groups.seat is None:
+            return Aggregation(groups, self.bits, None)
+        hello = Hello(
+            ticket=reduction.ticket, generation=generation, seat=groups.seat, bits=self.bits
+        )
+        try:
+            aggregators = Aggregators(reduction.aggregators, hello, reduction.stall_ms / 1000)
+        except AggregatorLost as error:
+            raise DirectiveError(f"unreachable: {error}") from None
+        return Aggregation(groups, self.bits, aggregators)
+
+    def _new_trace(self, is_trial: bool) -> ReductionTrace:
+        aggregation = self._aggregation
+        return ReductionTrace(
+            mode=self._reduction.mode if self._reduction else "ring",
+            trial=is_trial,
+            lost=bool(aggregation and aggregation.lost),
+            why_lost=aggregation.why_lost if aggregation else "",
+            nodes=self._nodes,
+            bits=self.bits,
+            has_collnet=bool(self.collnet),
+            latency_ms=self._latency_ms,
+        )
+
+    def _aggregate(
+        self,
+        aggregation: Aggregation,
+        gradients: torch.Tensor,
+        bucket: BucketTrace,
+        future: Future[torch.Tensor],
+    ) -> None:
+        try:
+            with self._stream.after(bucket.ready):
+                lost_before = aggregation.lost
+                bucket.redone = not aggregation.sum(gradients) and not lost_before
+                if aggregation.lost and not lost_before:
+                    why = aggregation.why_lost or "another rank has lost an aggregator"
+                    log.warning("Going on with the ring: %s.", why)
+                future.set_result(gradients)
+        except Exception as error:  # a dead peer, which fails plain DDP too
+            future.set_exception(error)  # type: ignore[arg-type]
+
+    def _finish(self, bucket: BucketTrace, done: Future[torch.Tensor]) -> torch.Tensor:
+        result = done.value()
+        bucket.done = TimingEvent(self._device)
+        return result[0] if isinstance(result, list) else result  # a collective's holds a list

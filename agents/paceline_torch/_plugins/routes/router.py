@@ -1,0 +1,227 @@
+"""Turns a directive into routes for the job's collectives, and switches to them."""
+
+import atexit
+import logging
+import os
+import socket
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, Reduction
+from paceline.wire.records import MAX_LINKS, CollectivesRecord, Link
+from paceline.wire.ring_order import ring_order
+from paceline_torch._agreement.ballot import Ballot
+from paceline_torch._agreement.directives import PREPARED, Change
+from paceline_torch._c10d import new_gloo_group, new_nccl_group
+from paceline_torch._measure.groups import Group
+from paceline_torch._plugins.routes.models import Survey, count_models, survey_models, use_groups
+from paceline_torch._plugins.routes.probe import Probe
+from paceline_torch._plugins.routes.reduction.route import Reducing, check_reduction
+from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
+from paceline_torch._plugins.routes.reordered import Reordered
+from paceline_torch._plugins.routes.route import Route, StandIn
+from paceline_torch._plugins.routes.sprayed import Sprayed
+
+log = logging.getLogger("paceline")
+
+INSTRUCTIONS = "avoided_links", "multipath", "probe", "reduction"
+_FREE_GPU_BYTES = 2**30
+"""For a new communicator, and for a layer's copy in the ring's order."""
+
+
+class _Setting(NamedTuple):
+    """What a directive says of routes."""
+
+    reduction: Reduction | None = None
+    multipath: bool = False
+    avoided_links: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def of(cls, directive: Directive) -> "_Setting":
+        reduction = directive.reduction and replace(directive.reduction, ticket="")
+        return cls(reduction, directive.multipath, directive.avoided_links)
+
+    @property
+    def in_words(self) -> str:
+        if self.reduction:
+            return f"the {self.reduction.mode}"
+        other = "a ring in another order" if self.avoided_links else "the job's own ring"
+        return "many paths" if self.multipath else other
+
+
+class Router:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._survey, self._models = device, Survey(), 0
+        self._setting, self._stand_ins = _Setting(), dict[Group, StandIn]()
+        self._routes: list[Route] = []
+        self._node_of: list[str] = []
+        """By rank. It is asked for once."""
+        self._step_bytes, self._ddp_passes = dict[Group, int](), 1
+        self._probed, self._links, self._probes = 0, tuple[Link, ...](), ExitStack()
+        self._timed_steps_left, self._was_aided = 0, False
+        self._obstacle = ""
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
+            self._obstacle = "all of the job's ranks are on one node"
+
+    @property
+    def record(self) -> CollectivesRecord | None:
+        if not self._survey.groups:
+            return None
+        return CollectivesRecord(
+            obstacle=self._survey.obstacle or self._obstacle,
+            is_reducible=bool(self._survey.ddp_values),
+            was_aided=self._was_aided,
+            multipath=self._setting.multipath,
+            avoided_links=self._setting.avoided_links,
+            probe=self._probed,
+            links=self._links,
+        )
+
+    def begin_step(self) -> None:
+        if self._models != (count := count_models()):
+            self._models, self._survey = count, survey_models()
+        for group in self._survey.groups:
+            group.sent_bytes = group.ddp_passes = 0
+        if torch._C._current_graph_task_id() != -1:
+            self._obstacle = "the optimizer steps inside the backward pass"
+        self._probes.close()
+        self._timed_steps_left -= 1
+        if not self._timed_steps_left:  # it only watches the own group, so a rank may stop alone
+            self._use([])
+
+    def end_step(self, was_timed: bool) -> ReductionTrace | None:
+        for group in self._survey.groups:
+            if was_timed and not self._routes:
+                self._step_bytes[group] = group.sent_bytes
+            self._ddp_passes = group.ddp_passes or self._ddp_passes
+        return next((r.take_trace() for r in self._routes if isinstance(r, Reducing)), None)
+
+    def check(self, directive: Directive) -> None:
+        if not any(getattr(directive, name) for name in INSTRUCTIONS):
+            return
+        if not (record := self.record) or record.obstacle:
+            raise DirectiveError(f"unfit: {record.obstacle if record else 'it has no such model'}")
+        if any(rank >= dist.get_world_size() for link in directive.avoided_links for rank in link):
+            raise DirectiveError("unfit: it names a rank that the job does not have")
+        if directive.reduction:
+            check_reduction(directive.reduction, self._survey.ddp_values)
+        backends = {group.backend(self._device) for group in self._survey.groups}
+        if unknown := backends - {"gloo", "nccl"}:
+            raise DirectiveError(f"unfit: it takes gloo or NCCL, and not {unknown.pop()}")
+        needs_memory = "nccl" in backends and (directive.probe or directive.avoided_links)
+        if needs_memory and torch.cuda.mem_get_info(self._device)[0] < _FREE_GPU_BYTES:
+            raise DirectiveError("unfit: a GPU has less than 1 GiB free for a new communicator")
+
+    def prepare(self, directive: Directive, ballot: Ballot) -> Change:
+        setting, request = _Setting.of(directive), directive.probe
+        request = request if request and request.time != self._probed else None
+        # A reduction that is asked for afresh may be one that has been lost, and is made anew.
+        is_kept = setting == self._setting and (request or not setting.reduction)
+        only_timed = bool(request and request.buckets and setting == _Setting())
+        routes, probes = list[Route](), list[tuple[Group, Probe]]()
+        with ExitStack() as prepared:
+            try:
+                if (request or any(setting)) and not self._node_of:
+                    self._node_of = ballot.gather("nodes", _own_node())
+                for group, nodes in self._groups_across_nodes() if request or any(setting) else ():
+                    if only_timed or (any(setting) and not is_kept):
+                        routes.append(self._route(group, nodes, directive, ballot))
+                        prepared.callback(routes[-1].close)
+                    if request and request.links:
+                        probes.append((group, Probe(group, nodes, self._device, ballot)))
+                        prepared.callback(probes[-1][1].close)
+            except DirectiveError as error:
+                # Before anything is closed, or a rank that is still connecting would blame that.
+                raise DirectiveError(ballot.vote(PREPARED, str(error))) from None
+            except (OSError, RuntimeError) as error:
+                objection = f"unreachable: {str(error).splitlines()[0]}"
+                raise DirectiveError(ballot.vote(PREPARED, objection)) from None
+            discard = prepared.pop_all().close
+
+        def apply() -> None:
+            self._was_aided |= bool(directive.remediation)
+            if setting != self._setting:
+                log.warning("Paceline is moving the collectives to %s.", setting.in_words)
+            if only_timed or not is_kept:
+                self._setting, self._timed_steps_left = setting, TIMED_STEPS if only_timed else -1
+                self._use(routes)
+            if request:
+                self._probed, self._links = request.time, tuple(self._run(probes))[:MAX_LINKS]
+            for route in routes:
+                if isinstance(route, Reducing):
+                    route.measure_latency()
+
+        return Change(apply, discard)
+
+    def close(self) -> None:
+        self._probes.close()
+        self._use([])
+
+    def _groups_across_nodes(self) -> Iterator[tuple[Group, list[list[int]]]]:
+        """With each one's global ranks, node by node."""
+        for group in self._survey.groups:
+            by_node = defaultdict[str, list[int]](list)
+            for rank in group.members:
+                by_node[self._node_of[rank]].append(rank)
+            if len(by_node) > 1:
+                yield group, list(by_node.values())
+
+    def _route(
+        self, group: Group, nodes: Sequence[Sequence[int]], directive: Directive, ballot: Ballot
+    ) -> Route:
+        device = self._device
+        if directive.reduction or not (directive.multipath or directive.avoided_links):
+            passes = int(ballot.decide("passes", str(self._ddp_passes)))
+            values = passes * self._survey.ddp_values
+            return Reducing(group, nodes, device, values, directive, ballot)
+        avoided = [tuple(self._node_of[rank] for rank in link) for link in directive.avoided_links]
+        ranks_on = {self._node_of[ranks[0]]: ranks for ranks in nodes}
+        if not (names := ring_order(list(ranks_on), avoided)):
+            raise DirectiveError(f"unfit: no order of process group {group.name} avoids the links")
+        order = [rank for name in names for rank in ranks_on[name]]
+        if directive.multipath:
+            return Sprayed(group, order, device, ballot)
+        if names == list(ranks_on):
+            return Route(group)
+        new_group = new_nccl_group if group.backend(device) == "nccl" else new_gloo_group
+        return Reordered(
+            group, order, new_group(ballot.store(group.name), order, group.timeout(device))
+        )
+
+    def _run(self, probes: Sequence[tuple[Group, Probe]]) -> Iterator[Link]:
+        for group, probe in probes:
+            self._probes.callback(probe.close)
+            self._await_all(group)
+            yield from probe.run(self._step_bytes.get(group, 0))
+
+    def _await_all(self, group: Group) -> None:
+        """Ranks behind a slow link end their step late, and its traffic would pass for a fault."""
+        sprayed = (r for r in self._routes if r.group is group and isinstance(r, Sprayed))
+        token = torch.zeros(group.ranks, device=self._device)
+        next(sprayed, Route(group)).all_reduce(token, dist.AllreduceOptions()).wait()
+        token.cpu()  # on CUDA, the host has not waited yet
+
+    def _use(self, routes: list[Route]) -> None:
+        if not (routes or self._routes):
+            return
+        stand_ins = {route.group: StandIn(route) for route in routes}
+        use_groups(stand_ins)
+        ended, self._routes, self._stand_ins = self._routes, routes, stand_ins
+        for route in ended:
+            route.close()
+        # DDP's reducer must not be left with a Python object while the interpreter shuts down.
+        atexit.unregister(self.close)
+        if routes:
+            atexit.register(self.close)
+
+
+def _own_node() -> str:
+    name = os.environ.get("GROUP_RANK") or socket.gethostname()
+    return f"{zlib.crc32(name.encode()):x}"

@@ -1,0 +1,129 @@
+"""The collectives on Paceline's own multipath transport, through host memory and a CPU thread."""
+
+import atexit
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from paceline.wire.directive import DirectiveError
+from paceline_torch._agreement.ballot import Ballot
+from paceline_torch._background import Background
+from paceline_torch._measure.groups import Group
+from paceline_torch._measure.timing import SideStream, TimingEvent
+from paceline_torch._plugins.routes.route import FutureWork, Route
+from paceline_torch._transport.interfaces import INTERFACES_ENV, usable_interfaces
+from paceline_torch._transport.receiver import Receiver
+from paceline_torch._transport.ring import MESSAGES_UNDER_WAY, Ring, host_memory
+from paceline_torch._transport.sender import Sender
+from paceline_torch._transport.sockets import Offer
+
+CONNECT_S = 6.0
+
+
+class Sprayed(Route):
+    def __init__(
+        self, group: Group, order: Sequence[int], device: torch.device, ballot: Ballot
+    ) -> None:
+        """All of the group's ranks connect at once. `order` has their global ranks."""
+        super().__init__(group)
+        position, interfaces = order.index(ballot.rank), usable_interfaces()
+        last, following = order[position - 1], order[(position + 1) % len(order)]
+        with ExitStack() as opened:
+            name = f"the multipath link from rank {last}"
+            receiver = Receiver(name, interfaces, MESSAGES_UNDER_WAY, host_memory, lambda: None)
+            opened.callback(receiver.abort)
+            ballot.tell(group.name, last, receiver.offer.encode())
+            offer = Offer.decode(ballot.hear(group.name, following))
+            name = f"the multipath link to rank {following}"
+            opened.callback((sender := Sender(name, interfaces, offer, MESSAGES_UNDER_WAY)).close)
+            if not sender.await_connection(CONNECT_S):
+                raise DirectiveError(
+                    f"unreachable: rank {ballot.rank} cannot connect to rank {following}; "
+                    f"{INTERFACES_ENV} picks the interfaces"
+                )
+            self._opened = opened.pop_all()
+        members = group.members
+        self._positions = [members.index(rank) for rank in order]
+        self._ring = Ring(sender, receiver, position, group.timeout(device).total_seconds())
+        self._device, self._stream = device, SideStream(device)
+        self._worker = Background("paceline-collectives")
+        atexit.register(self._finish)  # a step may end with its last messages under way
+
+    def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
+        if not (factor := self._factor(options)) or not _is_plain(tensor):
+            return super().all_reduce(tensor, options)
+
+        def run() -> None:
+            parts = (host := tensor.cpu()).view(-1).tensor_split(self.group.ranks)
+            self._ring.gather(_scaled(self._ring.reduce(parts), factor), parts)
+            tensor.copy_(host)
+
+        return self._begin("all_reduce", tensor, run)
+
+    def all_gather(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:
+        def run() -> None:
+            host = output if output.is_cpu else torch.empty_like(output, device="cpu")
+            self._ring.gather(part.view(-1).to("cpu", copy=True), self._in_order(host))
+            output.copy_(host)
+
+        return self._begin("all_gather", output, run)
+
+    def reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
+        if not (factor := self._factor(options)):
+            return super().reduce_scatter(output, whole, options)
+
+        def run() -> None:
+            total = self._ring.reduce(self._in_order(whole.cpu()))
+            output.view(-1).copy_(_scaled(total, factor))
+
+        return self._begin("reduce_scatter", output, run)
+
+    def close(self) -> None:
+        self._worker.submit(self._finish)
+
+    def _finish(self) -> None:
+        atexit.unregister(self._finish)
+        self._opened.close()
+
+    def _begin(self, operation: str, result: torch.Tensor, run: Callable[[], None]) -> Any:
+        ready = TimingEvent(self._device)
+        future: Future[torch.Tensor] = Future(devices=[result.device] * result.is_cuda)
+
+        def in_the_background() -> None:
+            try:
+                with torch.no_grad(), self._stream.after(ready):
+                    run()
+                    future.set_result(result)
+            except Exception as error:  # a dead peer, which fails the job's own transport too
+                future.set_exception(error)  # type: ignore[arg-type]
+
+        work = self._diverted(operation, lambda: FutureWork(future, self.group, operation))
+        self._worker.submit(in_the_background)
+        return work
+
+    def _in_order(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = tensor.view(len(self._positions), -1)
+        return [parts[position] for position in self._positions]
+
+    def _factor(self, options: Any) -> float | None:
+        """By which the sum is multiplied. None for an operation that is no such thing."""
+        operation = options.reduceOp
+        if operation == dist.ReduceOp.SUM:
+            return 1.0
+        if operation == dist.ReduceOp.AVG:
+            return 1 / self.group.ranks
+        is_scaled = operation == dist.ReduceOp.RedOpType.PREMUL_SUM  # type: ignore[attr-defined]
+        factor = getattr(operation, "factor", None) if is_scaled else None
+        return factor if isinstance(factor, float) else None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return not tensor.is_sparse and tensor.is_contiguous()
+
+
+def _scaled(total: torch.Tensor, factor: float) -> torch.Tensor:
+    return total if factor == 1 else total.mul_(factor)

@@ -1,0 +1,117 @@
+"""The end of a stream that listens, and hands over whole messages in order."""
+
+import contextlib
+import queue
+import secrets
+import selectors
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Generic, TypeVar
+
+from paceline_torch._transport import sockets
+from paceline_torch._transport.frames import FrameError, LinkError
+from paceline_torch._transport.inbox import Inbox, Parser
+from paceline_torch._transport.interfaces import Interface
+from paceline_torch._transport.sockets import EventLoop, Offer
+from paceline_torch._transport.window import SUBFLOWS
+
+Stamp = TypeVar("Stamp")
+
+MOST_CONNECTIONS = 4 * SUBFLOWS
+_SECRET_BYTES = 16
+_CHECK_EVERY_S = 0.2
+
+
+class Receiver(EventLoop, Generic[Stamp]):
+    def __init__(
+        self,
+        name: str,
+        interfaces: Sequence[Interface],
+        most_messages: int,
+        allocate: Callable[[int], memoryview],
+        stamp: Callable[[], Stamp],
+    ) -> None:
+        super().__init__(name)
+        self._arrivals = queue.SimpleQueue[tuple[memoryview, Stamp]]()
+        self._inbox = Inbox(most_messages, allocate, lambda m: self._arrivals.put((m, stamp())))
+        self._listeners: list[socket.socket] = []
+        self._parsers: dict[socket.socket, Parser] = {}
+        """The one that was heard last comes last."""
+        self._cut_off_at: float | None = time.monotonic()
+        self.offer = Offer([], *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
+        for interface in interfaces:
+            with contextlib.suppress(OSError):
+                self._listeners.append(listener := sockets.socket_on(interface))
+                listener.listen(MOST_CONNECTIONS)
+                self._watch(listener, selectors.EVENT_READ, partial(self._accept, listener))
+                self.offer.listeners.append((interface, listener.getsockname()[1]))
+        self._thread.start()
+
+    @contextlib.contextmanager
+    def next_message(self, timeout_s: float) -> Iterator[tuple[memoryview, Stamp]]:
+        """Its bytes, and when they were all in. Leaving the block makes room for another."""
+        yield self._await_arrival(timeout_s)
+        self._inbox.consumed += 1
+        if self._inbox.owes_credit:
+            self._wake()
+
+    def _await_arrival(self, timeout_s: float) -> tuple[memoryview, Stamp]:
+        """An outage counts only while someone waits, so one between steps does no harm."""
+        began = time.monotonic()
+        while True:
+            failure = self.failure or "the peer has closed it" * self._inbox.has_ended
+            with contextlib.suppress(queue.Empty):
+                return self._arrivals.get(timeout=0 if failure else _CHECK_EVERY_S)
+            if failure:
+                raise LinkError(f"{self.name} has failed: {failure}")
+            now, cut_off_at = time.monotonic(), self._cut_off_at
+            if cut_off_at and now - max(began, cut_off_at) > sockets.OUTAGE_S:
+                self.fail(f"no interface has reached the peer for {sockets.OUTAGE_S:g} s")
+            elif now - began > timeout_s:
+                self.fail(f"nothing has come for {timeout_s:g} s")
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            own, _ = listener.accept()
+            sockets.tune(own)
+            greeting, answer = self.offer.greeting.encode(), self.offer.answer.encode()
+            self._parsers[own] = Parser(self._inbox, greeting, answer)
+            self._watch(own, selectors.EVENT_READ, partial(self._read, own))
+
+    def _read(self, own: socket.socket) -> None:
+        parser = self._parsers[own]
+        try:
+            reply = b""
+            while not reply:
+                if not (count := own.recv_into(parser.buffer())):
+                    raise ConnectionResetError
+                reply = parser.advance(count)
+            own.sendall(reply)
+            self._parsers[own], self._cut_off_at = self._parsers.pop(own), None
+        except BlockingIOError:
+            if reply:  # the peer reads no acknowledgements
+                self._drop(own)
+        except (OSError, FrameError):
+            self._drop(own)
+
+    def _tend(self) -> None:
+        while len(self._parsers) > MOST_CONNECTIONS:  # strangers go first
+            self._drop(min(self._parsers, key=lambda own: self._parsers[own].is_authenticated))
+        if self._inbox.owes_credit and (known := self._authenticated()):
+            with contextlib.suppress(OSError):  # the sender will ask
+                known[-1].sendall(self._inbox.ack(answers=False))
+
+    def _authenticated(self) -> list[socket.socket]:
+        return [own for own, parser in self._parsers.items() if parser.is_authenticated]
+
+    def _drop(self, own: socket.socket) -> None:
+        del self._parsers[own]
+        self._hang_up(own)
+        if not self._authenticated():
+            self._cut_off_at = self._cut_off_at or time.monotonic()
+
+    def _shut_down(self) -> None:
+        for own in *self._listeners, *self._parsers:
+            own.close()
