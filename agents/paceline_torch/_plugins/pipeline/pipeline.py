@@ -26,10 +26,6 @@ log = logging.getLogger("paceline")
 
 _FIRST_SAMPLES, _SAMPLE_EVERY_STEPS = 2, 64
 _SHARED_WEIGHTS = "two stages on a rank share a weight, whose gradient depends on their order"
-_RANDOM = (
-    "a rank draws random numbers in more than one place, as dropout on two of its stages does, "
-    "and another order would change them"
-)
 
 
 class _Plan(NamedTuple):
@@ -74,7 +70,7 @@ class Pipeline:
         self.agreement.next_step()
         layout, sample = self._layout, None
         if self._steps < _FIRST_SAMPLES or self._steps % _SAMPLE_EVERY_STEPS == 0:
-            sample = Sample(layout.device, layout.shape.stages - 1)
+            sample = Sample(schedules.stages_of(schedule), layout.device)
         self._steps += 1
 
         trace, collectives = Trace(layout.device), collectives_begun(group_of(schedule))
@@ -99,9 +95,7 @@ class Pipeline:
 
     def _learn(self, schedule: Any, trace: Trace, sample: Sample) -> None:
         self.cannot_replan = (
-            _SHARED_WEIGHTS
-            if stages_share_weights(schedule)
-            else _RANDOM * sample.order_decides_random_numbers
+            _SHARED_WEIGHTS if stages_share_weights(schedule) else sample.order_dependence
         )
         if self._plan.order == self._layout.own_order:
             # 1F1B's loop frees what it has sent. torch's runtime keeps it all to the step's end.

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,22 +13,27 @@ from paceline_torch._failsafe import guarded
 from paceline_torch._plugins.pipeline.memory import allocated_bytes
 
 _SAMPLED_MICROBATCHES = 4
+_RANDOM = (
+    "a rank draws random numbers in more than one place, as dropout on two of its stages does, "
+    "and another order would change them"
+)
 
 
 class Sample:
     """Of one step on one rank."""
 
-    def __init__(self, device: torch.device, last_stage: int) -> None:
-        self._device, self._last_stage = device, last_stage
+    def __init__(self, stages: Sequence[Any], device: torch.device) -> None:
+        """`stages` are this rank's PipelineStage objects."""
+        self._device, self._last_stage = device, stages[0].num_stages - 1
         self._calls = Counter[tuple[int, Operation | None]]()
         self._grown = Counter[tuple[int, Operation | None]]()
         self._output_bytes: dict[int, int] = {}
         self._drawing: set[tuple[int, Operation]] = set()
 
     @property
-    def order_decides_random_numbers(self) -> bool:
-        """Dropout on two stages of a rank would get each other's numbers under another order."""
-        return len(self._drawing) > 1
+    def order_dependence(self) -> str:
+        """Why another order of this step's operations could change the job's numbers, or ""."""
+        return _RANDOM if len(self._drawing) > 1 else ""
 
     @property
     def activation_bytes(self) -> dict[int, int]:
