@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -6,8 +7,8 @@ from hypothesis import strategies as st
 
 from builders import stage_record, step_record
 from paceline.telemetry.codec import decode_record
-from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
-from paceline.wire.records import MAX_MICROBATCHES, MAX_RECORD_BYTES
+from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError, ProbeRequest
+from paceline.wire.records import MAX_MICROBATCHES, MAX_RECORD_BYTES, DirectiveState
 
 DIRECTIVE = Directive(job_uid="uid", attempt=1, generation=2, pipeline_order=("FBW", "FBW"))
 RECORD = step_record(stage=stage_record())
@@ -40,6 +41,8 @@ def test_messages_survive_the_wire_and_keys_from_a_later_release():
         pytest.param(edited(DIRECTIVE, generation=True), "generation must be", id="boolean"),
         pytest.param(edited(DIRECTIVE, generation=2**64), "out of range", id="huge"),
         pytest.param(edited(DIRECTIVE, pipeline_order=[1]), "one string a stage", id="order"),
+        pytest.param(edited(DIRECTIVE, remediations=[["later", "a"]]), "must hold", id="unknown"),
+        pytest.param(edited(DIRECTIVE, remediations=[["multipath", "é"]]), "ASCII", id="name"),
     ],
 )
 def test_a_malformed_directive_is_refused_with_the_reason(text, complaint):
@@ -81,3 +84,27 @@ def test_the_largest_record_fits_in_a_line():
     )
 
     assert len(step_record(stage=stage).encode()) < MAX_RECORD_BYTES
+
+
+def test_an_instruction_keeps_its_first_step_while_others_come_and_go():
+    address = {"job_uid": "uid", "attempt": 1}
+    rebalance = Directive(**address, generation=1, slow_ranks=((2, 1.5),), remediation="job-1")
+    both = replace(
+        rebalance,
+        generation=2,
+        multipath=True,
+        probe=ProbeRequest(time=5, links=True),
+        remediation="job-2",
+        remediations=(("slow_ranks", "job-1"), ("multipath", "job-2")),
+    )
+    replaced = replace(rebalance, generation=3, remediation="job-3")
+
+    first = rebalance.in_force_from(10, DirectiveState())
+    second = Directive.decode(both.encode()).in_force_from(20, first)
+    third = replaced.in_force_from(30, second)
+
+    assert first.instructions == (("slow_ranks", "job-1", 10),)
+    assert second.instructions == (("multipath", "job-2", 20), ("slow_ranks", "job-1", 10))
+    assert third.instructions == (("slow_ranks", "job-3", 30),)
+    assert Directive(**address, generation=4).in_force_from(40, third).instructions == ()
+    assert decode_record(replace(RECORD, directive=second).encode()).directive == second

@@ -104,11 +104,7 @@ class Agreement:
                 limit_s = min(_LEAST_WAIT_S + 2 * self._step_s(), _MOST_WAIT_S)
                 if self._ballot.vote(due.key, limit_s=limit_s) == YES:
                     due.change.apply()
-                    self.state = DirectiveState(
-                        generation=due.directive.generation,
-                        since_step=step,
-                        remediation=due.directive.remediation,
-                    )
+                    self.state = due.directive.in_force_from(step, self.state)
             finally:
                 due.kept.set()
 

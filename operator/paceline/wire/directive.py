@@ -7,7 +7,13 @@ from ipaddress import IPv4Address
 from typing import Any, Literal, TypeVar
 
 from paceline.wire.batch_plan import SlowRanks
-from paceline.wire.records import MAX_AVOIDED_LINKS, MAX_COUNT, MAX_TEXT_LENGTH
+from paceline.wire.records import (
+    MAX_AVOIDED_LINKS,
+    MAX_COUNT,
+    MAX_TEXT_LENGTH,
+    DirectiveState,
+    InForce,
+)
 
 VERSION = 1
 MAX_DIRECTIVE_BYTES = 128 * 1024
@@ -25,7 +31,10 @@ INSTRUCTIONS = (
     "reduction",
     "slow_ranks",
 )
-"""The fields that ask something of the ranks. Ranks report them as their capabilities."""
+"""The fields that ask something of the ranks."""
+
+CAPABILITIES = (*INSTRUCTIONS, "remediations")
+"""The fields that today's ranks report to understand. Ranks refuse a directive with any other."""
 
 STEPS_BEFORE_TRIAL = 6
 _TRIAL_STEPS = 2
@@ -84,7 +93,9 @@ class Directive:
     reduction: Reduction | None = None
     """Where gradients are summed. None returns the job to the ring."""
     remediation: str = ""
-    """Who asks. A refusal repeats it."""
+    """The Remediation that asks for the change. A refusal repeats it."""
+    remediations: tuple[tuple[str, str], ...] = ()
+    """Each instruction's name, with its Remediation. One that is left out is `remediation`'s."""
     slow_ranks: SlowRanks = ()
     """Those that give some of their samples to the others."""
     avoided_links: tuple[tuple[int, int], ...] = ()
@@ -92,6 +103,29 @@ class Directive:
     multipath: bool = False
     """Whether data-parallel collectives are sprayed over many connections."""
     probe: ProbeRequest | None = None
+
+    def in_force_from(self, step: int, before: DirectiveState) -> DirectiveState:
+        """The state of ranks that switch to this directive at `step`, from the state `before`."""
+        began = {(old.instruction, old.remediation): old for old in before.instructions or ()}
+        instructions = tuple(
+            began.get((name, remediation), InForce(name, remediation, step))
+            for name, remediation in self.lasting_instructions().items()
+        )
+        return DirectiveState(
+            generation=self.generation,
+            since_step=step,
+            remediation=self.remediation,
+            instructions=instructions,
+        )
+
+    def lasting_instructions(self) -> dict[str, str]:
+        """The Remediation behind each instruction that is given. A probe is done once, and ends."""
+        remediations = dict(self.remediations)
+        return {
+            name: remediations.get(name, self.remediation)
+            for name in INSTRUCTIONS
+            if name != "probe" and getattr(self, name)
+        }
 
     def check_asks_only(self, *known: str) -> None:
         if others := [name for name in INSTRUCTIONS if getattr(self, name) and name not in known]:
@@ -136,6 +170,7 @@ class Directive:
             if fields.get("reduction") is not None
             else None,
             remediation=_field(fields, "remediation", str) if "remediation" in fields else "",
+            remediations=_remediations(fields.get("remediations", [])),
             slow_ranks=_slow_ranks(fields.get("slow_ranks", [])),
             avoided_links=_avoided_links(fields.get("avoided_links", [])),
             multipath=_field(fields, "multipath", bool) if "multipath" in fields else False,
@@ -143,6 +178,18 @@ class Directive:
             if fields.get("probe") is not None
             else None,
         )
+
+
+def _remediations(pairs: object) -> tuple[tuple[str, str], ...]:
+    def checked(pair: object) -> tuple[str, str]:
+        match pair:
+            case [str(instruction), remediation] if instruction in INSTRUCTIONS:
+                return instruction, _field({"remediations": remediation}, "remediations", str)
+        raise DirectiveError("malformed: remediations must hold instructions, each with a name")
+
+    if not isinstance(pairs, list) or len(pairs) > len(INSTRUCTIONS):
+        raise DirectiveError("malformed: remediations must be a list, with one an instruction")
+    return tuple(map(checked, pairs))
 
 
 def _avoided_links(pairs: object) -> tuple[tuple[int, int], ...]:

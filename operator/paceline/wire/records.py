@@ -240,6 +240,17 @@ class Refusal:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.reason), len(self.remediation))
 
 
+class InForce(NamedTuple):
+    """One instruction that the ranks follow."""
+
+    instruction: str
+    """The name of a field of the directive."""
+    remediation: str
+    """The Remediation that asked for it."""
+    since_step: int
+    """The first step under it. A later directive that repeats it does not move this."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class DirectiveState:
     """What the ranks have agreed on."""
@@ -251,10 +262,16 @@ class DirectiveState:
     """Set while the latest directive is one that they turned down."""
     remediation: str = ""
     """Who asked for the directive in force. The first release's ranks do not say."""
+    instructions: tuple[InForce, ...] | None = None
+    """What the remedies have in force. None before the first directive, and from older ranks."""
 
     def __post_init__(self) -> None:
         _check_range("generation and since_step", 0, MAX_COUNT, self.generation, self.since_step)
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.remediation))
+        _check_range("instructions", 0, _MAX_CAPABILITIES, len(self.instructions or ()))
+        for instruction, remediation, since_step in self.instructions or ():
+            _check_range("text length", 0, MAX_TEXT_LENGTH, len(instruction), len(remediation))
+            _check_range("since_step", 0, MAX_COUNT, since_step)
 
 
 @dataclass(frozen=True, kw_only=True)

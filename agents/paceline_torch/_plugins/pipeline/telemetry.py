@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from paceline.pipeline import Operation
 from paceline.wire.channels import STEPS_SUFFIX
-from paceline.wire.directive import INSTRUCTIONS
+from paceline.wire.directive import CAPABILITIES
 from paceline.wire.records import (
     MAX_LINK_SAMPLES,
     Delegation,
@@ -57,7 +57,7 @@ class Reporter:
 
     def _line(self, step: StepTrace) -> bytes:
         return StepRecord(
-            capabilities=INSTRUCTIONS,
+            capabilities=CAPABILITIES,
             run=self._run,
             rank=self._rank,
             world_size=self._world_size,

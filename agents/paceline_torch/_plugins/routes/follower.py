@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.wire.channels import STEPS_SUFFIX
-from paceline.wire.directive import INSTRUCTIONS, Directive, DirectiveError
+from paceline.wire.directive import CAPABILITIES, Directive, DirectiveError
 from paceline.wire.records import CollectivesRecord, DirectiveState, StepRecord
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import Agreement, Change
@@ -135,7 +135,7 @@ class Follower:
             fields |= trace.fields(step.began)
         step_ms = max(0.001, round(step.ended.ms_since(step.began), 3))
         return StepRecord(
-            capabilities=INSTRUCTIONS, run=self._run, step_ms=step_ms, **fields
+            capabilities=CAPABILITIES, run=self._run, step_ms=step_ms, **fields
         ).encode()
 
     def _check(self, directive: Directive) -> None:
