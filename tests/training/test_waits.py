@@ -247,3 +247,17 @@ def test_a_compiled_model_still_makes_one_graph_and_its_waits_are_timed(gang):
     assert gang.run(work, ranks=2) == [[9] * 4] * 2
     (wait,) = [beat for beat in gang.heartbeats(0) if beat.step_ms][-1].waits
     assert (wait.operation, wait.most_ms > 150) == ("functional collective", True)
+
+
+def test_a_collective_whose_result_one_rank_ignores_stays_in_its_compiled_graph(gang):
+    def work(rank):
+        @torch.compile(backend="aot_eager")
+        def logged(value):
+            total = functional.all_reduce(value, "sum", dist.group.WORLD)
+            return value + 0 if rank else total + 0
+
+        train(lambda model: model, 2)
+        return logged(torch.ones(1)).item()
+
+    gang.timeout_s = 30
+    assert gang.run(work, ranks=2) == [2, 1]

@@ -99,11 +99,24 @@ def _wrap_all() -> None:
     _wrap(dist.ProcessGroup, "_end_coalescing", lambda *_: _last)
     _wrap(dist.Work, "wait", lambda work, *_: _works.pop(id(work), _last))
     _wrap(dist, "_broadcast_coalesced", _of_operation("", "broadcast"), "broadcast")
-    # Compiled code calls this operator too. torch.compile sees it as it was, and not what it runs.
-    wait_tensor = torch.ops._c10d_functional.wait_tensor
-    for operator in wait_tensor, wait_tensor.default:
-        _wrap(operator, "_op", _of_functional)
+    _watch_functional_waits()
     _wrap_ddp()
+
+
+@cache
+def _watch_functional_waits() -> torch.library.Library:
+    """Kernels for real tensors, which no compiler runs, hashes or traces. The cache keeps them."""
+    operator = torch.ops._c10d_functional.wait_tensor.default
+
+    def torchs_kernel(tensor: torch.Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, tensor)
+
+    kernel = torch.compiler.disable(_timed(torchs_kernel, _of_functional))
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for device in "CPU", "CUDA":
+        library.impl("wait_tensor", kernel, device)
+    return library
 
 
 def _of_operation(name: str, operation: str) -> _KeyOf:
