@@ -1,8 +1,10 @@
 """Real ranks that know nothing of Paceline but `observe()`, judged by the engine."""
 
+import copy
 import gc
 import hashlib
 import os
+import pickle
 import threading
 import time
 import weakref
@@ -261,3 +263,13 @@ def test_a_collective_whose_result_one_rank_ignores_stays_in_its_compiled_graph(
 
     gang.timeout_s = 30
     assert gang.run(work, ranks=2) == [2, 1]
+
+
+def test_pickling_a_process_group_raises_as_it_does_in_stock_torch(gang):
+    def work(_):
+        train(DistributedDataParallel, 2)
+        for attempt in pickle.dumps, copy.deepcopy:
+            with pytest.raises(TypeError, match="cannot pickle"):
+                attempt({"group": dist.group.WORLD})
+
+    gang.run(work, ranks=2)

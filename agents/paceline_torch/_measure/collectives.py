@@ -91,7 +91,7 @@ def count_transfer(group: Any, peer: int, sends: bool) -> None:
 
 @cache
 def _wrap_all() -> None:
-    for name in dir(dist.ProcessGroup):
+    for name in (name for name in dir(dist.ProcessGroup) if not name.startswith("__")):
         if start := next((s for s in _OPERATIONS if name.lstrip("_").startswith(s)), None):
             operation = _OPERATIONS[start]
             _wrap(dist.ProcessGroup, name, _of_operation(name, operation), operation)
