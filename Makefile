@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test unit test-frameworks test-gpu e2e e2e-kind check generate constraints release tools
+.PHONY: demo test unit test-frameworks test-cuda test-gpu e2e e2e-kind check generate constraints release tools
 
 demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, multipath, paths, reduction, gpu
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
@@ -19,13 +19,11 @@ unit: $(READY)  ## The tests that need no torch processes, browser or cluster
 test-frameworks: $(READY)  ## Trainer, torchtitan and megatron-core, and other Pythons and torches
 	$(BIN)/pytest tests/frameworks
 
-# A GPU machine has its own build of torch, which this keeps.
-test-gpu:  ## Every check on CUDA and NCCL, with the torch that PYTHON has. One GPU will do
-	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null || { \
-	  echo "This needs a GPU, and a Python whose torch has CUDA: make test-gpu PYTHON=..."; exit 1; }
-	@$(PYTHON) -c 'import hypothesis, pytest_timeout' 2>/dev/null || \
-	  $(PYTHON) -m pip install --quiet --target build/gpu hypothesis pytest pytest-timeout
-	PYTHONPATH=operator:agents:build/gpu $(PYTHON) -m pytest tests/training/test_gpu.py
+test-cuda:  ## Every check on CUDA and NCCL, on an emulated GPU, in an environment of its own
+	PYTHON=$(PYTHON) tests/emulator/run scripts/test-gpu
+
+test-gpu:  ## The same checks on a real GPU, with the torch that PYTHON has. One GPU will do
+	PYTHON=$(PYTHON) scripts/test-gpu
 
 e2e: tools  ## Every cluster scenario, the slow ones included
 	$(BIN)/pytest e2e

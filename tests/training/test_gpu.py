@@ -6,9 +6,6 @@ records as plain JSON.
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,28 +24,8 @@ from rebalancing import PARALLEL, Training, slow_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(100)]
 
-DEVICE, BACKEND = "cuda", "nccl"
+DEVICE = "cuda"
 BUSY_CYCLES = 200_000_000
-
-
-@pytest.fixture(scope="module")
-def gpus():
-    """Counted in another process, since one that has touched CUDA cannot fork ranks."""
-    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    has_driver = Path("/dev/nvidiactl").exists()
-    return (has_driver and int(subprocess.check_output(count))) or pytest.skip("it needs a GPU")
-
-
-@pytest.fixture
-def on_gpu(gang, gpus):
-    def enter(rank):
-        os.environ["CUDA_VISIBLE_DEVICES"] = str(rank % gpus)
-        # NCCL refuses two ranks on one GPU of one host.
-        os.environ["NCCL_HOSTID"] = f"host-{rank}"
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-
-    gang.enter, gang.backend, gang.device_id = enter, BACKEND, torch.device(DEVICE, 0)
-    return gang
 
 
 def written(gang, rank, kind="steps"):
