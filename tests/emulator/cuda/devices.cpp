@@ -54,6 +54,11 @@ using namespace emulator;
 
 extern "C" {
 
+// Stands in for NVML's count, which a process can take without starting CUDA.
+int emulated_gpu_count() {
+  return device_count();
+}
+
 // CUDA does not survive a fork: the child of a process that has started it finds no device.
 cudaError_t cudaGetDeviceCount(int* count) {
   static const pid_t starter = getpid();

@@ -37,6 +37,8 @@ def replace():
             _operators.emulated_gpu_replace_kernel(name.encode())
         _library.impl("native_dropout", _dropout, "CUDA", allow_override=True)
     torch.cuda._sleep = _sleep
+    # torch counts devices through NVML, which does not start CUDA, and so leaves a fork possible.
+    torch.cuda._device_count_nvml = lambda: _runtime.emulated_gpu_count()
 
     # cuDNN and fused attention have no CPU kernels. Without them torch takes plain operators.
     torch.backends.cudnn.enabled = False
