@@ -47,6 +47,9 @@ class StandIn(dist.ProcessGroup):
 
     def allreduce(self, tensors: list[torch.Tensor], options: Any) -> Any:  # type: ignore[override]
         (tensor,) = tensors
+        if not tensor.is_floating_point():
+            # DDP's map of the weights in use. A rank that has joined sends it by the job's group.
+            return self.stands_in_for.allreduce(tensors, options)
         return self._route.all_reduce(tensor, options)
 
     def all_gather_single(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:  # type: ignore[override]

@@ -62,8 +62,6 @@ class Reducing(Route):
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
         """The way rests only on what all ranks know alike, also those that skip a step."""
-        if not tensor.is_floating_point():  # DDP's map of the weights in use
-            return super().all_reduce(tensor, options)
         reduction, count = self._reduction, tensor.numel()
         is_trial = bool(reduction and reduction.tries_ring(self._values // self._values_a_step))
         self._values += count

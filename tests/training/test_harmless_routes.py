@@ -1,0 +1,90 @@
+"""What a job may do in stock, it may do while its collectives take another route."""
+
+from contextlib import closing
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from aggregators import Processes, to_aggregators
+from paceline_torch import observe
+from ranks import STEPS_TO_AGREE, directive, publish
+from rerouting import as_nodes
+
+RANKS, WIDTH = 4, 32
+
+
+@pytest.fixture(params=["ring", "multipath", "aggregator"])
+def route(request, tmp_path):
+    """A directive for each kind of route."""
+    with closing(Processes(tmp_path)) as aggregators:
+        if request.param == "aggregator":
+            yield to_aggregators(1, [aggregators.start()], seats=RANKS)
+        elif request.param == "multipath":
+            yield directive(1, None, multipath=True)
+        else:
+            yield directive(1, None, avoided_links=[(1, 2)])
+
+
+class Heads(nn.ModuleList):
+    def forward(self, inputs, used):
+        return sum(self[number](inputs) for number in used)
+
+
+class Replica:
+    """A rank of a DDP job, and a node of its own. Its weights never move."""
+
+    def __init__(self, **options):
+        as_nodes(dist.get_rank())
+        torch.manual_seed(0)
+        heads = Heads(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.model = DistributedDataParallel(heads, **options)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
+        data = torch.Generator().manual_seed(dist.get_rank())
+        self._inputs = torch.randn(4, WIDTH, generator=data)
+        observe(self.optimizer)
+        self.run(3)
+        self.stock_gradients = self.step()
+
+    def step(self, used=(0, 1)):
+        """Returns the gradients."""
+        self.optimizer.zero_grad()
+        self.model(self._inputs, used).square().mean().backward()
+        self.optimizer.step()
+        weights = self.model.parameters()
+        return torch.cat([weight.grad.flatten() for weight in weights if weight.grad is not None])
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.step()
+
+    def follow(self, text):
+        publish(text)
+        self.run(STEPS_TO_AGREE + 2)
+        return self
+
+    def is_rerouted(self):
+        """Whether a step's gradients, which fill one bucket, bypass the job's own group."""
+        count = self.model.process_group._get_sequence_number_for_group
+        before = count()
+        self.step()
+        return count() - before == int(self.model.find_unused_parameters)
+
+
+def test_ranks_that_have_joined_shadow_the_search_for_unused_weights(gang, route):
+    gang.timeout_s = 30
+
+    def uneven_epoch(replica):
+        rank = dist.get_rank()
+        with replica.model.join():
+            return [replica.step(used=[(rank + step) % 2]) for step in range(1 + rank)]
+
+    def work(_):
+        replica = Replica(find_unused_parameters=True)
+        assert replica.follow(route).is_rerouted()
+        rerouted = uneven_epoch(replica)
+        torch.testing.assert_close(rerouted, uneven_epoch(Replica(find_unused_parameters=True)))
+
+    gang.run(work, RANKS)
