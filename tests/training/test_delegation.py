@@ -6,10 +6,14 @@ import sys
 import threading
 from pathlib import Path
 
+import torch
+
 from paceline.pipeline import peak_activations
 from paceline_lab.host import wait_until
 from paceline_lab.paths import EXAMPLE
-from paceline_torch._transport.interfaces import INTERFACES_ENV
+from paceline_torch._measure.timing import TimingEvent
+from paceline_torch._plugins.pipeline.delegation import DelegatedTransport
+from paceline_torch._transport.interfaces import INTERFACES_ENV, Interface
 from paceline_torch._transport.sender import Sender
 from pipelines import BOOTSTRAP
 from ranks import (
@@ -95,3 +99,15 @@ def test_a_job_that_ends_while_delegating_exits_cleanly(gang):
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     assert gang.steps()[-1].pipeline.delegation == {0: "On"}
+
+
+def test_a_transfer_lands_in_a_buffer_that_was_made_in_inference_mode():
+    cpu, loopback = torch.device("cpu"), [Interface("lo", "127.0.0.1", "127.0.0.0/8")]
+    to_itself = DelegatedTransport(loopback, lambda offer: offer, "a loop", 1, cpu, 60)
+    with torch.inference_mode():
+        sent, buffer = torch.arange(5.0), torch.empty(5)
+        to_itself.send([sent], TimingEvent(cpu))
+        to_itself.expect([buffer], TimingEvent(cpu)).result()
+    to_itself.close()
+
+    assert torch.equal(buffer, sent)

@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aggregators import Processes, to_aggregators
 from paceline_torch import observe
+from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
-from rerouting import as_nodes
+from rerouting import Training, as_nodes
 
 RANKS, WIDTH = 4, 32
 
@@ -88,3 +89,33 @@ def test_ranks_that_have_joined_shadow_the_search_for_unused_weights(gang, route
         torch.testing.assert_close(rerouted, uneven_epoch(Replica(find_unused_parameters=True)))
 
     gang.run(work, RANKS)
+
+
+@pytest.mark.parametrize("route", ["ring", "multipath"], indirect=True)
+def test_a_sharded_model_is_evaluated_in_inference_mode(gang, route):
+    def work(rank):
+        as_nodes(rank)
+        training = Training("fsdp")
+        training.follow(route)
+        inputs = torch.ones(2, 37, dtype=torch.float64)
+        with torch.inference_mode():
+            torch.testing.assert_close(training.model(inputs), training._whole(inputs))
+
+    gang.run(work, RANKS)
+
+    assert gang.steps()[-1].collectives.is_rerouted
+
+
+def test_an_error_on_a_route_keeps_its_own_message(gang):
+    def broken(*_):
+        raise MemoryError("the true cause")
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training("fsdp")
+        training.follow(directive(1, None, multipath=True))
+        Ring.gather = broken
+        with pytest.raises(RuntimeError, match="the true cause"):
+            training.run(1)
+
+    gang.run(work, ranks=2)

@@ -60,7 +60,8 @@ class DelegatedTransport:
 
         def deliver() -> TimingEvent:
             with self._incoming.next_message(self._timeout_s) as (data, arrived):
-                with self._in_stream.after(free_from):
+                # Only in inference mode may a thread write to every tensor, as a backend does.
+                with torch.inference_mode(), self._in_stream.after(free_from):
                     for buffer, part in zip(buffers, _parts(data, buffers), strict=True):
                         buffer.detach().copy_(part, non_blocking=True)
                 self._in_stream.drain()

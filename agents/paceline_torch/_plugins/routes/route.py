@@ -45,6 +45,13 @@ class StandIn(dist.ProcessGroup):
         self.stands_in_for, self._route = route.group.own, route
         super().__init__(route.group.position, route.group.ranks)  # type: ignore[call-arg]
 
+    def __eq__(self, other: object) -> bool:
+        """torch's tables then answer for the job's group, as they must when torch logs an error."""
+        return other is self or other is self.stands_in_for
+
+    def __hash__(self) -> int:
+        return hash(self.stands_in_for)
+
     def allreduce(self, tensors: list[torch.Tensor], options: Any) -> Any:  # type: ignore[override]
         (tensor,) = tensors
         if not tensor.is_floating_point():

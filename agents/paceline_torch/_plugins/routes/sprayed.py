@@ -95,7 +95,8 @@ class Sprayed(Route):
 
         def in_the_background() -> None:
             try:
-                with torch.no_grad(), self._stream.after(ready):
+                # Only in inference mode may a thread write to every tensor, as a backend does.
+                with torch.inference_mode(), self._stream.after(ready):
                     run()
                     future.set_result(result)
             except Exception as error:  # a dead peer, which fails the job's own transport too

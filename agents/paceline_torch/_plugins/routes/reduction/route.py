@@ -135,7 +135,7 @@ class Reducing(Route):
         future: Future[torch.Tensor],
     ) -> None:
         try:
-            with self._stream.after(bucket.ready):
+            with torch.inference_mode(), self._stream.after(bucket.ready):
                 lost_before = aggregation.lost
                 bucket.redone = not aggregation.sum(gradients) and not lost_before
                 if aggregation.lost and not lost_before:
