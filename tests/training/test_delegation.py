@@ -103,11 +103,11 @@ def test_a_job_that_ends_while_delegating_exits_cleanly(gang):
 
 def test_a_transfer_lands_in_a_buffer_that_was_made_in_inference_mode():
     cpu, loopback = torch.device("cpu"), [Interface("lo", "127.0.0.1", "127.0.0.0/8")]
-    to_itself = DelegatedTransport(loopback, lambda offer: offer, "a loop", 1, cpu, 60)
+    to_itself = DelegatedTransport(loopback, lambda offer: offer, "a loop", 1, cpu)
     with torch.inference_mode():
         sent, buffer = torch.arange(5.0), torch.empty(5)
-        to_itself.send([sent], TimingEvent(cpu))
-        to_itself.expect([buffer], TimingEvent(cpu)).result()
+        to_itself.send([sent], TimingEvent(cpu), 60)
+        to_itself.expect([buffer], TimingEvent(cpu), 60).result()
     to_itself.close()
 
     assert torch.equal(buffer, sent)

@@ -1,16 +1,21 @@
 """Two ranks in network namespaces of their own, joined by three cables that the tests pull."""
 
 import ctypes
+import gc
 import os
+import threading
+from datetime import timedelta
 from itertools import groupby
 
 import pytest
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from harness import skip_without_privilege
 from paceline_lab.host import run, wait_until
 from paceline_torch._transport import sockets
 from paceline_torch._transport.frames import LinkError
 from paceline_torch._transport.interfaces import INTERFACES_ENV
+from paceline_torch._transport.sender import Sender
 from ranks import (
     MICROBATCHES,
     STEPS_TO_AGREE,
@@ -106,20 +111,38 @@ def test_a_step_completes_on_another_interface_when(wired, victim, fault, addres
     assert steps[-1].follows(None, ()), "it stays delegated, and the operator is content with that"
 
 
-def test_with_no_interface_left_both_ends_fail_with_the_reason(wired, monkeypatch):
-    monkeypatch.setattr(sockets, "OUTAGE_S", 1)
-
+def test_with_no_interface_left_both_ends_fail_at_the_groups_present_time_out(wired):
     def work(rank):
         training = delegating()
+        _set_pg_timeout(timedelta(seconds=2))
         in_mid_step(training, *[f"link set {name} down" for name in CABLES[1:] if rank == 0])
         with pytest.raises(LinkError) as failure:
             training.run(1, ROWS)
+        _set_pg_timeout(timedelta(minutes=1))
         return str(failure.value)
 
-    assert wired.run(work, ranks=2) == [
-        f"the delegated link to rank {peer} has failed: no interface has reached the peer for 1 s"
-        for peer in (1, 0)
-    ]
+    for peer, message in zip((1, 0), wired.run(work, ranks=2), strict=True):
+        assert message.startswith(f"the delegated link to rank {peer} has failed")
+        assert message.endswith("for 2 s")
+
+
+def test_a_step_goes_on_after_an_outage_that_has_cost_every_connection(wired):
+    def set_rails(state):
+        ip(*(f"link set {name} {state}" for name in CABLES[1:]))
+
+    def mend(sender):
+        wait_until("all connections are lost", lambda: not sender.is_connected, period_s=0.05)
+        set_rails("up")
+
+    def work(rank):
+        training = delegating()
+        if rank == 0:
+            (sender,) = (each for each in gc.get_objects() if type(each) is Sender)
+            set_rails("down")
+            threading.Thread(target=mend, args=(sender,)).start()
+        training.run(2, ROWS)
+
+    wired.run(work, ranks=2)
 
 
 def test_a_dead_direct_link_fails_the_step_at_the_groups_time_out(wired):

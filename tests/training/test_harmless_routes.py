@@ -1,14 +1,17 @@
 """What a job may do in stock, it may do while its collectives take another route."""
 
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
 from aggregators import Processes, to_aggregators
+from paceline_lab.host import wait_until
 from paceline_torch import observe
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
@@ -119,3 +122,22 @@ def test_an_error_on_a_route_keeps_its_own_message(gang):
             training.run(1)
 
     gang.run(work, ranks=2)
+
+
+def test_a_route_waits_as_long_as_the_jobs_group_now_would(gang, route):
+    """The route is made under a long time-out, which the job then shortens."""
+    gang.meet_at_the_end = False
+
+    def work(rank):
+        replica = Replica().follow(route)
+        assert replica.is_rerouted()
+        dist.barrier()
+        _set_pg_timeout(timedelta(seconds=1))
+        if rank:
+            wait_until("rank 0 gives up", (gang.folder / "failed").exists, period_s=0.05)
+            return
+        with pytest.raises(RuntimeError, match=r"for 1 s|1000ms"):
+            replica.step()
+        (gang.folder / "failed").touch()
+
+    gang.run(work, RANKS)

@@ -123,20 +123,19 @@ def test_a_probe_measures_each_ranks_links_once(gang, parallel, ranks, peers):
     assert gang.steps()[-1].collectives.probe.time == 7
 
 
-def test_under_multipath_a_dead_rank_fails_the_others_and_none_hangs(gang, monkeypatch):
-    monkeypatch.setattr("paceline_torch._transport.sockets.OUTAGE_S", 0.5)
+def test_under_multipath_a_dead_rank_fails_the_others_without_waiting_for_the_time_out(gang):
     gang.meet_at_the_end = False
 
     def work(rank):
         as_nodes(rank)
         training = Training("ddp")
         training.follow(directive(1, None, multipath=True))
-        dist.barrier()  # or rank 1 may die with its last message under way
-        if not rank:
-            with pytest.raises(RuntimeError, match=r"multipath link \w+ rank 1 has failed"):
+        dist.barrier()
+        if rank != 1:
+            with pytest.raises(RuntimeError, match=r"multipath link .* the peer has closed it"):
                 training.run(1)
 
-    gang.run(work, ranks=2)
+    gang.run(work, ranks=4)
 
 
 def test_a_rerouted_model_can_be_copied(gang):

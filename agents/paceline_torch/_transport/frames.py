@@ -12,6 +12,8 @@ HEADER = struct.Struct("!QQQI")
 ACK = struct.Struct("!?Q")
 """Whether it answers the subflow's oldest chunk, and how many messages have been consumed."""
 
+PEER_HAS_LEFT = "the peer has closed it"
+
 
 class LinkError(RuntimeError):
     """A stream cannot go on."""

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from paceline_torch._transport import sockets
-from paceline_torch._transport.frames import FrameError, LinkError
+from paceline_torch._transport.frames import PEER_HAS_LEFT, FrameError, LinkError
 from paceline_torch._transport.inbox import Inbox, Parser
 from paceline_torch._transport.interfaces import Interface
 from paceline_torch._transport.sockets import EventLoop, Offer
@@ -39,7 +39,8 @@ class Receiver(EventLoop, Generic[Stamp]):
         self._listeners: list[socket.socket] = []
         self._parsers: dict[socket.socket, Parser] = {}
         """The one that was heard last comes last."""
-        self._cut_off_at: float | None = time.monotonic()
+        self._peer_has_hung_up = False
+        """A live sender resets the connections that it drops. A dead one's kernel closes them."""
         self.offer = Offer([], *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
         for interface in interfaces:
             with contextlib.suppress(OSError):
@@ -58,18 +59,17 @@ class Receiver(EventLoop, Generic[Stamp]):
             self._wake()
 
     def _await_arrival(self, timeout_s: float) -> tuple[memoryview, Stamp]:
-        """An outage counts only while someone waits, so one between steps does no harm."""
-        began = time.monotonic()
+        """Waits through any outage until the time-out, but not for a peer that has left."""
+        deadline = time.monotonic() + timeout_s
         while True:
-            failure = self.failure or "the peer has closed it" * self._inbox.has_ended
+            if self._inbox.has_ended:
+                self.fail(PEER_HAS_LEFT)
+            failure = self.failure
             with contextlib.suppress(queue.Empty):
                 return self._arrivals.get(timeout=0 if failure else _CHECK_EVERY_S)
             if failure:
                 raise LinkError(f"{self.name} has failed: {failure}")
-            now, cut_off_at = time.monotonic(), self._cut_off_at
-            if cut_off_at and now - max(began, cut_off_at) > sockets.OUTAGE_S:
-                self.fail(f"no interface has reached the peer for {sockets.OUTAGE_S:g} s")
-            elif now - began > timeout_s:
+            if time.monotonic() > deadline:
                 self.fail(f"nothing has come for {timeout_s:g} s")
 
     def _accept(self, listener: socket.socket) -> None:
@@ -82,14 +82,18 @@ class Receiver(EventLoop, Generic[Stamp]):
 
     def _read(self, own: socket.socket) -> None:
         parser = self._parsers[own]
+        is_new = not parser.is_authenticated
         try:
             reply = b""
             while not reply:
                 if not (count := own.recv_into(parser.buffer())):
+                    self._peer_has_hung_up |= parser.is_authenticated
                     raise ConnectionResetError
                 reply = parser.advance(count)
             own.sendall(reply)
-            self._parsers[own], self._cut_off_at = self._parsers.pop(own), None
+            self._parsers[own] = self._parsers.pop(own)
+            if is_new:
+                self._peer_has_hung_up = False
         except BlockingIOError:
             if reply:  # the peer reads no acknowledgements
                 self._drop(own)
@@ -109,8 +113,8 @@ class Receiver(EventLoop, Generic[Stamp]):
     def _drop(self, own: socket.socket) -> None:
         del self._parsers[own]
         self._hang_up(own)
-        if not self._authenticated():
-            self._cut_off_at = self._cut_off_at or time.monotonic()
+        if self._peer_has_hung_up and not self._authenticated():
+            self.fail(PEER_HAS_LEFT)
 
     def _shut_down(self) -> None:
         for own in *self._listeners, *self._parsers:

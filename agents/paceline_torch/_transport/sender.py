@@ -20,6 +20,7 @@ from paceline_torch._transport.frames import (
     FAREWELL,
     HEADER,
     MAX_MESSAGE_BYTES,
+    PEER_HAS_LEFT,
     FrameError,
     LinkError,
 )
@@ -82,7 +83,7 @@ class Sender(EventLoop):
         self._connections: set[_Connection] = set()
         self._carriers: dict[Subflow, _Connection] = {}
         self._posts, self._posted = deque[memoryview](), 0
-        self._news, self._cut_off_at = threading.Condition(), time.monotonic()
+        self._news = threading.Condition()
         self._review_at = 0.0
         self.work_done = deque[Work](maxlen=_MOST_REMEMBERED)
         """By the latest connections on the first route that have ended."""
@@ -117,20 +118,17 @@ class Sender(EventLoop):
 
     def close(self) -> None:
         with contextlib.suppress(LinkError):
-            self.flush(sockets.OUTAGE_S)
+            self.flush(_LIFETIME_S)
         self.abort()
 
     def _await(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
-        began = time.monotonic()
+        """Waits through any outage until the time-out, but not for a peer that has left."""
+        deadline = time.monotonic() + timeout_s
         with self._news:
             while not is_ready():
                 if self.failure:
                     raise LinkError(f"{self.name} has failed: {self.failure}")
-                now = time.monotonic()
-                cut_off = not any(each.is_established for each in self._connections.copy())
-                if cut_off and now - max(began, self._cut_off_at) > sockets.OUTAGE_S:
-                    self.fail(f"no interface has reached the peer for {sockets.OUTAGE_S:g} s")
-                elif now - began > timeout_s:
+                if time.monotonic() > deadline:
                     self.fail(f"the peer has taken nothing for {timeout_s:g} s")
                 self._news.wait(_TEND_EVERY_S)
 
@@ -240,7 +238,7 @@ class Sender(EventLoop):
             # Its listener lasts as long as it does.
             has_left = isinstance(error, ConnectionRefusedError) and connection.route.heard_at
             if has_left and not self._carriers:
-                self.fail("the peer has closed it")
+                self.fail(PEER_HAS_LEFT)
 
     def _give_up(self, connection: _Connection, now: float) -> None:
         route, subflow = connection.route, connection.subflow
@@ -261,8 +259,6 @@ class Sender(EventLoop):
         if connection.subflow:
             del self._carriers[connection.subflow]
             self.scheduler.remove(connection.subflow)
-        if connection.is_established:
-            self._cut_off_at = time.monotonic()
         sockets.discard_unsent(connection.socket)
         self._hang_up(connection.socket)
 
@@ -275,7 +271,8 @@ class Sender(EventLoop):
         for connection in self._connections:
             self._note_work(connection)
             with connection.socket as own, contextlib.suppress(OSError):
-                if connection.subflow and self.scheduler.is_drained and not connection.unsent:
+                # Unlike a reset, a farewell tells the peer that no new connection will come.
+                if connection.subflow and not connection.unsent:
                     own.send(HEADER.pack(*FAREWELL))
                 else:
                     sockets.discard_unsent(own)

@@ -17,8 +17,6 @@ from paceline_torch._transport.window import Signals
 
 SILENCE_S = 4
 """The kernel gives up on a connection whose peer acknowledges nothing for this long."""
-OUTAGE_S = 30.0
-"""How long a wait may go on with no connection at all."""
 
 # From Linux's tcp_info: rtt, total_retrans, min_rtt, delivered_ce and dsack_dups.
 _SIGNALS = struct.Struct("68xI28xI44xI44xI16xI")

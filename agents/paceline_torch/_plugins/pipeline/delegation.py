@@ -32,7 +32,6 @@ class DelegatedTransport:
         name: str,
         window: int,
         device: torch.device,
-        timeout_s: float,
     ) -> None:
         pinned, clock = device.type == "cuda", SideStream(device)
 
@@ -41,7 +40,7 @@ class DelegatedTransport:
             with clock.entered():
                 return host_memory(size, pinned)
 
-        self._allocate, self._timeout_s = allocate, timeout_s
+        self._allocate = allocate
         self._incoming = Receiver(name, interfaces, window, allocate, clock.mark)
         try:
             offer = Offer.decode(swap_offers(self._incoming.offer.encode()))
@@ -55,11 +54,13 @@ class DelegatedTransport:
         """Once the transfers out are through. It does not wait for that."""
         self.close.atexit = False
 
-    def expect(self, buffers: Tensors, free_from: TimingEvent) -> Future[TimingEvent]:
+    def expect(
+        self, buffers: Tensors, free_from: TimingEvent, timeout_s: float
+    ) -> Future[TimingEvent]:
         """Announce the next transfer in. The result says when it came."""
 
         def deliver() -> TimingEvent:
-            with self._incoming.next_message(self._timeout_s) as (data, arrived):
+            with self._incoming.next_message(timeout_s) as (data, arrived):
                 # Only in inference mode may a thread write to every tensor, as a backend does.
                 with torch.inference_mode(), self._in_stream.after(free_from):
                     for buffer, part in zip(buffers, _parts(data, buffers), strict=True):
@@ -69,11 +70,11 @@ class DelegatedTransport:
 
         return self._receiver.submit(deliver)
 
-    def send(self, tensors: Tensors, ready_at: TimingEvent) -> Future[None]:
+    def send(self, tensors: Tensors, ready_at: TimingEvent, timeout_s: float) -> Future[None]:
         """Done once the tensors have been copied. It does not wait for the peer."""
 
         def stage() -> None:
-            self.outgoing.await_room(self._timeout_s)
+            self.outgoing.await_room(timeout_s)
             with self._out_stream.after(ready_at):
                 data = self._allocate(_offsets(tensors)[-1])
                 for tensor, part in zip(tensors, _parts(data, tensors), strict=True):

@@ -1,7 +1,6 @@
 """Reads a pipeline's shape from one rank's schedule, since another rank may lack Paceline."""
 
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from itertools import combinations
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch.distributed as dist
 
 from paceline.pipeline import Order, Problem, one_f_one_b, placement_of
 from paceline.wire.records import MAX_MICROBATCHES, MAX_STAGES
-from paceline_torch._c10d import timeout_of
 from paceline_torch._plugins.pipeline import schedules
 from paceline_torch._plugins.pipeline.schedules import CannotAdopt
 
@@ -29,8 +27,6 @@ class Layout:
     index: int
     """This rank's place among them."""
     device: torch.device
-    timeout: timedelta
-    """How long the user's own group waits for a peer."""
 
     @property
     def stages(self) -> list[int]:
@@ -76,7 +72,6 @@ def read_layout(schedule: Any) -> Layout:
         ranks=tuple(dist.get_process_group_ranks(group)),
         index=group.rank(),
         device=device,
-        timeout=timeout_of(group, device),
     )
 
 

@@ -61,9 +61,9 @@ class Link:
     def _connect(self, ballot: Ballot) -> Carrier:
         layout, interfaces = self._layout, usable_interfaces()
         swap = partial(ballot.swap, "offer", self.peer)
-        name, timeout_s = f"the delegated link to rank {self.peer}", layout.timeout.total_seconds()
+        name = f"the delegated link to rank {self.peer}"
         window = layout.shape.microbatches * layout.shape.transfers_over(self.number)
-        delegate = DelegatedTransport(interfaces, swap, name, window, layout.device, timeout_s)
+        delegate = DelegatedTransport(interfaces, swap, name, window, layout.device)
         if all(self._both(ballot, delegate.outgoing.await_connection(_CONNECT_S))):
             return Carrier(delegate)
         delegate.close()

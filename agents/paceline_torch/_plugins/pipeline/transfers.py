@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from paceline_torch._background import Background
+from paceline_torch._c10d import timeout_of
 from paceline_torch._failsafe import guarded
 from paceline_torch._measure.collectives import count_transfer, timed_transfer
 from paceline_torch._measure.timing import SideStream, TimingEvent
@@ -47,9 +48,10 @@ class Transfers:
             tensors, now = [operation.tensor for operation in operations], TimingEvent(self._device)
             for operation in operations:
                 count_transfer(group, operation.peer, sends=bool(sends))
+            timeout_s = timeout_of(group, self._device).total_seconds()
             if sends:
-                return [_Work(timed_transfer(group, delegate.send(tensors, now).result))]
-            arrived = delegate.expect(tensors, now)
+                return [_Work(timed_transfer(group, delegate.send(tensors, now, timeout_s).result))]
+            arrived = delegate.expect(tensors, now, timeout_s)
             works: list[Any] = [_Work(timed_transfer(group, arrived.result))]
         else:
             works = as_torch_would()

@@ -1,6 +1,6 @@
 """The job's own kind of transport, with the ring in another order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,28 +10,34 @@ from paceline_torch._plugins.routes.route import Route
 
 
 class Reordered(Route):
-    def __init__(self, group: Group, order: Sequence[int], backend: Any) -> None:
+    def __init__(
+        self, group: Group, order: Sequence[int], device: torch.device, backend: Any
+    ) -> None:
         """`order` has the global ranks of `backend`, which is this route's to free."""
-        super().__init__(group)
+        super().__init__(group, device)
         members = group.members
         self._backend, self._positions = backend, [members.index(rank) for rank in order]
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
-        return self._diverted("all_reduce", lambda: self._backend.allreduce([tensor], options))
+        return self._begin("all_reduce", self._backend.allreduce, [tensor], options=options)
 
     def all_gather(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:
         parts, own = [self._in_order(output)], [part.view(-1)]
-        return self._diverted("all_gather", lambda: self._backend.allgather(parts, own, options))
+        return self._begin("all_gather", self._backend.allgather, parts, own, options=options)
 
     def reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
-        arguments = output.view(-1), torch.cat(self._in_order(whole)), options
-        return self._diverted(
-            "reduce_scatter", lambda: self._backend._reduce_scatter_base(*arguments)
-        )
+        method, reordered = self._backend._reduce_scatter_base, torch.cat(self._in_order(whole))
+        return self._begin("reduce_scatter", method, output.view(-1), reordered, options=options)
 
     def close(self) -> None:
         free(self._backend)
         del self._backend
+
+    def _begin(
+        self, operation: str, method: Callable[..., Any], *tensors: Any, options: Any
+    ) -> Any:
+        self._backend._set_default_timeout(self._timeout(options))
+        return self._diverted(operation, lambda: method(*tensors, options))
 
     def _in_order(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = tensor.view(len(self._positions), -1)

@@ -1,6 +1,7 @@
 """A way for one group's collectives to go, and the process group that leads a model to it."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ class Route:
     Each method returns what a process group's does.
     """
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group, self._device = group, device
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
         return self.group.own.allreduce([tensor], options)
@@ -31,6 +32,11 @@ class Route:
 
     def close(self) -> None:
         """It frees what it holds, once its collectives are through."""
+
+    def _timeout(self, options: Any) -> timedelta:
+        """How long the job's own group would wait for this collective. A job may change that."""
+        timeout: timedelta = options.timeout
+        return timeout if timeout > timedelta(0) else self.group.timeout(self._device)
 
     def _diverted(self, operation: str, begin: Callable[[], Any]) -> Any:
         """It is counted and timed as one of the job's own group."""

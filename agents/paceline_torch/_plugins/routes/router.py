@@ -189,11 +189,10 @@ class Router:
         if directive.multipath:
             return Sprayed(group, order, device, ballot)
         if names == list(ranks_on):
-            return Route(group)
+            return Route(group, device)
         new_group = new_nccl_group if group.backend(device) == "nccl" else new_gloo_group
-        return Reordered(
-            group, order, new_group(ballot.store(group.name), order, group.timeout(device))
-        )
+        backend = new_group(ballot.store(group.name), order, group.timeout(device))
+        return Reordered(group, order, device, backend)
 
     def _run(self, probes: Sequence[tuple[Group, Probe]]) -> Iterator[Link]:
         for group, probe in probes:
@@ -205,7 +204,7 @@ class Router:
         """Ranks behind a slow link end their step late, and its traffic would pass for a fault."""
         sprayed = (r for r in self._routes if r.group is group and isinstance(r, Sprayed))
         token = torch.zeros(group.ranks, device=self._device)
-        next(sprayed, Route(group)).all_reduce(token, dist.AllreduceOptions()).wait()
+        next(sprayed, Route(group, self._device)).all_reduce(token, dist.AllreduceOptions()).wait()
         token.cpu()  # on CUDA, the host has not waited yet
 
     def _use(self, routes: list[Route]) -> None:

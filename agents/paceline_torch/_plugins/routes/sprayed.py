@@ -29,7 +29,7 @@ class Sprayed(Route):
         self, group: Group, order: Sequence[int], device: torch.device, ballot: Ballot
     ) -> None:
         """All of the group's ranks connect at once. `order` has their global ranks."""
-        super().__init__(group)
+        super().__init__(group, device)
         position, interfaces = order.index(ballot.rank), usable_interfaces()
         last, following = order[position - 1], order[(position + 1) % len(order)]
         with ExitStack() as opened:
@@ -48,8 +48,8 @@ class Sprayed(Route):
             self._opened = opened.pop_all()
         members = group.members
         self._positions = [members.index(rank) for rank in order]
-        self._ring = Ring(sender, receiver, position, group.timeout(device).total_seconds())
-        self._device, self._stream = device, SideStream(device)
+        self._ring = Ring(sender, receiver, position)
+        self._stream = SideStream(device)
         self._worker = Background("paceline-collectives")
         atexit.register(self._finish)  # a step may end with its last messages under way
 
@@ -57,30 +57,32 @@ class Sprayed(Route):
         if not (factor := self._factor(options)) or not _is_plain(tensor):
             return super().all_reduce(tensor, options)
 
-        def run() -> None:
-            parts = (host := tensor.cpu()).view(-1).tensor_split(self.group.ranks)
-            self._ring.gather(_scaled(self._ring.reduce(parts), factor), parts)
+        def run(timeout_s: float) -> None:
+            host = tensor.cpu()
+            parts = host.view(-1).tensor_split(self.group.ranks)
+            total = self._ring.reduce(parts, timeout_s)
+            self._ring.gather(_scaled(total, factor), parts, timeout_s)
             tensor.copy_(host)
 
-        return self._begin("all_reduce", tensor, run)
+        return self._begin("all_reduce", tensor, run, options)
 
     def all_gather(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:
-        def run() -> None:
+        def run(timeout_s: float) -> None:
             host = output if output.is_cpu else torch.empty_like(output, device="cpu")
-            self._ring.gather(part.view(-1).to("cpu", copy=True), self._in_order(host))
+            self._ring.gather(part.view(-1).to("cpu", copy=True), self._in_order(host), timeout_s)
             output.copy_(host)
 
-        return self._begin("all_gather", output, run)
+        return self._begin("all_gather", output, run, options)
 
     def reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
         if not (factor := self._factor(options)):
             return super().reduce_scatter(output, whole, options)
 
-        def run() -> None:
-            total = self._ring.reduce(self._in_order(whole.cpu()))
+        def run(timeout_s: float) -> None:
+            total = self._ring.reduce(self._in_order(whole.cpu()), timeout_s)
             output.view(-1).copy_(_scaled(total, factor))
 
-        return self._begin("reduce_scatter", output, run)
+        return self._begin("reduce_scatter", output, run, options)
 
     def close(self) -> None:
         self._worker.submit(self._finish)
@@ -89,17 +91,21 @@ class Sprayed(Route):
         atexit.unregister(self._finish)
         self._opened.close()
 
-    def _begin(self, operation: str, result: torch.Tensor, run: Callable[[], None]) -> Any:
-        ready = TimingEvent(self._device)
-        future: Future[torch.Tensor] = Future(devices=[result.device] * result.is_cuda)
+    def _begin(
+        self, operation: str, result: torch.Tensor, run: Callable[[float], None], options: Any
+    ) -> Any:
+        """Has the worker call `run`, with the time-out, once the device has got this far."""
+        ready, timeout_s = TimingEvent(self._device), self._timeout(options).total_seconds()
+        future: Future[torch.Tensor] = Future(devices=[result.device] if result.is_cuda else [])
 
         def in_the_background() -> None:
             try:
                 # Only in inference mode may a thread write to every tensor, as a backend does.
                 with torch.inference_mode(), self._stream.after(ready):
-                    run()
+                    run(timeout_s)
                     future.set_result(result)
             except Exception as error:  # a dead peer, which fails the job's own transport too
+                self._ring.fail(str(error))
                 future.set_exception(error)  # type: ignore[arg-type]
 
         work = self._diverted(operation, lambda: FutureWork(future, self.group, operation))

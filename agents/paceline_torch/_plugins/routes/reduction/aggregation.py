@@ -30,7 +30,7 @@ class Aggregation:
     """It lasts as long as one directive. All ranks must give it the same buckets, in one order."""
 
     def __init__(self, groups: Groups, bits: int, aggregators: Aggregators | None) -> None:
-        self._groups, self._aggregators = groups, aggregators
+        self.groups, self._aggregators = groups, aggregators
         self._format = FixedPoint(bits, groups.nodes)
         self._staging = torch.empty(0, dtype=torch.float32, device="cpu")
         self.lost = False
@@ -40,7 +40,7 @@ class Aggregation:
 
     def sum(self, bucket: torch.Tensor) -> bool:
         """In place. Returns whether the aggregators did it."""
-        count, groups = bucket.numel(), self._groups
+        count, groups = bucket.numel(), self.groups
         outcome = torch.tensor([_Outcome.LOST], dtype=torch.uint8, device="cpu")
         if not self.lost:
             blocks = self._staged(bucket)
@@ -83,7 +83,7 @@ class Aggregation:
     def _exchange(self, aggregators: Aggregators, blocks: torch.Tensor) -> _Outcome:
         # This also waits for the last node to arrive, so that a late rank is never a stall.
         exponents = self._format.exponents(blocks)
-        self._groups.greatest_of_leaders(exponents)
+        self.groups.greatest_of_leaders(exponents)
         if not (scales := self._format.scales(exponents)):
             return _Outcome.NOT_FINITE
         up, down = scales

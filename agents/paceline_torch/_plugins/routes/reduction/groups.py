@@ -28,6 +28,10 @@ class Groups:
         self._leaders = group("leaders", leaders)
         self._local = group(f"node-{beside[0]}", beside) if len(beside) > 1 else None
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        for group in filter(None, (self._leaders, self._local)):
+            group._set_default_timeout(timeout)
+
     def sum_on_leader(self, tensor: torch.Tensor) -> None:
         if self._local:
             self._local.reduce(tensor, 0).wait()

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar
 
@@ -49,8 +50,8 @@ class Reducing(Route):
         ballot: Ballot,
     ) -> None:
         """All ranks connect at once. Raises DirectiveError unless each leader is admitted."""
-        super().__init__(group)
-        self._nodes, self._device, self._reduction = len(nodes), device, directive.reduction
+        super().__init__(group, device)
+        self._nodes, self._reduction = len(nodes), directive.reduction
         self._values, self._values_a_step = 0, max(1, values_a_step)
         self._latency_ms: float | None = None
         self._aggregation = None
@@ -73,11 +74,13 @@ class Reducing(Route):
         if not reduction or is_trial or not fits:
             future = super().all_reduce(tensor, options).get_future()
         elif aggregation := self._aggregation:
-            future = Future(devices=[self._device] * tensor.is_cuda)
-            work = partial(self._aggregate, aggregation, tensor, bucket, future)
+            future = Future(devices=[self._device] if tensor.is_cuda else [])
+            timeout = self._timeout(options)
+            work = partial(self._aggregate, aggregation, tensor, bucket, future, timeout)
             self._diverted("all_reduce", partial(self._worker.submit, work))
         else:
             assert self.collnet, "every rank has checked the directive"
+            self.collnet._get_backend(self._device)._set_default_timeout(self._timeout(options))
             begin = partial(self.collnet.allreduce, [tensor], options)
             future = self._diverted("all_reduce", begin).get_future()
         return FutureWork(future.then(partial(self._finish, bucket)), self.group, "all_reduce")
@@ -133,8 +136,10 @@ class Reducing(Route):
         gradients: torch.Tensor,
         bucket: BucketTrace,
         future: Future[torch.Tensor],
+        timeout: timedelta,
     ) -> None:
         try:
+            aggregation.groups.set_timeout(timeout)
             with torch.inference_mode(), self._stream.after(bucket.ready):
                 lost_before = aggregation.lost
                 bucket.redone = not aggregation.sum(gradients) and not lost_before
