@@ -8,10 +8,14 @@ from datetime import timedelta
 from itertools import groupby
 
 import pytest
+import torch
+from torch import nn
 from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.nn.parallel import DistributedDataParallel
 
 from harness import skip_without_privilege
 from paceline_lab.host import run, wait_until
+from paceline_torch import observe
 from paceline_torch._transport import sockets
 from paceline_torch._transport.frames import LinkError
 from paceline_torch._transport.interfaces import INTERFACES_ENV
@@ -171,3 +175,43 @@ def test_a_pipeline_whose_link_is_delegated_outlives_gloos_interface(wired):
     wired.run(work, ranks=2)
 
     assert wired.steps()[-1].pipeline.delegation == {0: "On"}
+
+
+def on_slow_rails(rank):
+    """What rank 1 sends is then far from through when it has all that it needs itself."""
+    for name in CABLES[1:] if rank else ():
+        run(*f"tc qdisc add dev {name} root tbf rate 40mbit burst 32kb latency 20ms".split())
+
+
+def test_a_rank_may_vanish_as_soon_as_its_collective_has_ended(wired):
+    """A forked rank ends without atexit."""
+    wired.meet_at_the_end = False
+
+    def work(rank):
+        os.environ["GROUP_RANK"] = str(rank)
+        model = DistributedDataParallel(nn.Linear(1024, 1024))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        observe(optimizer)
+        steps = STEPS_TO_AGREE + 6
+        for step in range(steps):
+            if step == 3:
+                publish(directive(1, None, multipath=True))
+            if step == steps - 1:
+                on_slow_rails(rank)
+            model(torch.ones(1024)).sum().backward()
+            optimizer.step()
+
+    wired.run(work, ranks=2)
+
+    assert wired.records()[0][-1].collectives.multipath
+
+
+def test_a_stage_may_vanish_as_soon_as_its_step_has_ended(wired):
+    wired.meet_at_the_end = False
+
+    def work(rank):
+        training = delegating()
+        on_slow_rails(rank)
+        training.run(1, ROWS)
+
+    wired.run(work, ranks=2)

@@ -102,9 +102,10 @@ def test_strangers_are_turned_away_and_cannot_crowd_out_the_sender(stream):
         each.close()
 
 
-def test_closing_delivers_what_was_sent_and_then_ends_the_peers_wait(stream):
+def test_what_was_flushed_is_delivered_and_then_closing_ends_the_peers_wait(stream):
     stream.send([b"last words"])
-    stream.sender.close()
+    stream.sender.flush(60)
+    stream.sender.abort()
 
     assert stream.receive() == b"last words"
     with pytest.raises(LinkError, match="the link has failed: the peer has closed it"):

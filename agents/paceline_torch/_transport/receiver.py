@@ -6,6 +6,7 @@ import secrets
 import selectors
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Generic, TypeVar
@@ -35,7 +36,9 @@ class Receiver(EventLoop, Generic[Stamp]):
     ) -> None:
         super().__init__(name)
         self._arrivals = queue.SimpleQueue[tuple[memoryview, Stamp]]()
-        self._inbox = Inbox(most_messages, allocate, lambda m: self._arrivals.put((m, stamp())))
+        self._landed = landed = deque[tuple[memoryview, Stamp]]()
+        """Whole messages, until their last chunk has been acknowledged."""
+        self._inbox = Inbox(most_messages, allocate, lambda data: landed.append((data, stamp())))
         self._listeners: list[socket.socket] = []
         self._parsers: dict[socket.socket, Parser] = {}
         """The one that was heard last comes last."""
@@ -99,8 +102,13 @@ class Receiver(EventLoop, Generic[Stamp]):
                 self._drop(own)
         except (OSError, FrameError):
             self._drop(own)
+        # Only now, since the process may end as soon as it has its last message.
+        while self._landed:
+            self._arrivals.put(self._landed.popleft())
 
     def _tend(self) -> None:
+        if self._peer_has_hung_up and not self._authenticated():
+            self.fail(PEER_HAS_LEFT)
         while len(self._parsers) > MOST_CONNECTIONS:  # strangers go first
             self._drop(min(self._parsers, key=lambda own: self._parsers[own].is_authenticated))
         if self._inbox.owes_credit and (known := self._authenticated()):
@@ -113,8 +121,6 @@ class Receiver(EventLoop, Generic[Stamp]):
     def _drop(self, own: socket.socket) -> None:
         del self._parsers[own]
         self._hang_up(own)
-        if self._peer_has_hung_up and not self._authenticated():
-            self.fail(PEER_HAS_LEFT)
 
     def _shut_down(self) -> None:
         for own in *self._listeners, *self._parsers:

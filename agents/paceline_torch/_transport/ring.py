@@ -37,6 +37,10 @@ class Ring:
             latest = self._pass_on(latest, part, timeout_s)
             part.copy_(latest)
 
+    def flush(self, timeout_s: float) -> None:
+        """Waits until the next rank has all that was sent to it."""
+        self._sender.flush(timeout_s)
+
     def fail(self, reason: str) -> None:
         """Ends every wait on this rank, and closes both links, so that its neighbours fail too."""
         self._sender.fail(reason)

@@ -112,14 +112,17 @@ class Sender(EventLoop):
         self._wake()
 
     def flush(self, timeout_s: float) -> None:
-        """Waits until the peer has every message."""
-        scheduler = self.scheduler
-        self._await(lambda: scheduler.posted == self._posted and scheduler.is_drained, timeout_s)
+        """Waits until the peer has every message, so that this process may end.
 
-    def close(self) -> None:
-        with contextlib.suppress(LinkError):
-            self.flush(_LIFETIME_S)
-        self.abort()
+        A peer that has left counts as served. It may have had all that it needed, and have ended
+        before its acknowledgement was out. If it has died, the next wait for it fails.
+        """
+
+        def is_through() -> bool:
+            is_drained = self.scheduler.posted == self._posted and self.scheduler.is_drained
+            return is_drained or self.failure == PEER_HAS_LEFT
+
+        self._await(is_through, timeout_s)
 
     def _await(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
         """Waits through any outage until the time-out, but not for a peer that has left."""

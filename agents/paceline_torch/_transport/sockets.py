@@ -58,9 +58,11 @@ class EventLoop(ABC):
         self._wake()
 
     def abort(self) -> None:
+        """Like `fail`, and returns once the sockets are closed and the thread has ended."""
         self.fail("it is closed")
-        self._thread.join()
-        self._alarm.close()
+        if self._thread is not threading.current_thread():  # a finalizer may run on any thread
+            self._thread.join()
+            self._alarm.close()
 
     @abstractmethod
     def _tend(self) -> float | None:

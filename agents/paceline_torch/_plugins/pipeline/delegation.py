@@ -1,6 +1,5 @@
 """Delegated transfers, after Adaptra: through host memory and CPU threads, away from compute."""
 
-import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -50,9 +49,8 @@ class DelegatedTransport:
         self.outgoing = Sender(name, interfaces, offer, window)
         self._out_stream, self._sender = SideStream(device), Background("paceline-delegate-out")
         self._in_stream, self._receiver = SideStream(device), Background("paceline-delegate-in")
-        self.close = weakref.finalize(self, _closer(self._sender, self.outgoing, self._incoming))
-        """Once the transfers out are through. It does not wait for that."""
-        self.close.atexit = False
+        self.close = weakref.finalize(self, _abort, self.outgoing, self._incoming)
+        """Ends all waits and closes both streams. A step that has ended has nothing under way."""
 
     def expect(
         self, buffers: Tensors, free_from: TimingEvent, timeout_s: float
@@ -70,8 +68,12 @@ class DelegatedTransport:
 
         return self._receiver.submit(deliver)
 
-    def send(self, tensors: Tensors, ready_at: TimingEvent, timeout_s: float) -> Future[None]:
-        """Done once the tensors have been copied. It does not wait for the peer."""
+    def send(self, tensors: Tensors, ready_at: TimingEvent, timeout_s: float) -> Callable[[], None]:
+        """Begins the next transfer out, and returns a call that waits until the peer has it.
+
+        torch's runtime makes that call at the step's end, so a finished step needs no more of this
+        process, and no operation within the step is held up.
+        """
 
         def stage() -> None:
             self.outgoing.await_room(timeout_s)
@@ -82,9 +84,13 @@ class DelegatedTransport:
             self._out_stream.drain()
             self.outgoing.post(data)
 
+        def wait() -> None:
+            staged.result()
+            self.outgoing.flush(timeout_s)
+
         staged = self._sender.submit(stage)
         staged.add_done_callback(self._pass_on_failure)
-        return staged
+        return wait
 
     def _pass_on_failure(self, staged: Future[None]) -> None:
         """Nobody waits for a send yet, so its failure must end the wait for the answer."""
@@ -92,23 +98,9 @@ class DelegatedTransport:
             self._incoming.fail(self.outgoing.failure or f"a transfer could not be sent: {error}")
 
 
-def _closer(
-    sender: Background, outgoing: Sender, incoming: Receiver[TimingEvent]
-) -> Callable[[], None]:
-    """A step may end with its last gradients under way, so the process waits for them at exit."""
-
-    def finish() -> None:
-        outgoing.close()
-        incoming.abort()
-
-    def at_exit() -> None:
-        sender.submit(finish).result()
-
-    def close() -> None:
-        sender.submit(finish).add_done_callback(lambda _: atexit.unregister(at_exit))
-
-    atexit.register(at_exit)
-    return close
+def _abort(outgoing: Sender, incoming: Receiver[TimingEvent]) -> None:
+    outgoing.abort()
+    incoming.abort()
 
 
 def _offsets(tensors: Tensors) -> list[int]:

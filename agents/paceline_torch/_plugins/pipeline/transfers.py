@@ -50,7 +50,7 @@ class Transfers:
                 count_transfer(group, operation.peer, sends=bool(sends))
             timeout_s = timeout_of(group, self._device).total_seconds()
             if sends:
-                return [_Work(timed_transfer(group, delegate.send(tensors, now, timeout_s).result))]
+                return [_Work(timed_transfer(group, delegate.send(tensors, now, timeout_s)))]
             arrived = delegate.expect(tensors, now, timeout_s)
             works: list[Any] = [_Work(timed_transfer(group, arrived.result))]
         else:

@@ -1,6 +1,5 @@
 """The collectives on Paceline's own multipath transport, through host memory and a CPU thread."""
 
-import atexit
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -39,7 +38,8 @@ class Sprayed(Route):
             ballot.tell(group.name, last, receiver.offer.encode())
             offer = Offer.decode(ballot.hear(group.name, following))
             name = f"the multipath link to rank {following}"
-            opened.callback((sender := Sender(name, interfaces, offer, MESSAGES_UNDER_WAY)).close)
+            sender = Sender(name, interfaces, offer, MESSAGES_UNDER_WAY)
+            opened.callback(sender.abort)
             if not sender.await_connection(CONNECT_S):
                 raise DirectiveError(
                     f"unreachable: rank {ballot.rank} cannot connect to rank {following}; "
@@ -51,7 +51,6 @@ class Sprayed(Route):
         self._ring = Ring(sender, receiver, position)
         self._stream = SideStream(device)
         self._worker = Background("paceline-collectives")
-        atexit.register(self._finish)  # a step may end with its last messages under way
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
         if not (factor := self._factor(options)) or not _is_plain(tensor):
@@ -85,11 +84,7 @@ class Sprayed(Route):
         return self._begin("reduce_scatter", output, run, options)
 
     def close(self) -> None:
-        self._worker.submit(self._finish)
-
-    def _finish(self) -> None:
-        atexit.unregister(self._finish)
-        self._opened.close()
+        self._worker.submit(self._opened.close)
 
     def _begin(
         self, operation: str, result: torch.Tensor, run: Callable[[float], None], options: Any
@@ -103,6 +98,7 @@ class Sprayed(Route):
                 # Only in inference mode may a thread write to every tensor, as a backend does.
                 with torch.inference_mode(), self._stream.after(ready):
                     run(timeout_s)
+                    self._ring.flush(timeout_s)
                     future.set_result(result)
             except Exception as error:  # a dead peer, which fails the job's own transport too
                 self._ring.fail(str(error))
