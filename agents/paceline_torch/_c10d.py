@@ -30,6 +30,8 @@ def new_gloo_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> An
 
     It bypasses `new_group`, which under `device_id=` makes the others split NCCL's communicator,
     and wait there for the members for ever.
+
+    gloo applies `timeout` to collectives only. A send or a receive must be given it in `wait()`.
     """
     if dist.get_rank() not in ranks:
         return None

@@ -141,7 +141,8 @@ def test_a_step_goes_on_after_an_outage_that_has_cost_every_connection(wired):
     def work(rank):
         training = delegating()
         if rank == 0:
-            (sender,) = (each for each in gc.get_objects() if type(each) is Sender)
+            senders = (each for each in gc.get_objects() if type(each) is Sender)
+            (sender,) = (each for each in senders if not each.failure)
             set_rails("down")
             threading.Thread(target=mend, args=(sender,)).start()
         training.run(2, ROWS)

@@ -1,6 +1,7 @@
 """The end of a stream that listens, and hands over whole messages in order."""
 
 import contextlib
+import math
 import queue
 import secrets
 import selectors
@@ -23,6 +24,8 @@ Stamp = TypeVar("Stamp")
 MOST_CONNECTIONS = 4 * SUBFLOWS
 _SECRET_BYTES = 16
 _CHECK_EVERY_S = 0.2
+_REDIAL_S = 5.0
+"""A peer that is alive replaces a closed connection well within this time."""
 
 
 class Receiver(EventLoop, Generic[Stamp]):
@@ -42,8 +45,8 @@ class Receiver(EventLoop, Generic[Stamp]):
         self._listeners: list[socket.socket] = []
         self._parsers: dict[socket.socket, Parser] = {}
         """The one that was heard last comes last."""
-        self._peer_has_hung_up = False
-        """A live sender resets the connections that it drops. A dead one's kernel closes them."""
+        self._hung_up_at = math.inf
+        """When the peer last closed a connection, unless it has opened another since."""
         self.offer = Offer([], *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
         for interface in interfaces:
             with contextlib.suppress(OSError):
@@ -65,7 +68,7 @@ class Receiver(EventLoop, Generic[Stamp]):
         """Waits through any outage until the time-out, but not for a peer that has left."""
         deadline = time.monotonic() + timeout_s
         while True:
-            if self._inbox.has_ended:
+            if self._inbox.has_ended or self._peer_has_died():
                 self.fail(PEER_HAS_LEFT)
             failure = self.failure
             with contextlib.suppress(queue.Empty):
@@ -74,6 +77,10 @@ class Receiver(EventLoop, Generic[Stamp]):
                 raise LinkError(f"{self.name} has failed: {failure}")
             if time.monotonic() > deadline:
                 self.fail(f"nothing has come for {timeout_s:g} s")
+
+    def _peer_has_died(self) -> bool:
+        """A dead peer's kernel closes all its connections. In an outage they only fall silent."""
+        return time.monotonic() - self._hung_up_at > _REDIAL_S and not self._authenticated()
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -90,13 +97,14 @@ class Receiver(EventLoop, Generic[Stamp]):
             reply = b""
             while not reply:
                 if not (count := own.recv_into(parser.buffer())):
-                    self._peer_has_hung_up |= parser.is_authenticated
+                    if parser.is_authenticated:
+                        self._hung_up_at = time.monotonic()
                     raise ConnectionResetError
                 reply = parser.advance(count)
             own.sendall(reply)
             self._parsers[own] = self._parsers.pop(own)
             if is_new:
-                self._peer_has_hung_up = False
+                self._hung_up_at = math.inf
         except BlockingIOError:
             if reply:  # the peer reads no acknowledgements
                 self._drop(own)
@@ -107,8 +115,6 @@ class Receiver(EventLoop, Generic[Stamp]):
             self._arrivals.put(self._landed.popleft())
 
     def _tend(self) -> None:
-        if self._peer_has_hung_up and not self._authenticated():
-            self.fail(PEER_HAS_LEFT)
         while len(self._parsers) > MOST_CONNECTIONS:  # strangers go first
             self._drop(min(self._parsers, key=lambda own: self._parsers[own].is_authenticated))
         if self._inbox.owes_credit and (known := self._authenticated()):
@@ -116,7 +122,7 @@ class Receiver(EventLoop, Generic[Stamp]):
                 known[-1].sendall(self._inbox.ack(answers=False))
 
     def _authenticated(self) -> list[socket.socket]:
-        return [own for own, parser in self._parsers.items() if parser.is_authenticated]
+        return [own for own, parser in self._parsers.copy().items() if parser.is_authenticated]
 
     def _drop(self, own: socket.socket) -> None:
         del self._parsers[own]

@@ -25,10 +25,12 @@ class Groups:
         leaders, own = [ranks[0] for ranks in nodes], dist.get_rank()
         beside = next(ranks for ranks in nodes if own in ranks)
         self.nodes, self.seat = len(nodes), leaders.index(own) if own in leaders else None
+        self._timeout = timeout
         self._leaders = group("leaders", leaders)
         self._local = group(f"node-{beside[0]}", beside) if len(beside) > 1 else None
 
     def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
         for group in filter(None, (self._leaders, self._local)):
             group._set_default_timeout(timeout)
 
@@ -48,15 +50,15 @@ class Groups:
         theirs = [torch.empty_like(tensor) for _ in children]
         arrivals = [group.recv([part], c, 0) for part, c in zip(theirs, children, strict=True)]
         for part, arrival in zip(theirs, arrivals, strict=True):
-            arrival.wait()
+            arrival.wait(self._timeout)
             torch.maximum(tensor, part, out=tensor)
         if self.seat:
             parent, greatest = (self.seat - 1) // _FAN_IN, torch.empty_like(tensor)
             for work in group.recv([greatest], parent, 0), group.send([tensor], parent, 0):
-                work.wait()
+                work.wait(self._timeout)
             tensor.copy_(greatest)
         for departure in [group.send([tensor], child, 0) for child in children]:
-            departure.wait()
+            departure.wait(self._timeout)
 
     def sum_on_ring(self, tensor: torch.Tensor) -> None:
         self.sum_on_leader(tensor)
