@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +10,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
+
+from paceline.wire.directive import DirectiveError
+from paceline_torch._transport.interfaces import address_towards_master, interfaces_of_job
 
 T = TypeVar("T")
 
@@ -54,22 +56,14 @@ def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> An
 def _gloo_device() -> object:
     """Left to itself gloo takes the hostname's address, which on `hostNetwork` may be loopback."""
     gloo: Any = dist.ProcessGroupGloo
-    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        return gloo.create_device(interface=interfaces.partition(",")[0])
+    allowed = interfaces_of_job("gloo")
+    if allowed == []:
+        raise DirectiveError("unfit: the job's settings leave gloo no network interface")
+    if allowed:
+        return gloo.create_device(interface=allowed[0].name)
     if address := address_towards_master():
         return gloo.create_device(hostname=address)
     return gloo.create_default_device()
-
-
-def address_towards_master() -> str | None:
-    """Connecting a datagram socket sends nothing. It only asks the kernel for the route."""
-    host = os.environ.get("MASTER_ADDR", "")
-    with contextlib.suppress(OSError):
-        for family, kind, *_, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(address)
-                return str(probe.getsockname()[0])
-    return None
 
 
 def from_every_rank(

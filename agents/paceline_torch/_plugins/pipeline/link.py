@@ -59,7 +59,8 @@ class Link:
             carrier.delegate.close()
 
     def _connect(self, ballot: Ballot) -> Carrier:
-        layout, interfaces = self._layout, usable_interfaces()
+        layout = self._layout
+        interfaces = usable_interfaces("nccl" if layout.device.type == "cuda" else "gloo")
         swap = partial(ballot.swap, "offer", self.peer)
         name = f"the delegated link to rank {self.peer}"
         window = layout.shape.microbatches * layout.shape.transfers_over(self.number)

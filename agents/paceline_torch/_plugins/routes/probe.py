@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._distributed_c10d import Store
 
+from paceline.wire.directive import DirectiveError
 from paceline.wire.records import Link
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._c10d import new_nccl_group
@@ -55,6 +56,9 @@ class Probe:
         """All of the group's ranks prepare at once. `nodes` has their global ranks."""
         self._group, self._nodes, self._device = group, len(nodes), device
         self._is_nccl, self._rank = group.backend(device) == "nccl", ballot.rank
+        self._interfaces = usable_interfaces(group.backend(device))
+        if not self._interfaces:
+            raise DirectiveError(f"unfit: the settings of rank {self._rank} leave it no interface")
         self._filler = memoryview(mmap.mmap(-1, _FILLER_BYTES))
         with ExitStack() as self._opened:
             self._rounds = [
@@ -95,7 +99,7 @@ class Probe:
             return None
         peer, key = theirs[rail], f"probe/{self._group.name}"
         store = ballot.store(f"{key}/{sorted((self._rank, peer))}")
-        streams, interfaces = list[_Stream](), usable_interfaces()
+        streams, interfaces = list[_Stream](), self._interfaces
         for number, used in enumerate(() if rail else (interfaces[:1], interfaces)):
             receiver = Receiver(key, used, _FILLERS, lambda _: self._filler, lambda: None)
             self._opened.callback(receiver.abort)

@@ -29,7 +29,7 @@ class Sprayed(Route):
     ) -> None:
         """All of the group's ranks connect at once. `order` has their global ranks."""
         super().__init__(group, device)
-        position, interfaces = order.index(ballot.rank), usable_interfaces()
+        position, interfaces = order.index(ballot.rank), usable_interfaces(group.backend(device))
         last, following = order[position - 1], order[(position + 1) % len(order)]
         with ExitStack() as opened:
             name = f"the multipath link from rank {last}"

@@ -23,6 +23,7 @@ from paceline_torch._plugins.routes.reduction.fixed_point import FLOATS
 from paceline_torch._plugins.routes.reduction.groups import Groups
 from paceline_torch._plugins.routes.reduction.telemetry import BucketTrace, ReductionTrace
 from paceline_torch._plugins.routes.route import FutureWork, Route
+from paceline_torch._transport.interfaces import INTERFACES_ENV, ruled_out_towards
 
 log = logging.getLogger("paceline")
 
@@ -108,6 +109,12 @@ class Reducing(Route):
             raise DirectiveError(f"unfit: aggregators take at most {MAX_SEATS} nodes")
         if groups.seat is None:
             return Aggregation(groups, self.bits, None)
+        for endpoint in reduction.aggregators:
+            if name := ruled_out_towards(endpoint.address, self.group.backend(self._device)):
+                raise DirectiveError(
+                    f"unreachable: the way to the aggregator at {endpoint.address} is {name}, "
+                    f"which the job has ruled out; {INTERFACES_ENV} picks the interfaces"
+                )
         hello = Hello(
             ticket=reduction.ticket, generation=generation, seat=groups.seat, bits=self.bits
         )
