@@ -1,5 +1,8 @@
 """What a job may do in stock, it may do while its collectives take another route."""
 
+import gc
+import mmap
+import weakref
 from contextlib import closing
 from datetime import timedelta
 
@@ -11,6 +14,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
 from aggregators import Processes, to_aggregators
+from paceline.wire.directive import ProbeRequest
 from paceline_lab.host import wait_until
 from paceline_torch import observe
 from paceline_torch._transport.ring import Ring
@@ -141,3 +145,20 @@ def test_a_route_waits_as_long_as_the_jobs_group_now_would(gang, route):
         (gang.folder / "failed").touch()
 
     gang.run(work, RANKS)
+
+
+def test_a_probe_leaves_no_memory_to_the_garbage_collector(gang, monkeypatch):
+    def work(_):
+        fillers, allocate = [], mmap.mmap
+
+        def noting(*arguments):
+            fillers.append(weakref.ref(filler := allocate(*arguments)))
+            return filler
+
+        replica = Replica()
+        gc.disable()
+        monkeypatch.setattr(mmap, "mmap", noting)
+        replica.follow(directive(1, None, probe=ProbeRequest(time=1, links=True)))
+        assert [filler() for filler in fillers] == [None]
+
+    gang.run(work, ranks=2)

@@ -280,6 +280,7 @@ class Sender(EventLoop):
                 else:
                     sockets.discard_unsent(own)
         self._carriers.clear()
+        self._connections.clear()
 
 
 def _note_failure(route: _Route, now: float) -> None:

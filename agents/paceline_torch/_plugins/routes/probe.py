@@ -88,8 +88,9 @@ class Probe:
             )
 
     def close(self) -> None:
-        """Not before the peers have measured too."""
+        """Frees the sockets and the memory. The peers must have measured too by now."""
         self._opened.close()
+        self._rounds, self._filler = [], memoryview(b"")
 
     def _pair(self, ends: Sequence[Sequence[int]], ballot: Ballot) -> _Pairing | None:
         """NCCL uses every GPU's NIC. TCP leaves a node by its first rank."""
@@ -99,9 +100,9 @@ class Probe:
             return None
         peer, key = theirs[rail], f"probe/{self._group.name}"
         store = ballot.store(f"{key}/{sorted((self._rank, peer))}")
-        streams, interfaces = list[_Stream](), self._interfaces
+        streams, interfaces, filler = list[_Stream](), self._interfaces, self._filler
         for number, used in enumerate(() if rail else (interfaces[:1], interfaces)):
-            receiver = Receiver(key, used, _FILLERS, lambda _: self._filler, lambda: None)
+            receiver = Receiver(key, used, _FILLERS, lambda _: filler, lambda: None)
             self._opened.callback(receiver.abort)
             offer = Offer.decode(ballot.swap(f"{key}/{number}", peer, receiver.offer.encode()))
             if not streams or len(pair_up(used, [each for each, _ in offer.listeners])) > 1:
