@@ -12,11 +12,15 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
 
 from paceline.wire.directive import DirectiveError
+from paceline_torch._descriptors import check_descriptors
 from paceline_torch._transport.interfaces import address_towards_master, interfaces_of_job
 
 T = TypeVar("T")
 
 OWN_GROUP = "paceline"
+
+MOST_GLOO_RANKS = 256
+"""gloo connects every pair of ranks, so N of them ask the job's store 2N² times."""
 
 _CONNECT_TIMEOUT = timedelta(minutes=1)
 
@@ -25,6 +29,15 @@ def own_store(name: str) -> Store:
     """A part of the store through which the job's ranks found one another."""
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     return PrefixStore(f"paceline/{restarts}/{name}", distributed_c10d._get_default_store())
+
+
+def check_gloo_group(ranks: int) -> None:
+    """Raises DirectiveError if a gloo group of that size would cost the job too much."""
+    if ranks > MOST_GLOO_RANKS:
+        raise DirectiveError(
+            f"unfit: it needs a gloo group of {ranks} ranks, and the limit is {MOST_GLOO_RANKS}"
+        )
+    check_descriptors(ranks)
 
 
 def new_gloo_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> Any:
@@ -37,6 +50,7 @@ def new_gloo_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> An
     """
     if dist.get_rank() not in ranks:
         return None
+    check_gloo_group(len(ranks))
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout, options._threads = [_gloo_device()], _CONNECT_TIMEOUT, 2

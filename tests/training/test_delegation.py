@@ -1,11 +1,13 @@
 """Delegated transfers on the loopback. test_failover.py takes real interfaces away."""
 
 import os
+import resource
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 
 from paceline.pipeline import peak_activations
@@ -70,12 +72,18 @@ def test_a_stalled_link_holds_up_no_operation_that_could_run(gang):
     assert last.peak_activations == peak_activations(last.order) == MICROBATCHES
 
 
-def test_a_link_whose_delegates_cannot_connect_stays_direct_under_the_new_plan(gang, monkeypatch):
+@pytest.mark.parametrize("lacking", ["interface", "descriptors"])
+def test_a_link_whose_delegates_cannot_connect_stays_direct_under_the_new_plan(
+    gang, monkeypatch, lacking
+):
     monkeypatch.setattr("paceline_torch._plugins.pipeline.link._CONNECT_S", 0.5)
 
     def work(rank):
-        if rank == 2:
+        if rank == 2 and lacking == "interface":
             os.environ[INTERFACES_ENV] = "absent0"
+        elif rank == 2:
+            limit = len(list(Path("/proc/self/fd").iterdir())) + 30
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         publish(directive(1, all_forwards_first(), delegated_links=[0, 1]))
         CheckedTraining(max_activations=MICROBATCHES).run(STEPS_TO_AGREE + 1)
 

@@ -2,9 +2,11 @@
 
 import gc
 import mmap
+import resource
 import weakref
 from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from aggregators import Processes, to_aggregators
 from paceline.wire.directive import ProbeRequest
 from paceline_lab.host import wait_until
-from paceline_torch import observe
+from paceline_torch import _c10d, observe
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
 from rerouting import Training, as_nodes
@@ -162,3 +164,28 @@ def test_a_probe_leaves_no_memory_to_the_garbage_collector(gang, monkeypatch):
         assert [filler() for filler in fillers] == [None]
 
     gang.run(work, ranks=2)
+
+
+def leave_descriptors(spare):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    in_use = len(list(Path("/proc/self/fd").iterdir()))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + spare, hard))
+
+
+def test_a_rank_that_is_short_of_descriptors_declines(gang, route):
+    def work(rank):
+        replica = Replica()
+        if rank == 2:
+            leave_descriptors(30)
+        return replica.follow(route).is_rerouted()
+
+    assert not any(gang.run(work, RANKS))
+    assert "file descriptors" in gang.steps()[-1].directive.refusal.reason
+
+
+@pytest.mark.parametrize("route", ["ring"], indirect=True)
+def test_a_gloo_group_above_the_limit_is_declined(gang, route, monkeypatch):
+    monkeypatch.setattr(_c10d, "MOST_GLOO_RANKS", RANKS - 1)
+
+    assert not any(gang.run(lambda _: Replica().follow(route).is_rerouted(), RANKS))
+    assert "a gloo group of 4 ranks" in gang.steps()[-1].directive.refusal.reason

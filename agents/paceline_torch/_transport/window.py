@@ -6,6 +6,8 @@ from paceline_torch._transport.frames import BLOCK_BYTES, MAX_CHUNK_BYTES
 
 SUBFLOWS = 24
 """With fewer, one of four equal paths would too often get none."""
+DESCRIPTORS = 2 * SUBFLOWS + 16
+"""What a sender and a receiver keep open together, with their listeners and event loops."""
 
 # STrack aims at microseconds. A Python thread needs this much in the queue to keep a link busy.
 _TARGET_DELAY_S = 0.008

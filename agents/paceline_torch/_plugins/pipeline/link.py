@@ -4,12 +4,14 @@ import logging
 from functools import partial
 from typing import NamedTuple
 
-from paceline.wire.directive import Directive
+from paceline.wire.directive import Directive, DirectiveError
 from paceline.wire.records import Delegation
 from paceline_torch._agreement.ballot import Ballot
+from paceline_torch._descriptors import check_descriptors
 from paceline_torch._plugins.pipeline.delegation import DelegatedTransport
 from paceline_torch._plugins.pipeline.layout import Layout
 from paceline_torch._transport.interfaces import INTERFACES_ENV, usable_interfaces
+from paceline_torch._transport.window import DESCRIPTORS
 
 log = logging.getLogger("paceline")
 
@@ -47,7 +49,11 @@ class Link:
         if not delegate:
             return Carrier()
         troubled = delegate.outgoing.failed_over or not delegate.outgoing.is_connected
-        return Carrier(delegate, pinned=True) if any(self._both(ballot, troubled)) else Carrier()
+        return (
+            Carrier(delegate, pinned=True)
+            if any(self._both(ballot, "troubled", troubled))
+            else Carrier()
+        )
 
     def switch(self, carrier: Carrier) -> None:
         """Both ends must do so before the same step."""
@@ -59,13 +65,15 @@ class Link:
             carrier.delegate.close()
 
     def _connect(self, ballot: Ballot) -> Carrier:
+        if not all(self._both(ballot, "room", self._has_descriptors())):
+            return Carrier(unreachable=True)
         layout = self._layout
         interfaces = usable_interfaces("nccl" if layout.device.type == "cuda" else "gloo")
         swap = partial(ballot.swap, "offer", self.peer)
         name = f"the delegated link to rank {self.peer}"
         window = layout.shape.microbatches * layout.shape.transfers_over(self.number)
         delegate = DelegatedTransport(interfaces, swap, name, window, layout.device)
-        if all(self._both(ballot, delegate.outgoing.await_connection(_CONNECT_S))):
+        if all(self._both(ballot, "connected", delegate.outgoing.await_connection(_CONNECT_S))):
             return Carrier(delegate)
         delegate.close()
         log.warning(
@@ -76,5 +84,14 @@ class Link:
         )
         return Carrier(unreachable=True)
 
-    def _both(self, ballot: Ballot, own: bool) -> tuple[bool, bool]:
-        return own, ballot.swap("opinion", self.peer, str(own)) == str(True)
+    def _has_descriptors(self) -> bool:
+        try:
+            check_descriptors(DESCRIPTORS)
+        except DirectiveError as reason:
+            log.warning("The link to rank %d stays direct (%s).", self.peer, reason)
+            return False
+        return True
+
+    def _both(self, ballot: Ballot, question: str, own: bool) -> tuple[bool, bool]:
+        """This end's answer to the question, and the peer's."""
+        return own, ballot.swap(question, self.peer, str(own)) == str(True)

@@ -19,7 +19,8 @@ from paceline.wire.records import MAX_LINKS, CollectivesRecord, Link
 from paceline.wire.ring_order import ring_order
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import PREPARED, Change
-from paceline_torch._c10d import new_gloo_group, new_nccl_group
+from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group, new_gloo_group, new_nccl_group
+from paceline_torch._descriptors import check_descriptors
 from paceline_torch._measure.groups import Group
 from paceline_torch._plugins.routes.models import Survey, count_models, survey_models, use_groups
 from paceline_torch._plugins.routes.probe import Probe
@@ -28,6 +29,7 @@ from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
 from paceline_torch._plugins.routes.reordered import Reordered
 from paceline_torch._plugins.routes.route import Route, StandIn
 from paceline_torch._plugins.routes.sprayed import Sprayed
+from paceline_torch._transport.window import DESCRIPTORS
 
 log = logging.getLogger("paceline")
 
@@ -115,9 +117,7 @@ class Router:
         backends = {group.backend(self._device) for group in self._survey.groups}
         if unknown := backends - {"gloo", "nccl"}:
             raise DirectiveError(f"unfit: it takes gloo or NCCL, and not {unknown.pop()}")
-        needs_memory = "nccl" in backends and (directive.probe or directive.avoided_links)
-        if needs_memory and torch.cuda.mem_get_info(self._device)[0] < _FREE_GPU_BYTES:
-            raise DirectiveError("unfit: a GPU has less than 1 GiB free for a new communicator")
+        self._check_resources(directive)
 
     def prepare(self, directive: Directive, ballot: Ballot) -> Change:
         setting, request = _Setting.of(directive), directive.probe
@@ -163,6 +163,34 @@ class Router:
     def close(self) -> None:
         self._probes.close()
         self._use([])
+
+    def _check_resources(self, directive: Directive) -> None:
+        """Raises DirectiveError if this rank cannot spare what the directive would take."""
+        is_new = _Setting.of(directive) != self._setting
+        reorders = is_new and directive.avoided_links and not directive.multipath
+        probes = directive.probe and directive.probe.links
+        descriptors = 0
+        for group in self._survey.groups:
+            is_nccl = group.backend(self._device) == "nccl"
+            if is_nccl and (probes or reorders):
+                free_bytes, _ = torch.cuda.mem_get_info(self._device)
+                if free_bytes < _FREE_GPU_BYTES:
+                    raise DirectiveError(
+                        "unfit: a GPU has less than 1 GiB free for a new communicator"
+                    )
+            if reorders and not is_nccl:
+                check_gloo_group(group.ranks)
+            if reorders:
+                descriptors += DESCRIPTORS if is_nccl else group.ranks
+            if is_new and directive.multipath:
+                descriptors += DESCRIPTORS
+            if probes:  # one round's connections may still be open in the next
+                descriptors += 2 * DESCRIPTORS
+        if is_new and directive.reduction:
+            descriptors += min(dist.get_world_size(), MOST_GLOO_RANKS)
+            descriptors += len(directive.reduction.aggregators)
+        if descriptors:
+            check_descriptors(descriptors)
 
     def _groups_across_nodes(self) -> Iterator[tuple[Group, list[list[int]]]]:
         """With each one's global ranks, node by node."""
