@@ -54,7 +54,7 @@ def new_gloo_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> An
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout, options._threads = [_gloo_device()], _CONNECT_TIMEOUT, 2
-    group = gloo(store, ranks.index(dist.get_rank()), len(ranks), options)
+    group = gloo(_own_connection(store), ranks.index(dist.get_rank()), len(ranks), options)
     group._set_default_timeout(timeout)
     return group
 
@@ -64,7 +64,18 @@ def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> An
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout, options.global_ranks_in_group = timeout, list(ranks)
-    return nccl(store, ranks.index(dist.get_rank()), len(ranks), options)
+    return nccl(_own_connection(store), ranks.index(dist.get_rank()), len(ranks), options)
+
+
+def _own_connection(store: Store) -> Store:
+    """The same store, over a connection on which a group may wait for its members.
+
+    A wait holds its connection. On the job's, it would deadlock with the job's own `new_group()`.
+    """
+    try:
+        return store.clone()  # type: ignore[attr-defined, no-any-return]
+    except (AttributeError, RuntimeError):  # an older torch, or a store that is written in Python
+        return store
 
 
 def _gloo_device() -> object:

@@ -3,7 +3,9 @@
 import gc
 import mmap
 import resource
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
@@ -189,3 +191,27 @@ def test_a_gloo_group_above_the_limit_is_declined(gang, route, monkeypatch):
 
     assert not any(gang.run(lambda _: Replica().follow(route).is_rerouted(), RANKS))
     assert "a gloo group of 4 ranks" in gang.steps()[-1].directive.refusal.reason
+
+
+def test_a_new_group_waits_for_its_members_without_holding_the_jobs_store(gang):
+    def work(rank):
+        ports = [None]
+        if rank == 0:
+            store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            ports = [store.port]
+        dist.broadcast_object_list(ports)
+        if rank == 1:
+            store = dist.TCPStore("127.0.0.1", ports[0])
+            store.wait(["the job goes on"])
+
+        keys = store.num_keys()
+        with ThreadPoolExecutor() as threads:
+            made = threads.submit(_c10d.new_gloo_group, store, [0, 1], timedelta(minutes=1))
+            if rank == 0:
+                wait_until("it has begun to wait", lambda: store.num_keys() > keys, period_s=0.2)
+                time.sleep(0.2)
+                store.set("the job goes on", "")
+            made.result().barrier().wait()
+        dist.barrier()
+
+    gang.run(work, ranks=2)
