@@ -67,8 +67,8 @@ def run(
         except OSError as error:
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
             fail(f"{command[0]}: {error.strerror}", code)
-        with monitor:
-            code = process.wait(pid)
+        with process.Witness() as witness, monitor:
+            code = process.wait(pid, witness)
     process.end_likewise(code)
 
 
