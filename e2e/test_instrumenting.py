@@ -8,7 +8,7 @@ import yaml
 
 from harness import Job, bare_pod, example_manifest, paceline, pod_spec
 from manifests import foreign_job
-from paceline_lab.install import install_paceline
+from paceline_lab.install import NAMESPACE, install_paceline
 from paceline_lab.paths import EXAMPLE
 
 DDP = EXAMPLE.with_name("ddp") / "train_ddp.py"
@@ -16,7 +16,7 @@ TRAIN = "torchrun", "/app/train_ddp.py", "--steps=5000"
 OWN_FILES = {
     "/opt/own/sitecustomize.py": b"import builtins; builtins.GREETING = 'own sitecustomize'",
     "/opt/own/main.py": (
-        b"import own_module, runpy; print(GREETING)\n"
+        b"import os, own_module, runpy; print(GREETING); print(os.environ['data.root-folder'])\n"
         b"runpy.run_path('/app/train_ddp.py', run_name='__main__')"
     ),
     "/opt/more/own_module.py": b"print('own PYTHONPATH')",
@@ -39,18 +39,24 @@ def test_an_images_own_pythonpath_and_sitecustomize_keep_working(kubectl, image,
     path = ["PYTHONPATH=/opt/own:/opt/more"]
     tag = image("own-path", files=OWN_FILES, variables=path, command=command)
 
-    job = Job.apply(kubectl, ddp_job(image=tag, command=command if own_command else None), DDP)
+    manifest = ddp_job(image=tag, command=command if own_command else None)
+    variables = pod_spec(manifest)["containers"][0].setdefault("env", [])
+    variables.append({"name": "data.root-folder", "value": "own variable"})
+    if not own_command:
+        variables.append({"name": "PYTHONPATH", "value": "/opt/own:/opt/more"})
+
+    job = Job.apply(kubectl, manifest, DDP)
 
     assert "StepTimes" in job.wait_for_status(health="Healthy").signals
     assert job.condition("Instrumented").status == "True"
-    assert "own PYTHONPATH\nown sitecustomize\n" in job.log(0)
+    assert "own PYTHONPATH\nown sitecustomize\nown variable\n" in job.log(0)
     job.assert_never_interrupted()
 
 
 @pytest.mark.parametrize(
     ("damage", "lines"),
     [
-        ("echo 'def (' > paceline_torch/_heartbeat.py", 1),
+        ("echo 'def (' > paceline_torch/_c10d.py", 1),
         pytest.param("rm -r paceline paceline_torch", 0, marks=pytest.mark.slow),
     ],
     ids=["corrupt", "missing"],
@@ -74,16 +80,57 @@ def test_a_library_that_is_broken_on_one_node_costs_no_step(kubectl, damage, lin
 
 
 @pytest.mark.slow
-def test_an_image_with_no_shell_runs_uninstrumented_and_the_status_says_why(kubectl, image):
-    torchrun = f"{sysconfig.get_path('scripts')}/torchrun"
-    manifest = ddp_job(image=image("no-shell", shell=False), command=[torchrun, *TRAIN[1:]])
+def test_an_image_with_no_shell_is_instrumented(kubectl, image):
+    job = Job.apply(kubectl, ddp_job(image=image("no-shell", shell=False)), DDP)
+
+    assert "StepTimes" in job.wait_for_status(health="Healthy").signals
+    job.assert_never_interrupted()
+
+
+@pytest.mark.slow
+def test_an_entry_point_with_an_unknown_pythonpath_runs_uninstrumented(kubectl, image):
+    manifest = ddp_job(image=image("entry-point", command=TRAIN), command=None)
 
     job = Job.apply(kubectl, manifest, DDP)
+    job.wait_for_status(phase="Running")
+    job.wait_for("it trains", lambda: "step 3" in job.log(0))
+
+    assert job.condition("Instrumented").reason == "NoCommand"
+    job.assert_never_interrupted()
+
+
+@pytest.mark.slow
+def test_an_image_with_no_python_on_its_path_runs_uninstrumented(kubectl):
+    torchrun = f"{sysconfig.get_path('scripts')}/torchrun"
+    manifest = ddp_job(command=[torchrun, *TRAIN[1:]])
+    pod_spec(manifest)["containers"][0]["env"].append({"name": "PATH", "value": "/absent"})
+
+    assert_restarts_without_the_library(Job.apply(kubectl, manifest, DDP), "NoPython")
+
+
+@pytest.mark.slow
+def test_a_job_starts_although_the_librarys_image_cannot_be_pulled(cluster, kubectl):
+    system, operator = cluster.within(NAMESPACE), "deployment/paceline-operator"
+    arguments = "/spec/template/spec/containers/0/command/-"
+    patch = [{"op": "add", "path": arguments, "value": "--library-image=localhost/absent:test"}]
+    manifest = ddp_job()
+    manifest["spec"]["startTimeout"] = "60s"
+
+    system("patch", operator, "--type=json", f"--patch={json.dumps(patch)}")
+    try:
+        system("rollout", "status", operator, "--timeout=2m")
+        assert_restarts_without_the_library(Job.apply(kubectl, manifest, DDP), "NoLibrary")
+    finally:
+        system("rollout", "undo", operator)
+        system("rollout", "status", operator, "--timeout=2m")
+
+
+def assert_restarts_without_the_library(job, reason):
     status = job.wait_for_status(phase="Running", interruptions=1)
     job.wait_for("it trains", lambda: "step 3" in job.log(0, attempt=2))
 
-    assert (status.restarts, job.condition("Instrumented").reason) == (0, "NoShell")
-    assert "NoShell" in job.story
+    assert (status.restarts, job.condition("Instrumented").reason) == (0, reason)
+    assert reason in job.story
 
 
 @pytest.mark.slow

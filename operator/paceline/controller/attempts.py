@@ -11,7 +11,7 @@ from paceline.api.job import CleanUp, JobPhase, TrainingJob, TrainingJobStatus
 from paceline.controller.cache import job_uid_of
 from paceline.controller.cluster import Cluster
 from paceline.kube import ApiError, Kind
-from paceline.workload import gangs, instrumentation, phases, render
+from paceline.workload import gangs, phases, render
 from paceline.workload import pods as pod_facts
 from paceline.workload.instrumentation import Instrumentation
 
@@ -57,7 +57,7 @@ class Attempts:
             await self._stop(pods)
 
         pod = batch_job["spec"]["template"]["spec"]
-        job = job.replace(status=instrumentation.with_state(job, pod, now))
+        job = job.replace(status=self._library.with_state(job, pod, now))
         status = phases.observe(job, batch_job, pods, now)
         running = status.condition("Running")
         short = running and running.reason == "WaitingForPods" and len(pods) < job.pods

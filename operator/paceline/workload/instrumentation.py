@@ -1,29 +1,46 @@
 """Brings the training library into an image that lacks it, and turns it on.
 
-An init container copies the library into a volume, whose `sitecustomize` must then come first on
-PYTHONPATH. A variable in the pod would replace the image's own, which cannot be seen from here. So
-a shell prepends to it inside the container, and then becomes the container's command.
+An init container copies the library into a volume, whose `sitecustomize` then comes first on
+PYTHONPATH. If any of that keeps a pod from starting, the job starts again without it.
 """
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from paceline import __version__
 from paceline.api.base import Manifest
 from paceline.api.job import TrainingJob, TrainingJobStatus
+from paceline.api.units import span
 from paceline.wire.channels import BOOTSTRAP_FOLDER
 from paceline.workload import pods as pod_facts
-from paceline.workload import wiring
+from paceline.workload import pythonpath, wiring
 
 DEFAULT_IMAGE = f"paceline:{__version__}"
-NO_SHELL = "its image has no /bin/sh, with which to load Paceline's library"
+
+
+class Obstacle(NamedTuple):
+    """Why a job cannot be instrumented."""
+
+    reason: str
+    cause: str
+
+
+_STATE_PYTHONPATH = "the image's PYTHONPATH in its env (empty, if there is none)"
+NO_COMMAND = Obstacle(
+    "NoCommand", f"its container states neither a command nor {_STATE_PYTHONPATH}"
+)
+_NO_PYTHON = Obstacle(
+    "NoPython", f"its image has no python3 on its PATH, and its container lacks {_STATE_PYTHONPATH}"
+)
+_NO_LIBRARY = Obstacle("NoLibrary", "the init container that copies Paceline's library cannot run")
 
 _CONDITION, _NAME, _FOLDER = "Instrumented", "paceline-library", "/var/run/paceline/library"
 _BOOTSTRAP = f"{_FOLDER}/{BOOTSTRAP_FOLDER}"
-_PREPEND = f'export PYTHONPATH="{_BOOTSTRAP}${{PYTHONPATH:+:$PYTHONPATH}}"; exec "$@"'
-_WRAPPER = ["/bin/sh", "-c", _PREPEND, "paceline"]
 # The job must start even if the library cannot be had.
 _COPY = f"python -m paceline.library {_FOLDER} || echo 'The job will run without Paceline.'"
+_PULL_PATIENCE = timedelta(minutes=2)
+"""Long enough for the kubelet to try a registry four times."""
 
 
 @dataclass(frozen=True)
@@ -32,54 +49,68 @@ class Instrumentation:
     by_default: bool = False
 
     def applies_to(self, job: TrainingJob) -> bool:
-        known = job.status.condition(_CONDITION)
         asked = self.by_default if job.spec.instrument is None else job.spec.instrument
-        return asked and not (known and known.reason == "NoShell")
+        return asked and not _has_failed(job.status)
+
+    def with_state(self, job: TrainingJob, pod: Manifest, now: datetime) -> TrainingJobStatus:
+        """From the pod spec of the present attempt, since the default may have changed after it."""
+        status, known = job.status, job.status.condition(_CONDITION)
+        if _has_failed(status):
+            return status
+        if _is_injected(pod):
+            message = "The training library is loaded into its command."
+            return status.with_condition(_CONDITION, True, "Injected", message, now)
+        if self.applies_to(job) and not pythonpath.can_prepend(pod_facts.trainer(job, pod)):
+            return uninstrumented(status, NO_COMMAND, now)
+        if known and known.reason == "Injected":
+            message = "It is no longer the default."
+            return status.with_condition(_CONDITION, False, "Off", message, now)
+        return status
 
 
-def inject(pod: Manifest, trainer: Manifest, image: str) -> None:
+def inject(pod: Manifest, trainer: Manifest, image: str) -> bool:
+    """Whether it could. If not, the obstacle is `NO_COMMAND`, and the pod is as it was."""
     if _is_injected(pod):
-        return
-    variables = {}
-    if trainer.get("command"):
-        trainer["command"] = [*_WRAPPER, *trainer["command"]]
-    else:  # the image's entry point is unknown, but torchrun starts its workers with this
-        variables["PYTHON_EXEC"] = f"{_BOOTSTRAP}/python"
-    volume = {"name": _NAME, "emptyDir": {}}
-    wiring.wire(pod, trainer, wiring.as_variables(variables), {_FOLDER: volume})
+        return True
+    if not pythonpath.can_prepend(trainer):
+        return False
+    pythonpath.prepend(trainer, _BOOTSTRAP)
+    wiring.wire(pod, trainer, [], {_FOLDER: {"name": _NAME, "emptyDir": {}}})
     pod["initContainers"] = [_init_container(trainer, image), *(pod.get("initContainers") or ())]
+    return True
 
 
-def with_state(job: TrainingJob, pod: Manifest, now: datetime) -> TrainingJobStatus:
-    """From the pod spec of the present attempt, since the default may have changed after it."""
-    status, known = job.status, job.status.condition(_CONDITION)
-    if _is_injected(pod) and not (known and known.reason == "NoShell"):
-        whom = "its command" if _is_wrapped(job, pod) else "the workers that torchrun starts"
-        message = f"The training library is loaded into {whom}."
-        return status.with_condition(_CONDITION, True, "Injected", message, now)
-    if known and known.reason == "Injected":
-        return status.with_condition(_CONDITION, False, "Off", "It is no longer the default.", now)
-    return status
+def obstacle_in(job: TrainingJob, pod: Manifest, now: datetime) -> Obstacle | None:
+    """What keeps this pod from starting, if instrumenting has brought that about."""
+    copier = pod_facts.init_status(pod, _NAME)
+    if copier.get("state", {}).get("terminated", {}).get("exitCode"):
+        return _NO_LIBRARY
+    patience = min(_PULL_PATIENCE, span(job.spec.start_timeout) / 2)
+    if pod_facts.why_waiting(copier) and now - (job.status.starting_since or now) >= patience:
+        return _NO_LIBRARY
 
-
-def lacks_shell(job: TrainingJob, pod: Manifest) -> bool:
-    """Whether this pod could not start for want of the wrapper's shell."""
     end = pod_facts.trainer_status(job, pod).get("state", {}).get("terminated", {})
-    unstarted = end.get("reason") in ("StartError", "ContainerCannotRun")
-    return unstarted and _WRAPPER[0] in end.get("message", "") and _is_wrapped(job, pod["spec"])
+    if end.get("reason") not in ("StartError", "ContainerCannotRun"):
+        return None
+    command = pod_facts.trainer(job, pod["spec"]).get("command") or []
+    is_launched = _BOOTSTRAP in command and command[0] == pythonpath.IMAGES_PYTHON
+    return _NO_PYTHON if is_launched and command[0] in end.get("message", "") else None
 
 
-def without_shell(status: TrainingJobStatus, now: datetime) -> TrainingJobStatus:
-    message = f"The job runs uninstrumented, since {NO_SHELL}."
-    return status.with_condition(_CONDITION, False, "NoShell", message, now)
+def uninstrumented(
+    status: TrainingJobStatus, obstacle: Obstacle, now: datetime
+) -> TrainingJobStatus:
+    message = f"The job runs uninstrumented, since {obstacle.cause}."
+    return status.with_condition(_CONDITION, False, obstacle.reason, message, now)
+
+
+def _has_failed(status: TrainingJobStatus) -> bool:
+    known = status.condition(_CONDITION)
+    return bool(known and known.reason in (_NO_PYTHON.reason, _NO_LIBRARY.reason))
 
 
 def _is_injected(pod: Manifest) -> bool:
     return any(container.get("name") == _NAME for container in pod.get("initContainers") or ())
-
-
-def _is_wrapped(job: TrainingJob, pod: Manifest) -> bool:
-    return list(pod_facts.trainer(job, pod).get("command") or ())[: len(_WRAPPER)] == _WRAPPER
 
 
 def _init_container(trainer: Manifest, image: str) -> Manifest:

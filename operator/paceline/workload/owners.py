@@ -8,7 +8,7 @@ from typing import Any
 from paceline.api.base import API_VERSION, GROUP, Manifest
 from paceline.api.job import MAX_NAME_LENGTH
 from paceline.workload import wiring
-from paceline.workload.instrumentation import inject
+from paceline.workload.instrumentation import NO_COMMAND, inject
 
 Path = tuple[str | int, ...]
 
@@ -249,8 +249,8 @@ class Owner:
     def _wire(self, pod: Manifest, container: Manifest) -> None:
         variables = wiring.variables(container, self.plugin)
         wiring.wire(pod, container, variables, wiring.volumes(self.plugin))
-        if self.library_image:
-            inject(pod, container, self.library_image)
+        if self.library_image and not inject(pod, container, self.library_image):
+            raise OwnerError(f"it cannot be instrumented, since {NO_COMMAND.cause}")
 
     def _label(self, template: Manifest) -> None:
         if self._labels:

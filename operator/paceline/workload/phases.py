@@ -32,9 +32,10 @@ def observe(
         return _after_stopping(job, batch_job, pods, now)
     if cause := next(_disruptions(batch_job, pods), None):
         return _stopping(_noted(status, "was disrupted", cause), _DISRUPTED, now)
-    if any(instrumentation.lacks_shell(job, pod) for pod in pods):
-        status = _noted(status, "could not start", instrumentation.NO_SHELL)
-        return _stopping(instrumentation.without_shell(status, now), _DISRUPTED, now)
+    obstacles = (instrumentation.obstacle_in(job, pod, now) for pod in pods)
+    if obstacle := next(filter(None, obstacles), None):
+        status = _noted(status, "could not start", obstacle.cause)
+        return _stopping(instrumentation.uninstrumented(status, obstacle, now), _DISRUPTED, now)
     if failures := [failure for pod in pods if (failure := pod_facts.failure(job, pod))]:
         # The others usually die of losing the first.
         return _stopping(_noted(status, "failed", min(failures)[1]), _POD_FAILED, now)

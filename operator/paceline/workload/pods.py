@@ -33,6 +33,10 @@ def trainer_status(job: TrainingJob, pod: Manifest) -> Manifest:
     return next((c for c in _status(pod).get("containerStatuses", ()) if c["name"] == name), {})
 
 
+def init_status(pod: Manifest, name: str) -> Manifest:
+    return next((c for c in _status(pod).get("initContainerStatuses", ()) if c["name"] == name), {})
+
+
 def exit_code(job: TrainingJob, pod: Manifest) -> int | None:
     """The trainer's, which decides the outcome whatever its sidecars do."""
     end = trainer_status(job, pod).get("state", {}).get("terminated")
@@ -115,10 +119,17 @@ def hindrance(pod: Manifest) -> str | None:
         return f"pod {pod['metadata']['name']} has no node: {why}"
     status = _status(pod)
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-        waiting = container.get("state", {}).get("waiting", {})
-        if waiting.get("reason") not in (None, *_STARTING_UP):
-            return f"{named(pod)} cannot start: {waiting.get('message', waiting['reason'])}"
+        if why := why_waiting(container):
+            return f"{named(pod)} cannot start: {why}"
     return None
+
+
+def why_waiting(container_status: Manifest) -> str | None:
+    """Why a container is not starting, if that is more than time."""
+    waiting = container_status.get("state", {}).get("waiting", {})
+    if waiting.get("reason") in (None, *_STARTING_UP):
+        return None
+    return str(waiting.get("message", waiting["reason"]))
 
 
 def _exit(who: str, container: Manifest) -> tuple[str, str]:
