@@ -3,6 +3,7 @@
 import io
 from collections import defaultdict
 from datetime import timedelta
+from itertools import pairwise
 from unittest.mock import patch
 
 import numpy as np
@@ -113,6 +114,22 @@ def test_a_capture_that_arrives_unevenly_tells_one_story(capture):
     said = [(f.kind, list(f.nodes)) for f in (*job.status.past_findings, *job.status.findings)]
     assert said == [TRUTH[capture][0]] * bool(TRUTH[capture][0])
     assert sum(reason.startswith("Slow") for reason in job.story) == len(said)
+
+
+@pytest.mark.parametrize("capture", ["st-228-link", "st-230-late-verbose"])
+def test_a_fault_has_its_true_steps_whichever_pass_is_the_first_to_see_its_end(capture):
+    logs = [log.splitlines(keepends=True) for log in logs_of(capture).values()]
+    steps, spans = 37, set()
+    for cut in range(27, steps + 1):
+        job, decoders = WatchedJob(), [LogDecoder() for _ in logs]
+        for start, stop in pairwise((0, 22, cut, steps)):
+            for node, lines in enumerate(logs):
+                news = lines[len(lines) * start // steps : len(lines) * stop // steps]
+                job.report(node, operations=decoders[node].decode(b"".join(news)))
+            job.look()
+        spans.add(tuple((f.first_step, f.last_step) for f in job.status.past_findings))
+
+    assert spans == {(TRUTH[capture][1],)}
 
 
 @pytest.mark.parametrize("budget", [10**6, 12_000], ids=["whole", "every other step"])

@@ -1,6 +1,6 @@
 """Robust statistics over steps. Time runs along the last axis, and NaN means not logged."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -99,17 +99,22 @@ def episodes(
     doubt, long = reference_error(sigma, learned_from), max(_LONG_WINDOW, 2 * persistence)
     always = np.maximum(_NEARLY * threshold, _QUICK_SIGMAS * sigma + doubt / 2)
     mostly = np.maximum(threshold, _LONG_SIGMAS * sigma + doubt)
-    quick = rolling(signal - always, persistence, 0) >= 0
-    quick &= rolling(signal - threshold, persistence, 0.49) >= 0
-    slow = rolling(signal - mostly, long, 0.25) >= 0
 
-    proven = np.zeros(len(signal), bool)
-    for opens, window in (quick, persistence), (slow, long):
-        if opens.any():
-            proven |= np.convolve(opens, np.ones(window)) > 0
+    def proven(columns: slice) -> Flags:
+        """Which of these steps lie in a window of them that shows a fault."""
+        quick = rolling((signal - always)[columns], persistence, 0) >= 0
+        quick &= rolling((signal - threshold)[columns], persistence, 0.49) >= 0
+        slow = rolling((signal - mostly)[columns], long, 0.25) >= 0
+        flags = np.zeros(len(signal[columns]), bool)
+        for opens, window in (quick, persistence), (slow, long):
+            if opens.any():
+                flags |= np.convolve(opens, np.ones(window)) > 0
+        return flags
+
+    faulty = proven(slice(None))
     for run in _runs(signal >= threshold / 2, longest_dip=persistence - 1):
-        if (core := run[proven[run]]).size >= persistence:
-            yield _trimmed(signal, run, core, persistence)
+        if (core := run[faulty[run]]).size >= persistence:
+            yield _trimmed(signal, run, core, persistence, proven)
 
 
 def _runs(up: Flags, longest_dip: int) -> list[Integers]:
@@ -118,9 +123,21 @@ def _runs(up: Flags, longest_dip: int) -> list[Integers]:
     return np.split(steps, np.flatnonzero(np.diff(steps) > longest_dip + 1) + 1)
 
 
-def _trimmed(signal: Floats, run: Integers, core: Integers, margin: int) -> Span:
-    """Noise beside a fault is no part of it."""
+def _trimmed(
+    signal: Floats, run: Integers, core: Integers, margin: int, proven: Callable[[slice], Flags]
+) -> Span:
+    """Noise beside a fault is no part of it.
+
+    A long window that holds a grave fault also proves the mild steps beside it. Those count only
+    if they show a fault by themselves, or else a fault's end would move with each later step.
+    """
     near = run[(run > core[0] - margin) & (run < core[-1] + margin)]
     inner = (near >= core[0] + margin) & (near <= core[-1] - margin)
-    kept = near[inner | (signal[near] >= np.median(signal[core]) / 2)]
-    return Span(int(kept[0]), int(kept[-1]) + 1)
+    grave = signal[near] >= np.median(signal[core]) / 2
+    kept = near[inner | grave]
+    first, last = near[grave][[0, -1]]
+    if proven(slice(near[0], first)).any():
+        first = kept[0]
+    if proven(slice(last + 1, near[-1] + 1)).any():
+        last = kept[-1]
+    return Span(int(first), int(last) + 1)
