@@ -29,6 +29,14 @@ def alone(gang, gpus):
     return run
 
 
+@pytest.fixture
+def two_gpus(gang, gpus, emulated):
+    if emulated:
+        gang.environment["EMULATED_GPUS"] = "2"
+    elif gpus < 2:
+        pytest.skip("it needs two GPUs")
+
+
 def zeros(size=1):
     return torch.zeros(size, device="cuda")
 
@@ -162,6 +170,18 @@ def test_a_copy_to_the_host_is_asynchronous_only_into_pinned_memory(alone, is_pi
     assert alone(work) == ((0, 1) if is_pinned else (1, 1))
 
 
+@pytest.mark.parametrize("destination", ["cuda:0", "cuda:1"])
+def test_a_copy_waits_for_its_sources_device_whichever_is_current(alone, two_gpus, destination):
+    def work():
+        source = torch.zeros(1, device="cuda:1")
+        with torch.cuda.device(1):
+            keep_busy()
+        source.add_(1)
+        return source.to(destination, copy=True).item()
+
+    assert alone(work) == 1
+
+
 def test_random_kernels_draw_from_the_devices_generator_alone(alone):
     def work():
         def draw():
@@ -198,11 +218,7 @@ def test_cuda_does_not_survive_a_fork_once_it_has_started(alone):
     alone(work)
 
 
-def test_a_new_thread_starts_on_device_0_and_makes_a_context_there(alone, gang, gpus, emulated):
-    if gpus < 2 and not emulated:
-        pytest.skip("it needs two GPUs")
-    gang.environment["EMULATED_GPUS"] = "2"
-
+def test_a_new_thread_starts_on_device_0_and_makes_a_context_there(alone, two_gpus):
     def work():
         torch.cuda.set_device(1)
         assert zeros().device.index == 1

@@ -8,6 +8,7 @@
 #include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
@@ -180,8 +181,9 @@ Stack shapes_of_results(const OperatorHandle& op, const Stack& arguments, c10::D
 
 // As on CUDA, a kernel that fails does so after its launch has returned, and ends the process.
 void launch(c10::Device device, const std::string& name, Task kernel) {
+  c10::cuda::CUDAGuard device_guard(device);  // the default stream's handle names no device
   double duration_s = setting("EMULATED_KERNEL_S", 0);
-  submit(c10::cuda::getCurrentCUDAStream(device.index()).stream(), [=] {
+  submit(c10::cuda::getCurrentCUDAStream().stream(), [=] {
     BelowAutograd guard;
     sleep_s(duration_s);
     try {
@@ -267,6 +269,16 @@ void call_operator(const OperatorHandle& op, Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
+// Makes one device's current stream wait for what is queued on another's.
+void wait_for_device(c10::Device waiting, c10::Device awaited) {
+  if (waiting != awaited) {
+    c10::Event event(c10::kCUDA);
+    event.record(c10::cuda::getCurrentCUDAStream(awaited.index()));
+    event.block(c10::cuda::getCurrentCUDAStream(waiting.index()));
+  }
+}
+
+// A copy between devices runs on the source's stream, and is ordered on the destination's too.
 // Copies to and from the host take torch's own way, which knows pinned memory and when to wait.
 Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   if (!to.is_cuda() || !from.is_cuda()) {
@@ -276,7 +288,9 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   BelowAutograd guard;
   Tensor destination = kernel_view(to);
   Tensor source = kernel_view(from);
-  launch(to.device(), "copy_", [=] { destination.copy_(source); });
+  wait_for_device(from.device(), to.device());
+  launch(from.device(), "copy_", [=] { destination.copy_(source); });
+  wait_for_device(to.device(), from.device());
   return to;
 }
 

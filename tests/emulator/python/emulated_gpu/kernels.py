@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from emulated_gpu import substitutes
+
 CYCLES_PER_S = 2e9
 """The clock that `torch.cuda._sleep` counts, which is about an H100's."""
 
@@ -35,7 +37,8 @@ def replace():
     with _without_warnings():  # torch warns that a kernel is being overridden
         for name in ["copy_", *_operators_with_kernels()]:
             _operators.emulated_gpu_replace_kernel(name.encode())
-        _library.impl("native_dropout", _dropout, "CUDA", allow_override=True)
+        for operator, substitute in substitutes.by_operator().items():
+            _library.impl(operator, substitute, "CUDA", allow_override=True)
     torch.cuda._sleep = _sleep
     # torch counts devices through NVML, which does not start CUDA, and so leaves a fork possible.
     torch.cuda._device_count_nvml = lambda: _runtime.emulated_gpu_count()
@@ -62,14 +65,6 @@ def _operators_with_kernels():
 def _is_view(base, overload):
     schema = torch._C._dispatch_find_schema_or_throw(f"aten::{base}", overload).schema()
     return any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
-
-
-def _dropout(values, probability, train):
-    """Dropout from the device's generator. The CPU kernel takes none, and would use the host's."""
-    if train is False:
-        return values.clone(), torch.ones_like(values, dtype=torch.bool)
-    kept = torch.empty_like(values).bernoulli_(1 - probability)
-    return values * kept / (1 - probability), kept.bool()
 
 
 def _sleep(cycles):
