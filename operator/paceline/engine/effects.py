@@ -1,6 +1,6 @@
 """Works out what a job's ranks must be told, so that they run what the remediations call for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -11,7 +11,6 @@ from paceline.api.remediation import Remediation
 from paceline.policy.inputs import JobInputs
 from paceline.policy.probing import due_probe
 from paceline.remedies import effects_of
-from paceline.telemetry.collectives import CollectivesStep
 from paceline.telemetry.steps import Step
 from paceline.telemetry.store import Telemetry
 from paceline.wire.directive import Directive, DirectiveError
@@ -34,31 +33,27 @@ def next_directive(
         return None  # it may take over from the plan in force, with no step unaided between
 
     latest = telemetry.window.steps[-1] if telemetry.window else None
-    instructions: dict[str, Any] = {}
-    for remediation in remediations:
+    current = _own_directive(job, inputs.published)
+    fields: dict[str, Any] = {}
+    owners: dict[str, str] = {}
+    for remediation in sorted(remediations, key=lambda each: each.number):
         own = effects_of(remediation, partial(inputs.ticket, job)).instructions
-        if own and not (latest and own.keys() - set(latest.capabilities)):
-            instructions |= {**own, "remediation": remediation.metadata.name}
-
+        if not (latest and own.keys() - set(latest.capabilities)):
+            fields |= own
+            owners |= {name: remediation.metadata.name for name, value in own.items() if value}
+    fields |= _attribution(owners, latest, current)
     if latest and (probe := due_probe(job, remediations, latest, inputs, now)):
-        instructions["probe"] = probe
+        fields["probe"] = probe
 
     in_force = latest.directive.generation if latest else 0
-    current = _own_directive(job, inputs.published)
     unheard = current if current and current.generation > in_force else None
     generation = max(in_force, current.generation if current else 0) + 1
-    wanted = _directive(job, generation, **instructions)
+    wanted = _directive(job, generation, **fields)
     if unheard and replace(unheard, generation=generation) == wanted:
         return None
-    if latest is None and current is None and not instructions:
+    if latest is None and current is None and not owners:
         return None
-    mode = wanted.reduction.mode if wanted.reduction else "ring"
-    if (
-        latest
-        and latest.follows(wanted.pipeline_order, wanted.delegated_links, mode)
-        and _shares_samples_as(wanted, latest)
-        and _is_routed_as(wanted, latest)
-    ):
+    if latest and latest.instructions == owners and not wanted.probe:
         # Ranks that hear late of an ended remediation's plan would still switch to it.
         ended = {r.metadata.name for r in remediations if r.phase.ended}
         if not unheard or unheard.remediation not in ended or latest.directive.refusal:
@@ -66,15 +61,22 @@ def next_directive(
     return wanted.encode()
 
 
-def _shares_samples_as(wanted: Directive, step: Step) -> bool:
-    if wanted.slow_ranks:
-        return step.directive.remediation == wanted.remediation
-    return not (step.batch and step.batch.rebalanced)
-
-
-def _is_routed_as(wanted: Directive, step: Step) -> bool:
-    route = step.collectives or CollectivesStep()
-    return route.follows(wanted.multipath, wanted.avoided_links) and not wanted.probe
+def _attribution(
+    owners: Mapping[str, str], latest: Step | None, current: Directive | None
+) -> dict[str, Any]:
+    """The fields that say whose each instruction is, and whom a refusal concerns."""
+    if not (names := list(dict.fromkeys(owners.values()))):
+        return {}
+    if latest:
+        asking = [name for name in names if not latest.runs(name)]
+        is_understood = "remediations" in latest.capabilities
+    else:  # what was published while the ranks were heard stands
+        asking = [name for name in names if current and current.remediation == name]
+        is_understood = bool(current and current.remediations)
+    fields: dict[str, Any] = {"remediation": (asking or names)[-1]}
+    if len(names) > 1 and is_understood:
+        fields["remediations"] = tuple(owners.items())
+    return fields
 
 
 def checkpoint_request(job: TrainingJob, remediations: Sequence[Remediation]) -> str | None:

@@ -15,7 +15,7 @@ from paceline.api.job import JobPhase, TrainingJob
 from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Remediation
 from paceline.detect.findings import Diagnosis, diagnose
-from paceline.engine import decisions, effects, health, status_fields
+from paceline.engine import decisions, effects, health, older_ranks, status_fields
 from paceline.engine.accounting import time_account
 from paceline.engine.events import job_events
 from paceline.engine.next_step import next_step
@@ -71,7 +71,8 @@ class Outcome:
 
 
 def decide(snapshot: Snapshot) -> Outcome:
-    inputs, telemetry, now = snapshot.inputs, snapshot.telemetry, snapshot.now
+    inputs, now = snapshot.inputs, snapshot.now
+    telemetry = older_ranks.with_instructions(snapshot.telemetry, inputs.remediations)
     job, policy = inputs.job, inputs.policy or _DEFAULTS
     status = job.status
     if not status.phase.ended:

@@ -173,11 +173,12 @@ class Remedy(ABC):
         """Called in every pass until the Remediation has ended."""
 
 
-def switch_of(remediation: Remediation, step: Step, applied: bool) -> Observation:
-    """What a step shows of the directive that carries a plan."""
-    refusal = step.directive.refusal
-    if not applied and refusal and refusal.remediation == remediation.metadata.name:
+def switch_of(remediation: Remediation, step: Step) -> Observation:
+    """Whether a step shows that the ranks have taken up a Remediation's plan, or refused it."""
+    name, refusal = remediation.metadata.name, step.directive.refusal
+    if (since := step.runs_since(name)) is not None:
+        detail = f"All ranks switched at step {since}, with no restart."
+        return Observation(applied=True, applied_at_step=since, detail=detail)
+    if refusal and refusal.remediation == name:
         return Observation(failure=Reason("Refused", f"The ranks refused it ({refusal.reason})."))
-    since = step.directive.since_step
-    detail = f"All ranks switched at step {since}, with no restart."
-    return Observation(applied=applied, applied_at_step=since, detail=detail)
+    return Observation(applied=False)

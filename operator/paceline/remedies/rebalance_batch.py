@@ -110,16 +110,15 @@ class RebalanceBatch(Remedy):
             return Observation(Cause.GONE)
         if not steps:
             return Observation(Cause.UNKNOWN)
-        directive = steps[-1].directive
-        seen = switch_of(remediation, steps[-1], directive.remediation == remediation.metadata.name)
+        seen = switch_of(remediation, steps[-1])
         recent = _model(steps[-context.persistence - 1 :], findings)
         if recent and _is_settled(recent) and _outdated(proposal, recent, context):
             # A fault that has ended is left to close, so that it is not called a change.
             return replace(seen, cause=Cause.CHANGED if recent.slow_ranks else Cause.SAME)
 
         needed = VERIFICATION_STEPS if phase is Phase.VERIFYING else LASTING_STEPS
-        trial = [step for step in steps[-needed:] if step.number > directive.since_step]
-        model = _model(trial, findings) if seen.applied and len(trial) == needed else None
+        trial = [step for step in steps[-needed:] if step.runs_wholly(remediation.metadata.name)]
+        model = _model(trial, findings) if len(trial) == needed else None
         if not (model and _is_settled(model) and proposal.batch and proposal.degraded_step_ms):
             return seen
         without_ms = proposal.degraded_step_ms + model.lost_ms - proposal.batch.lost_ms

@@ -98,9 +98,8 @@ class ReplanPipeline(Remedy):
         if not steps:
             return Observation(Cause.UNKNOWN)
 
-        # The step of the switch overlaps the old plan's last one, so it is left out.
-        latest_first = takewhile(lambda step: _runs(proposal, step), reversed(steps))
-        trial = [step for step in latest_first if step.number > step.directive.since_step]
+        name = remediation.metadata.name
+        trial = list(takewhile(lambda step: step.runs_wholly(name), reversed(steps)))
         flaps = any(f.episodes and proposal.answers(f) for f in context.findings)
         if flaps and (why := _too_costly_when_quiet(proposal, trial, context)):
             return Observation(Cause.GONE, detail=why)
@@ -117,7 +116,7 @@ class ReplanPipeline(Remedy):
         else:
             changed = len(recent) > context.persistence and _outdated(remediation, recent, context)
         return replace(
-            switch_of(remediation, steps[-1], _runs(proposal, steps[-1])),
+            switch_of(remediation, steps[-1]),
             cause=Cause.CHANGED if changed else Cause.SAME,
             result=_measure(proposal, trial) if len(trial) == needed else None,
         )
@@ -158,8 +157,8 @@ def _new_plan(
     )
 
 
-def _runs(proposal: Proposal, step: Step) -> bool:
-    return step.follows(_plan(proposal).order, _plan(proposal).delegated_links)
+def _runs_throughout(remediation: Remediation, steps: Sequence[Step]) -> bool:
+    return all(step.runs(remediation.metadata.name) for step in steps)
 
 
 def _comparable(steps: Sequence[Step], history: Sequence[Remediation]) -> bool:
@@ -168,7 +167,7 @@ def _comparable(steps: Sequence[Step], history: Sequence[Remediation]) -> bool:
         (r.phase is Phase.WITHDRAWN and r.status and r.status.result)
         or (r.phase is Phase.INCONCLUSIVE and _hides_a_new_fault(r.spec.proposal, steps))
         for r in history
-        if all(_runs(r.spec.proposal, step) for step in steps)
+        if _runs_throughout(r, steps)
     )
 
 
@@ -213,7 +212,7 @@ def _too_costly_when_quiet(proposal: Proposal, trial: Sequence[Step], context: C
 def _outdated(remediation: Remediation, steps: Sequence[Step], context: Context) -> bool:
     """A verified plan is kept through any change that no other plan would gain from."""
     proposal = remediation.spec.proposal
-    if remediation.phase is not Phase.ACTIVE or not all(_runs(proposal, step) for step in steps):
+    if remediation.phase is not Phase.ACTIVE or not _runs_throughout(remediation, steps):
         return not any(_same_cause(proposal, step) for step in steps)
     planned, replicas = _plan(proposal), typical_replicas(steps)
     timings, links = combined(replicas, max), _slow_links(context.findings, steps[-1], replicas)

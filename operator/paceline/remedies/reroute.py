@@ -28,7 +28,6 @@ from paceline.remedies.base import (
 )
 from paceline.telemetry.collectives import ProbeResult
 from paceline.telemetry.sources.steps import typical_step_ms
-from paceline.telemetry.steps import Step
 
 NOT_DATA_PARALLEL = "the job reports no DDP or FSDP2 model outside a pipeline"
 _LEAST_RING_NODES = 4
@@ -96,22 +95,18 @@ class _Reroute(Remedy):
 
     def observe(self, remediation: Remediation, context: Context) -> Observation:
         proposal, steps = remediation.spec.proposal, context.steps
-        multipath, links = _planned(proposal)
-
-        def runs_it(step: Step) -> bool:
-            return bool(step.collectives and step.collectives.follows(multipath, links))
-
+        name, (_, links) = remediation.metadata.name, _planned(proposal)
         if not any(map(proposal.answers, context.findings)):
             return Observation(Cause.GONE)
         if not steps:
             return Observation(Cause.UNKNOWN)
-        seen = switch_of(remediation, steps[-1], runs_it(steps[-1]))
+        seen = switch_of(remediation, steps[-1])
         probe = steps[-1].collectives and steps[-1].collectives.probe
         slow = paying_links(probe, proposal.findings[0]) if probe and links else ()
         if any(link.ranks not in links for link in slow):
             return replace(seen, cause=Cause.CHANGED)
         needed = VERIFICATION_STEPS if remediation.phase is Phase.VERIFYING else LASTING_STEPS
-        trial = list(takewhile(runs_it, reversed(steps[-needed:])))
+        trial = list(takewhile(lambda step: step.runs(name), reversed(steps[-needed:])))
         if len(trial) < needed or not proposal.degraded_step_ms:
             return seen
         step_ms = round(typical_step_ms(trial))

@@ -49,9 +49,6 @@ class CollectivesStep:
     def is_rerouted(self) -> bool:
         return self.multipath or bool(self.avoided_links)
 
-    def follows(self, multipath: bool, avoided_links: Sequence[tuple[int, int]]) -> bool:
-        return (self.multipath, self.avoided_links) == (multipath, tuple(avoided_links))
-
 
 def join_collectives(by_rank: Mapping[int, CollectivesRecord | None]) -> CollectivesStep | None:
     records = {rank: record for rank, record in by_rank.items() if record}

@@ -103,12 +103,28 @@ class Step:
         pipeline = self.pipeline
         return pipeline.order if pipeline and pipeline.order != pipeline.own_order else None
 
-    def follows(
-        self, order: Order | None, delegated_links: Sequence[int], reduction: ReductionMode = "ring"
-    ) -> bool:
-        return (self.directed_order, self.reduction_mode) == (order, reduction) and (
-            self.pipeline is None or self.pipeline.delegates(delegated_links)
-        )
+    @property
+    def instructions(self) -> dict[str, str]:
+        """The Remediation behind each instruction in force."""
+        return {each.instruction: each.remediation for each in self.directive.instructions or ()}
+
+    def runs_since(self, remediation: str) -> int | None:
+        """The step at which the ranks took up this Remediation's plan. None if they run none."""
+        listed = self.directive.instructions or ()
+        return next((each.since_step for each in listed if each.remediation == remediation), None)
+
+    def runs(self, remediation: str) -> bool:
+        return self.runs_since(remediation) is not None
+
+    def runs_wholly(self, remediation: str) -> bool:
+        """False for the step of the switch too, which overlaps the last one under the old plan."""
+        since = self.runs_since(remediation)
+        return since is not None and self.number > since
+
+    def follows(self, order: Order | None, delegated_links: Sequence[int]) -> bool:
+        """Whether the operations and transfers that ran are those of this plan."""
+        delegates = self.pipeline is None or self.pipeline.delegates(delegated_links)
+        return self.directed_order == order and delegates
 
 
 def join(records: Sequence[StepRecord]) -> Step:
@@ -120,6 +136,9 @@ def join(records: Sequence[StepRecord]) -> Step:
     directive = next((r.directive for r in records if r.directive.refusal), first.directive)
     stages = {record.rank: record.stage for record in records if record.stage}
     batches = [r.batch for r in sorted(records, key=lambda r: r.rank) if r.batch]
+    collectives = {record.rank: record.collectives for record in records}
+    # No remedy acts on a pipeline's data-parallel groups, so their records are left out.
+    is_pipeline = bool(stages) or any(record.cannot_replan for record in records)
     return Step(
         number=first.step,
         ranks=len(records),
@@ -128,8 +147,8 @@ def join(records: Sequence[StepRecord]) -> Step:
         pipeline=_join_replicas(stages) if len(stages) == len(records) else None,
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
         reduction=_join_reductions([r.reduction for r in records]),
-        batch=join_batches(batches) if len(batches) == len(records) else None,
-        collectives=join_collectives({record.rank: record.collectives for record in records}),
+        batch=join_batches(batches) if len(batches) == len(records) and not is_pipeline else None,
+        collectives=None if is_pipeline else join_collectives(collectives),
         capabilities=tuple(
             sorted(frozenset.intersection(*map(frozenset, {r.capabilities for r in records})))
         ),

@@ -1,6 +1,5 @@
 """Cuts a node's telemetry down: to the steps that tell something, and to a report's byte budget."""
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,18 +28,20 @@ class Thinner:
 
     def __init__(self) -> None:
         self._sampler, self._run = StepSampler(LARGE_JOB_STRIDE), ""
-        self._unwanted = deque[int](maxlen=_REMEMBERED_STEPS)
+        self._wanted: dict[int, bool] = {}
+        """For the latest steps of which a heartbeat has come, oldest first."""
         self._last_step = -1
+        self._directive = DirectiveState()
 
     def thin(self, telemetry: PodTelemetry, least_stride: int = 1) -> PodTelemetry:
         self._sampler.least_stride = least_stride
-        if any(record.directive != DirectiveState() for record in telemetry.records):
-            self._sampler.stay_alert()  # a remedy is judged by every step
+        for record in telemetry.records:
+            self._note_directive(record)
         for heartbeat in telemetry.heartbeats:
             self._note(heartbeat)
-        if not self._unwanted:
+        unwanted = {step for step, is_wanted in self._wanted.items() if not is_wanted}
+        if not unwanted:
             return telemetry
-        unwanted = set(self._unwanted)
         heartbeats = [
             h for h in telemetry.heartbeats if h.step_ms is None or h.steps_done - 1 not in unwanted
         ]
@@ -51,25 +52,35 @@ class Thinner:
             for part in telemetry.sums
         )
         return PodTelemetry(
-            records=[record for record in telemetry.records if record.step not in unwanted],
+            records=[record for record in telemetry.records if self._wants(record.step)],
             heartbeats=heartbeats,
             sums=[part for part in sums if part.steps or part.lost or part.cadence != REPORTED],
         )
 
+    def _wants(self, step: int) -> bool:
+        """A record may come before its step's heartbeat."""
+        return self._wanted.get(step, self._sampler.wants(step))
+
+    def _note_directive(self, record: StepRecord) -> None:
+        """A remedy is judged by every step, and a probe or a refusal by the steps that follow."""
+        state = record.directive
+        is_new, self._directive = state != self._directive, state
+        # Older ranks list no instructions, but name a Remediation while any is in force.
+        if is_new or state.instructions or state.remediation:
+            self._sampler.stay_alert()
+
     def _note(self, heartbeat: Heartbeat) -> None:
         step = heartbeat.steps_done - 1
         if heartbeat.run != self._run:
-            self._sampler, self._run, self._last_step = (
-                StepSampler(LARGE_JOB_STRIDE),
-                heartbeat.run,
-                -1,
-            )
-            self._unwanted.clear()
+            self._sampler = StepSampler(LARGE_JOB_STRIDE)
+            self._run, self._last_step = heartbeat.run, -1
+            self._wanted.clear()
         if heartbeat.step_ms and step > self._last_step:
             self._last_step = step
             self._sampler.note(heartbeat.step_ms)
-            if heartbeat.world_size >= LARGE_JOB_RANKS and not self._sampler.wants(step):
-                self._unwanted.append(step)
+            self._wanted[step] = heartbeat.world_size < LARGE_JOB_RANKS or self._sampler.wants(step)
+            if len(self._wanted) > _REMEMBERED_STEPS:
+                del self._wanted[next(iter(self._wanted))]
 
 
 def is_uneventful(report: Report) -> bool:

@@ -18,6 +18,7 @@ MAX_PIECE_SIZES = 32
 MAX_COUNT, MAX_SAMPLES = 2**53, 2**24
 MAX_WAITS, MAX_PROGRESS = 64, 128
 MAX_LINKS = MAX_AVOIDED_LINKS = 16
+MAX_INSTRUCTIONS = 32
 
 TRANSFERS = "send and recv"
 """The one operation under which a group's transfers are timed."""
@@ -268,7 +269,7 @@ class DirectiveState:
     def __post_init__(self) -> None:
         _check_range("generation and since_step", 0, MAX_COUNT, self.generation, self.since_step)
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.remediation))
-        _check_range("instructions", 0, _MAX_CAPABILITIES, len(self.instructions or ()))
+        _check_range("instructions", 0, MAX_INSTRUCTIONS, len(self.instructions or ()))
         for instruction, remediation, since_step in self.instructions or ():
             _check_range("text length", 0, MAX_TEXT_LENGTH, len(instruction), len(remediation))
             _check_range("since_step", 0, MAX_COUNT, since_step)

@@ -119,8 +119,8 @@ class InNetworkReduction(Remedy):
             same = not rings or any(_alike(ring.link_mbps, plan.link_mbps) for ring in rings)
             return Observation(Cause.SAME if same else Cause.CHANGED)
 
-        seen = switch_of(remediation, latest, latest.reduction_mode == plan.mode)
-        if not (trial := _latest_trial(plan, context)):
+        seen = switch_of(remediation, latest)
+        if not (trial := _latest_trial(remediation, context)):
             return seen
         if not _alike(trial.link_mbps, plan.link_mbps):
             if phase is Phase.VERIFYING:
@@ -151,13 +151,11 @@ def _timed_lately(context: Context) -> list[Step]:
     return timed if timed[-1] is latest or _alike(typical_step_ms(timed), pace_ms) else []
 
 
-def _latest_trial(plan: ReductionPlan, context: Context) -> _Trial | None:
+def _latest_trial(remediation: Remediation, context: Context) -> _Trial | None:
     """The last steps on the ring that are over, against the steps just before them."""
-    since = context.steps[-1].directive.since_step
-    in_force = takewhile(
-        lambda step: step.reduction_mode == plan.mode and step.number > since,
-        reversed(context.steps),
-    )
+    name = remediation.metadata.name
+    timed = (step for step in reversed(context.steps) if step.reduction)
+    in_force = takewhile(lambda step: step.runs_wholly(name), timed)
     runs = [list(run) for _, run in groupby(in_force, key=lambda step: _record(step).trial)]
     for index, run in enumerate(runs[1:-1], 1):
         before = [step for step in runs[index + 1] if not _record(step).redone]
