@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test unit test-frameworks test-cuda test-gpu e2e e2e-kind check generate constraints release tools
+.PHONY: demo test unit test-frameworks test-cuda test-cuda-slow test-gpu e2e e2e-kind check generate constraints release tools
 
 demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, multipath, paths, reduction, gpu
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
@@ -22,7 +22,10 @@ test-frameworks: $(READY)  ## Trainer, torchtitan and megatron-core, and other P
 test-cuda:  ## Every check on CUDA and NCCL, on an emulated GPU, in an environment of its own
 	PYTHON=$(PYTHON) tests/emulator/run scripts/test-gpu
 
-test-gpu:  ## The same checks on a real GPU, with the torch that PYTHON has. One GPU will do
+test-cuda-slow:  ## torch's own distributed tests, and torchtitan, on the emulated GPU
+	PYTHON=$(PYTHON) tests/emulator/run scripts/test-gpu -m "gpu and slow"
+
+test-gpu:  ## The checks of test-cuda on a real GPU, with the torch that PYTHON has. One GPU will do
 	PYTHON=$(PYTHON) scripts/test-gpu
 
 e2e: tools  ## Every cluster scenario, the slow ones included
