@@ -215,3 +215,23 @@ def test_a_new_group_waits_for_its_members_without_holding_the_jobs_store(gang):
         dist.barrier()
 
     gang.run(work, ranks=2)
+
+
+def test_a_built_in_hook_that_is_registered_under_a_route_outlives_it(gang, route):
+    def compress(replica):
+        replica.model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        return replica.step()
+
+    def work(_):
+        replica = Replica().follow(route)
+        assert replica.is_rerouted()
+        expected = compress(replica)
+        torch.testing.assert_close(expected, replica.stock_gradients, rtol=0, atol=1e-3)
+        assert torch.equal(expected, expected.half().float())
+        replica.follow(directive(2, None))
+        gc.collect()
+        assert torch.equal(replica.step(), expected)
+
+    gang.run(work, RANKS)
+
+    assert "communication hook" in gang.steps()[-1].collectives.obstacle

@@ -4,14 +4,19 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._measure.collectives import ddp_models
 from paceline_torch._measure.groups import Group, group_for
+from paceline_torch._plugins.routes.stand_in import StandIn
 
 _MESH_GROUPS = "shard_process_group", "replicate_process_group"
+
+_given = WeakKeyDictionary[DistributedDataParallel, Any]()
+"""A built-in hook keeps its reducer's group for good, but not that group's Python object."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ def count_models() -> int:
     return len(ddp_models) + len(_composed_modules())
 
 
+def any_hooks() -> bool:
+    return any(hasattr(model, "reducer") and _has_hook(model) for model in list(ddp_models))
+
+
 def survey_models() -> Survey:
     ddp, fsdp = list(ddp_models), _all_fsdp_groups()
     used = [model.process_group for model in ddp] + [group for *_, group in _mesh_groups(fsdp)]
@@ -43,8 +52,8 @@ def survey_models() -> Survey:
     return Survey(tuple(sorted(filter(None, groups), key=lambda g: g.name)), obstacle, values)
 
 
-def use_groups(stand_ins: Mapping[Group, dist.ProcessGroup]) -> None:
-    """Between two steps. A model whose group has no stand-in gets its own back."""
+def use_groups(stand_ins: Mapping[Group, StandIn]) -> None:
+    """Gives each model its group's stand-in, or else its own group back. Call it between steps."""
 
     def chosen(group: Any) -> Any:
         own = getattr(group, "stands_in_for", group)
@@ -52,7 +61,12 @@ def use_groups(stand_ins: Mapping[Group, dist.ProcessGroup]) -> None:
 
     for model in list(ddp_models):
         if hasattr(model, "reducer"):
-            model.reducer._update_process_group(chosen(model.process_group))
+            group = chosen(model.process_group)
+            model.reducer._update_process_group(group)
+            if isinstance(group, StandIn):
+                group.ddp_dtypes |= {weight.dtype for weight in model._module_parameters}
+            if not _has_hook(model):
+                _given[model] = group
     for mesh_info, name, group in list(_mesh_groups(_all_fsdp_groups())):
         setattr(mesh_info, name, chosen(group))
 

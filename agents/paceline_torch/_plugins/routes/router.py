@@ -22,13 +22,20 @@ from paceline_torch._agreement.directives import PREPARED, Change
 from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group, new_gloo_group, new_nccl_group
 from paceline_torch._descriptors import check_descriptors
 from paceline_torch._measure.groups import Group
-from paceline_torch._plugins.routes.models import Survey, count_models, survey_models, use_groups
+from paceline_torch._plugins.routes.models import (
+    Survey,
+    any_hooks,
+    count_models,
+    survey_models,
+    use_groups,
+)
 from paceline_torch._plugins.routes.probe import Probe
 from paceline_torch._plugins.routes.reduction.route import Reducing, check_reduction
 from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
 from paceline_torch._plugins.routes.reordered import Reordered
-from paceline_torch._plugins.routes.route import Route, StandIn
+from paceline_torch._plugins.routes.route import Route
 from paceline_torch._plugins.routes.sprayed import Sprayed
+from paceline_torch._plugins.routes.stand_in import StandIn
 from paceline_torch._transport.window import DESCRIPTORS
 
 log = logging.getLogger("paceline")
@@ -87,8 +94,8 @@ class Router:
         )
 
     def begin_step(self) -> None:
-        if self._models != (count := count_models()):
-            self._models, self._survey = count, survey_models()
+        if self._is_survey_stale():
+            self._models, self._survey = count_models(), survey_models()
         for group in self._survey.groups:
             group.sent_bytes = group.ddp_passes = 0
         if torch._C._current_graph_task_id() != -1:
@@ -163,6 +170,11 @@ class Router:
     def close(self) -> None:
         self._probes.close()
         self._use([])
+
+    def _is_survey_stale(self) -> bool:
+        if self._routes and not self._survey.obstacle and any_hooks():
+            return True
+        return self._models != count_models()
 
     def _check_resources(self, directive: Directive) -> None:
         """Raises DirectiveError if this rank cannot spare what the directive would take."""
@@ -240,6 +252,8 @@ class Router:
             return
         stand_ins = {route.group: StandIn(route) for route in routes}
         use_groups(stand_ins)
+        for stand_in in self._stand_ins.values():
+            stand_in.retire()
         ended, self._routes, self._stand_ins = self._routes, routes, stand_ins
         for route in ended:
             route.close()

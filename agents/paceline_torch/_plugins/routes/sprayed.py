@@ -90,7 +90,7 @@ class Sprayed(Route):
         self, operation: str, result: torch.Tensor, run: Callable[[float], None], options: Any
     ) -> Any:
         """Has the worker call `run`, with the time-out, once the device has got this far."""
-        ready, timeout_s = TimingEvent(self._device), self._timeout(options).total_seconds()
+        ready, timeout_s = TimingEvent(self.device), self._timeout(options).total_seconds()
         future: Future[torch.Tensor] = Future(devices=[result.device] if result.is_cuda else [])
 
         def in_the_background() -> None:

@@ -68,20 +68,20 @@ class Reducing(Route):
         is_trial = bool(reduction and reduction.tries_ring(self._values // self._values_a_step))
         self._values += count
         fits = tensor.dtype in FLOATS and not tensor.is_sparse
-        bucket = BucketTrace(count, count * tensor.element_size(), fits, TimingEvent(self._device))
+        bucket = BucketTrace(count, count * tensor.element_size(), fits, TimingEvent(self.device))
         self._trace = trace = self._trace or self._new_trace(is_trial)
         trace.buckets.append(bucket)
 
         if not reduction or is_trial or not fits:
             future = super().all_reduce(tensor, options).get_future()
         elif aggregation := self._aggregation:
-            future = Future(devices=[self._device] if tensor.is_cuda else [])
+            future = Future(devices=[self.device] if tensor.is_cuda else [])
             timeout = self._timeout(options)
             work = partial(self._aggregate, aggregation, tensor, bucket, future, timeout)
             self._diverted("all_reduce", partial(self._worker.submit, work))
         else:
             assert self.collnet, "every rank has checked the directive"
-            self.collnet._get_backend(self._device)._set_default_timeout(self._timeout(options))
+            self.collnet._get_backend(self.device)._set_default_timeout(self._timeout(options))
             begin = partial(self.collnet.allreduce, [tensor], options)
             future = self._diverted("all_reduce", begin).get_future()
         return FutureWork(future.then(partial(self._finish, bucket)), self.group, "all_reduce")
@@ -92,7 +92,7 @@ class Reducing(Route):
 
     def measure_latency(self) -> None:
         """On all ranks, between two steps, when the links are idle."""
-        value, times_s = torch.zeros(1, device=self._device), []
+        value, times_s = torch.zeros(1, device=self.device), []
         for _ in range(_LATENCY_SAMPLES):
             began = time.perf_counter()
             dist.all_reduce(value, group=self.group.own)
@@ -110,7 +110,7 @@ class Reducing(Route):
         if groups.seat is None:
             return Aggregation(groups, self.bits, None)
         for endpoint in reduction.aggregators:
-            if name := ruled_out_towards(endpoint.address, self.group.backend(self._device)):
+            if name := ruled_out_towards(endpoint.address, self.group.backend(self.device)):
                 raise DirectiveError(
                     f"unreachable: the way to the aggregator at {endpoint.address} is {name}, "
                     f"which the job has ruled out; {INTERFACES_ENV} picks the interfaces"
@@ -159,5 +159,5 @@ class Reducing(Route):
 
     def _finish(self, bucket: BucketTrace, done: Future[torch.Tensor]) -> torch.Tensor:
         result = done.value()
-        bucket.done = TimingEvent(self._device)
+        bucket.done = TimingEvent(self.device)
         return result[0] if isinstance(result, list) else result  # a collective's holds a list

@@ -1,0 +1,65 @@
+"""The process group that a model is given in place of its own, and that leads to a route."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline_torch._measure.timing import capturing
+from paceline_torch._plugins.routes.route import Route
+
+
+class StandIn(dist.ProcessGroup):
+    """It has the methods that DDP's reducer and FSDP2 call, under their old and new names."""
+
+    def __init__(self, route: Route) -> None:
+        self.stands_in_for = route.group.own
+        self.ddp_dtypes: set[torch.dtype] = set()
+        """Of the weights of the DDP models that it serves."""
+        self._route, self._own_way = route, Route(route.group, route.device)
+        super().__init__(route.group.position, route.group.ranks)  # type: ignore[call-arg]
+
+    def __eq__(self, other: object) -> bool:
+        """torch's tables then answer for the job's group, as they must when torch logs an error."""
+        return other is self or other is self.stands_in_for
+
+    def __hash__(self) -> int:
+        return hash(self.stands_in_for)
+
+    def retire(self) -> None:
+        """Lets go of the route. Whoever still calls is served by the job's own group."""
+        self._route = self._own_way
+
+    def allreduce(self, tensors: list[torch.Tensor], options: Any) -> Any:  # type: ignore[override]
+        (tensor,) = tensors
+        if self._needs_own_group(tensor):
+            return self._own_way.all_reduce(tensor, options)
+        return self._way().all_reduce(tensor, options)
+
+    def all_gather_single(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:  # type: ignore[override]
+        return self._way().all_gather(output, part, options)
+
+    def reduce_scatter_single(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
+        return self._way().reduce_scatter(output, whole, options)
+
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
+
+    def broadcast(self, *arguments: Any) -> Any:
+        return self.stands_in_for.broadcast(*arguments)
+
+    def getBackendName(self) -> str:
+        return str(self.stands_in_for.name())
+
+    def _needs_own_group(self, tensor: torch.Tensor) -> bool:
+        # DDP's map of the weights in use, which a rank that has joined sends by the job's group.
+        if not tensor.is_floating_point():
+            return True
+        # A bucket from DDP's built-in FP16 hook, which takes no future that Python has made.
+        is_half = tensor.dtype is torch.float16
+        return is_half and bool(self.ddp_dtypes) and torch.float16 not in self.ddp_dtypes
+
+    def _way(self) -> Route:
+        """The route for the next collective."""
+        if capturing():  # a CUDA graph would outlive the route
+            return self._own_way
+        return self._route
