@@ -7,6 +7,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,9 +22,11 @@ from aggregators import Processes, to_aggregators
 from paceline.wire.directive import ProbeRequest
 from paceline_lab.host import wait_until
 from paceline_torch import _c10d, observe
+from paceline_torch._plugins.routes.determinism import DETERMINISTIC
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
 from rerouting import Training, as_nodes
+from simulated_rings import SimulatedRing
 
 RANKS, WIDTH = 4, 32
 
@@ -235,3 +238,60 @@ def test_a_built_in_hook_that_is_registered_under_a_route_outlives_it(gang, rout
     gang.run(work, RANKS)
 
     assert "communication hook" in gang.steps()[-1].collectives.obstacle
+
+
+def test_a_job_is_not_rerouted_if_any_rank_asks_for_deterministic_algorithms(gang, route):
+    def work(rank):
+        torch.use_deterministic_algorithms(rank == 2)
+        replica = Replica().follow(route)
+        assert torch.equal(replica.step(), replica.stock_gradients)
+
+    gang.run(work, RANKS)
+
+    last = gang.steps()[-1]
+    assert "deterministic" in last.collectives.obstacle
+    assert "deterministic" in last.directive.refusal.reason
+
+
+def test_a_job_has_its_own_bits_from_the_moment_that_it_asks_for_them(gang, route):
+    def work(_):
+        replica = Replica().follow(route)
+        assert not torch.equal(replica.step(), replica.stock_gradients)
+        torch.use_deterministic_algorithms(True)
+        for _ in range(3):
+            assert torch.equal(replica.step(), replica.stock_gradients)
+
+    gang.run(work, RANKS)
+
+    last = gang.steps()[-1].collectives
+    assert "deterministic" in last.obstacle
+    assert not last.is_rerouted
+
+
+def test_a_rank_that_alone_turns_deterministic_keeps_to_the_route_and_says_so(
+    gang, route, monkeypatch
+):
+    monkeypatch.setattr("paceline_torch._plugins.routes.determinism.PATIENCE_S", 0.05)
+
+    def work(rank):
+        replica = Replica().follow(route)
+        torch.use_deterministic_algorithms(rank == 1)
+        assert all(replica.is_rerouted() for _ in range(5))
+        replica.follow(directive(2, None))
+        assert torch.equal(replica.step(), replica.stock_gradients)
+
+    gang.run(work, RANKS)
+
+    assert "deterministic" in gang.steps()[-1].collectives.obstacle
+
+
+def test_the_operator_withdraws_a_route_when_the_job_reports_an_obstacle():
+    job = SimulatedRing().run(14)
+    job.slow_path_mbps = 20
+    assert job.run(14).record.multipath
+
+    job.record = replace(job.record, obstacle=DETERMINISTIC)
+    job.run(3)
+
+    assert job.endings == [("Multipath", "Withdrawn", "Unfit")]
+    assert not job.record.multipath

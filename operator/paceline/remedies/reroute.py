@@ -22,6 +22,7 @@ from paceline.remedies.base import (
     Declined,
     Effects,
     Observation,
+    Reason,
     Remedy,
     Ticket,
     switch_of,
@@ -100,6 +101,8 @@ class _Reroute(Remedy):
             return Observation(Cause.GONE)
         if not steps:
             return Observation(Cause.UNKNOWN)
+        if why := steps[-1].collectives and steps[-1].collectives.obstacle:
+            return Observation(obstacle=Reason("Unfit", why))
         seen = switch_of(remediation, steps[-1])
         probe = steps[-1].collectives and steps[-1].collectives.probe
         slow = paying_links(probe, proposal.findings[0]) if probe and links else ()

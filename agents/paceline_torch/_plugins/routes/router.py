@@ -22,6 +22,7 @@ from paceline_torch._agreement.directives import PREPARED, Change
 from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group, new_gloo_group, new_nccl_group
 from paceline_torch._descriptors import check_descriptors
 from paceline_torch._measure.groups import Group
+from paceline_torch._plugins.routes.determinism import DETERMINISTIC, ExitVote
 from paceline_torch._plugins.routes.models import (
     Survey,
     any_hooks,
@@ -66,10 +67,13 @@ class _Setting(NamedTuple):
 
 
 class Router:
+    """`check` and `prepare` run on the agreement's thread, and all else on the job's."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._survey, self._models = device, Survey(), 0
-        self._setting, self._stand_ins = _Setting(), dict[Group, StandIn]()
+        self._setting = _Setting()
         self._routes: list[Route] = []
+        self._stand_ins: dict[Group, StandIn] = {}
         self._node_of: list[str] = []
         """By rank. It is asked for once."""
         self._step_bytes, self._ddp_passes = dict[Group, int](), 1
@@ -100,10 +104,13 @@ class Router:
             group.sent_bytes = group.ddp_passes = 0
         if torch._C._current_graph_task_id() != -1:
             self._obstacle = "the optimizer steps inside the backward pass"
+        if torch.are_deterministic_algorithms_enabled():
+            self._obstacle = DETERMINISTIC
         self._probes.close()
+        self._tend_routes()
         self._timed_steps_left -= 1
         if not self._timed_steps_left:  # it only watches the own group, so a rank may stop alone
-            self._use([])
+            self._use([], {})
 
     def end_step(self, was_timed: bool) -> ReductionTrace | None:
         for group in self._survey.groups:
@@ -133,6 +140,7 @@ class Router:
         is_kept = setting == self._setting and (request or not setting.reduction)
         only_timed = bool(request and request.buckets and setting == _Setting())
         routes, probes = list[Route](), list[tuple[Group, Probe]]()
+        stand_ins: dict[Group, StandIn] = {}
         with ExitStack() as prepared:
             try:
                 if (request or any(setting)) and not self._node_of:
@@ -141,6 +149,8 @@ class Router:
                     if only_timed or (any(setting) and not is_kept):
                         routes.append(self._route(group, nodes, directive, ballot))
                         prepared.callback(routes[-1].close)
+                        vote = ExitVote(group, self._device, ballot.store(f"exit/{group.name}"))
+                        stand_ins[group] = StandIn(routes[-1], vote)
                     if request and request.links:
                         probes.append((group, Probe(group, nodes, self._device, ballot)))
                         prepared.callback(probes[-1][1].close)
@@ -158,7 +168,7 @@ class Router:
                 log.warning("Paceline is moving the collectives to %s.", setting.in_words)
             if only_timed or not is_kept:
                 self._setting, self._timed_steps_left = setting, TIMED_STEPS if only_timed else -1
-                self._use(routes)
+                self._use(routes, stand_ins)
             if request:
                 self._probed, self._links = request.time, tuple(self._run(probes))[:MAX_LINKS]
             for route in routes:
@@ -169,12 +179,29 @@ class Router:
 
     def close(self) -> None:
         self._probes.close()
-        self._use([])
+        self._use([], {})
 
     def _is_survey_stale(self) -> bool:
         if self._routes and not self._survey.obstacle and any_hooks():
             return True
         return self._models != count_models()
+
+    def _tend_routes(self) -> None:
+        """Lets go of each route that all of its ranks have left."""
+        for route in self._routes.copy():
+            if vote := self._stand_ins[route.group].exit_vote:
+                vote.begin_step()
+            else:
+                self._obstacle = DETERMINISTIC
+                self._drop(route)
+
+    def _drop(self, route: Route) -> None:
+        self._routes.remove(route)
+        self._stand_ins.pop(route.group).retire()
+        use_groups(self._stand_ins)
+        route.close()
+        if not self._routes:
+            self._setting = _Setting()
 
     def _check_resources(self, directive: Directive) -> None:
         """Raises DirectiveError if this rank cannot spare what the directive would take."""
@@ -247,10 +274,9 @@ class Router:
         next(sprayed, Route(group, self._device)).all_reduce(token, dist.AllreduceOptions()).wait()
         token.cpu()  # on CUDA, the host has not waited yet
 
-    def _use(self, routes: list[Route]) -> None:
+    def _use(self, routes: list[Route], stand_ins: dict[Group, StandIn]) -> None:
         if not (routes or self._routes):
             return
-        stand_ins = {route.group: StandIn(route) for route in routes}
         use_groups(stand_ins)
         for stand_in in self._stand_ins.values():
             stand_in.retire()

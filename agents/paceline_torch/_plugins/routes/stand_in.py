@@ -6,17 +6,20 @@ import torch
 import torch.distributed as dist
 
 from paceline_torch._measure.timing import capturing
+from paceline_torch._plugins.routes.determinism import ExitVote
 from paceline_torch._plugins.routes.route import Route
 
 
 class StandIn(dist.ProcessGroup):
     """It has the methods that DDP's reducer and FSDP2 call, under their old and new names."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, exit_vote: ExitVote) -> None:
         self.stands_in_for = route.group.own
         self.ddp_dtypes: set[torch.dtype] = set()
         """Of the weights of the DDP models that it serves."""
         self._route, self._own_way = route, Route(route.group, route.device)
+        self.exit_vote: ExitVote | None = exit_vote
+        """None once it has retired."""
         super().__init__(route.group.position, route.group.ranks)  # type: ignore[call-arg]
 
     def __eq__(self, other: object) -> bool:
@@ -28,7 +31,7 @@ class StandIn(dist.ProcessGroup):
 
     def retire(self) -> None:
         """Lets go of the route. Whoever still calls is served by the job's own group."""
-        self._route = self._own_way
+        self._route, self.exit_vote = self._own_way, None
 
     def allreduce(self, tensors: list[torch.Tensor], options: Any) -> Any:  # type: ignore[override]
         (tensor,) = tensors
@@ -62,4 +65,6 @@ class StandIn(dist.ProcessGroup):
         """The route for the next collective."""
         if capturing():  # a CUDA graph would outlive the route
             return self._own_way
+        if self.exit_vote and self.exit_vote.all_leave():
+            self.retire()
         return self._route

@@ -112,6 +112,8 @@ class InNetworkReduction(Remedy):
             why = latest.reduction.why_lost or "an aggregator was lost"
             lost = Reason("AggregatorLost", f"The job is back on the ring: {why}.")
             return Observation(failure=lost)
+        if latest.collectives and latest.collectives.obstacle:
+            return Observation(obstacle=Reason("Unfit", latest.collectives.obstacle))
         if not latest.is_reducible or not _still_offered(plan, context.placement):
             return Observation(obstacle=Reason("NotOffered", "it is no longer offered"))
         if phase is Phase.PROPOSED:
