@@ -23,6 +23,7 @@ MOST_GLOO_RANKS = 256
 """gloo connects every pair of ranks, so N of them ask the job's store 2N² times."""
 
 _CONNECT_TIMEOUT = timedelta(minutes=1)
+_UNUSED_TAG = 2**31 - 1
 
 
 def own_store(name: str) -> Store:
@@ -65,6 +66,19 @@ def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> An
     options = nccl.Options()
     options._timeout, options.global_ranks_in_group = timeout, list(ranks)
     return nccl(_own_connection(store), ranks.index(dist.get_rank()), len(ranks), options)
+
+
+def interrupt_gloo(backend: Any) -> None:
+    """Fails all that waits in a gloo group, now and later. Other backends are left alone.
+
+    gloo cannot be aborted, but it closes all its connections when any wait times out.
+    """
+    if backend.name() != "gloo":
+        return
+    nothing = [torch.empty(1, device="cpu")]
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with contextlib.suppress(RuntimeError):
+            backend.recv(nothing, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _own_connection(store: Store) -> Store:
@@ -111,5 +125,9 @@ def users_groups() -> list[Any]:
     return list(filter(is_users, list(distributed_c10d._world.pg_map)))
 
 
+def is_destroyed(group: Any) -> bool:
+    return group not in distributed_c10d._world.pg_map
+
+
 def is_users(group: Any) -> bool:
-    return group in distributed_c10d._world.pg_map and group.group_desc != OWN_GROUP
+    return not is_destroyed(group) and group.group_desc != OWN_GROUP

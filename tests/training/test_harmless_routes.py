@@ -23,6 +23,7 @@ from paceline.wire.directive import ProbeRequest
 from paceline_lab.host import wait_until
 from paceline_torch import _c10d, observe
 from paceline_torch._plugins.routes.determinism import DETERMINISTIC
+from paceline_torch._plugins.routes.router import Router
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
 from rerouting import Training, as_nodes
@@ -295,3 +296,52 @@ def test_the_operator_withdraws_a_route_when_the_job_reports_an_obstacle():
 
     assert job.endings == [("Multipath", "Withdrawn", "Unfit")]
     assert not job.record.multipath
+
+
+def resources():
+    """The process's threads, also those that C++ has started, and its descriptors."""
+    return tuple(len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd"))
+
+
+def the_router():
+    (router,) = (each for each in gc.get_objects() if type(each) is Router)
+    return router
+
+
+def test_closing_lets_go_of_everything_at_once_also_in_mid_collective(gang, route):
+    def work(rank):
+        replica = Replica()
+        router, before = the_router(), resources()
+        dist.barrier()
+        assert replica.follow(route).is_rerouted()
+        gc.disable()
+        stand_in = weakref.ref(*router._stand_ins.values())
+        dist.barrier()
+        if rank == 0:  # no peer joins in
+            stand_in().allreduce([torch.ones(2 * WIDTH * (WIDTH + 1))], dist.AllreduceOptions())
+            router.close()
+        dist.barrier()
+        router.close()
+
+        assert stand_in() is None
+        wait_until("all is freed", lambda: resources() == before, period_s=0.05)
+        assert torch.equal(replica.step(), replica.stock_gradients)
+
+    gang.run(work, RANKS)
+
+
+@pytest.mark.parametrize("route", ["ring", "multipath"], indirect=True)
+def test_a_route_goes_when_its_subgroup_is_destroyed(gang, route):
+    def work(_):
+        group = dist.new_group()
+        replica = Replica(process_group=group)
+        assert replica.follow(route).is_rerouted()
+        router = the_router()
+        dist.barrier()
+
+        dist.destroy_process_group(group)
+        successor = Replica()
+        assert not router._routes
+        assert successor.follow(directive(2, None, multipath=True)).is_rerouted()
+
+    gang.run(work, RANKS)

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline_torch._c10d import is_destroyed
 from paceline_torch._measure.collectives import ddp_models
 from paceline_torch._measure.groups import Group, group_for
 from paceline_torch._plugins.routes.stand_in import StandIn
@@ -34,6 +35,14 @@ def count_models() -> int:
     return len(ddp_models) + len(_composed_modules())
 
 
+def has_ended(group: Group) -> bool:
+    """Whether the job has destroyed the group."""
+    try:
+        return is_destroyed(group.own)
+    except RuntimeError:
+        return True
+
+
 def any_hooks() -> bool:
     return any(hasattr(model, "reducer") and _has_hook(model) for model in list(ddp_models))
 
@@ -41,7 +50,8 @@ def any_hooks() -> bool:
 def survey_models() -> Survey:
     ddp, fsdp = list(ddp_models), _all_fsdp_groups()
     used = [model.process_group for model in ddp] + [group for *_, group in _mesh_groups(fsdp)]
-    groups = {group_for(getattr(group, "stands_in_for", group)) for group in used}
+    own = (getattr(group, "stands_in_for", group) for group in used)
+    groups = {group_for(group) for group in own if not is_destroyed(group)}
     obstacle, values = "", 0
     if any(not hasattr(model, "reducer") or _has_hook(model) for model in ddp):
         obstacle = "the model has a communication hook of its own"

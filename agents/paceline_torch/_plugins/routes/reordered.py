@@ -1,10 +1,13 @@
 """The job's own kind of transport, with the ring in another order."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from paceline_torch._c10d import interrupt_gloo
 from paceline_torch._measure.groups import Group
 from paceline_torch._plugins.routes.route import Route
 
@@ -29,6 +32,9 @@ class Reordered(Route):
         method, reordered = self._backend._reduce_scatter_base, torch.cat(self._in_order(whole))
         return self._begin("reduce_scatter", method, output.view(-1), reordered, options=options)
 
+    def interrupt(self) -> None:
+        interrupt_gloo(self._backend)
+
     def close(self) -> None:
         free(self._backend)
         del self._backend
@@ -47,4 +53,5 @@ class Reordered(Route):
 def free(backend: Any) -> None:
     """gloo's connections go with its last reference. NCCL's communicator must be ended."""
     if backend.name() == "nccl":
-        (getattr(backend, "shutdown", None) or backend._shutdown)()
+        with suppress(dist.DistError):  # it has failed, and torch has aborted it
+            (getattr(backend, "shutdown", None) or backend._shutdown)()

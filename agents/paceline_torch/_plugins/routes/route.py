@@ -11,6 +11,9 @@ from torch.futures import Future
 from paceline_torch._measure.collectives import as_collective_of, timed_wait
 from paceline_torch._measure.groups import Group
 
+INTERRUPT_S = 5.0
+"""How long a thread is given to notice that it has been interrupted."""
+
 
 class Route:
     """The base class leaves every collective to the job's own group.
@@ -30,6 +33,9 @@ class Route:
     def reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
         return self.group.own._reduce_scatter_base(output, whole, options)
 
+    def interrupt(self) -> None:
+        """Fails the collectives that threads still wait for, and returns when they have stopped."""
+
     def close(self) -> None:
         """Frees what the route holds, once its collectives are through."""
 
@@ -42,6 +48,11 @@ class Route:
         """Begins a collective, and has it counted and timed as one of the job's own group."""
         self.group.diverted += 1
         return as_collective_of(self.group, operation, begin)
+
+
+def fail(future: Future[torch.Tensor], error: Exception) -> None:
+    """Passes on only the error's message, since its traceback would keep the route alive."""
+    future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))  # type: ignore[arg-type]
 
 
 class FutureWork(dist.Work):

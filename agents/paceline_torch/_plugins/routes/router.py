@@ -8,13 +8,14 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, Reduction
+from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, ProbeRequest, Reduction
 from paceline.wire.records import MAX_LINKS, CollectivesRecord, Link
 from paceline.wire.ring_order import ring_order
 from paceline_torch._agreement.ballot import Ballot
@@ -27,6 +28,7 @@ from paceline_torch._plugins.routes.models import (
     Survey,
     any_hooks,
     count_models,
+    has_ended,
     survey_models,
     use_groups,
 )
@@ -42,6 +44,7 @@ from paceline_torch._transport.window import DESCRIPTORS
 log = logging.getLogger("paceline")
 
 INSTRUCTIONS = "avoided_links", "multipath", "probe", "reduction"
+_DESTROYED = "unfit: the job has destroyed its model's process group"
 _FREE_GPU_BYTES = 2**30
 """For a new communicator, and for a layer's copy in the ring's order."""
 
@@ -66,6 +69,23 @@ class _Setting(NamedTuple):
         return "many paths" if self.multipath else other
 
 
+@dataclass
+class _Plan:
+    """What has been made ready for one directive."""
+
+    setting: _Setting
+    request: ProbeRequest | None
+    """A request for a probe, unless it has been answered already."""
+    only_timed: bool
+    """Whether DDP's buckets stay on the job's own group, and are timed for a few steps."""
+    replaces_routes: bool
+    routes: list[Route] = field(default_factory=list)
+    stand_ins: dict[Group, StandIn] = field(default_factory=dict)
+    probes: list[tuple[Group, Probe]] = field(default_factory=list)
+    resources: ExitStack = field(default_factory=ExitStack)
+    """Closes all of these, unless the plan is applied."""
+
+
 class Router:
     """`check` and `prepare` run on the agreement's thread, and all else on the job's."""
 
@@ -74,6 +94,8 @@ class Router:
         self._setting = _Setting()
         self._routes: list[Route] = []
         self._stand_ins: dict[Group, StandIn] = {}
+        self._prepared = ExitStack()
+        """Closes what has been made ready for a directive that is not applied yet."""
         self._node_of: list[str] = []
         """By rank. It is asked for once."""
         self._step_bytes, self._ddp_passes = dict[Group, int](), 1
@@ -124,6 +146,8 @@ class Router:
             return
         if not (record := self.record) or record.obstacle:
             raise DirectiveError(f"unfit: {record.obstacle if record else 'it has no such model'}")
+        if any(map(has_ended, self._survey.groups)):
+            raise DirectiveError(_DESTROYED)
         if any(rank >= dist.get_world_size() for link in directive.avoided_links for rank in link):
             raise DirectiveError("unfit: it names a rank that the job does not have")
         if directive.reduction:
@@ -134,62 +158,101 @@ class Router:
         self._check_resources(directive)
 
     def prepare(self, directive: Directive, ballot: Ballot) -> Change:
-        setting, request = _Setting.of(directive), directive.probe
-        request = request if request and request.time != self._probed else None
-        # A reduction that is asked for afresh may be one that has been lost, and is made anew.
-        is_kept = setting == self._setting and (request or not setting.reduction)
-        only_timed = bool(request and request.buckets and setting == _Setting())
-        routes, probes = list[Route](), list[tuple[Group, Probe]]()
-        stand_ins: dict[Group, StandIn] = {}
-        with ExitStack() as prepared:
-            try:
-                if (request or any(setting)) and not self._node_of:
-                    self._node_of = ballot.gather("nodes", _own_node())
-                for group, nodes in self._groups_across_nodes() if request or any(setting) else ():
-                    if only_timed or (any(setting) and not is_kept):
-                        routes.append(self._route(group, nodes, directive, ballot))
-                        prepared.callback(routes[-1].close)
-                        vote = ExitVote(group, self._device, ballot.store(f"exit/{group.name}"))
-                        stand_ins[group] = StandIn(routes[-1], vote)
-                    if request and request.links:
-                        probes.append((group, Probe(group, nodes, self._device, ballot)))
-                        prepared.callback(probes[-1][1].close)
-            except DirectiveError as error:
-                # Before anything is closed, or a rank that is still connecting would blame that.
-                raise DirectiveError(ballot.vote(PREPARED, str(error))) from None
-            except (OSError, RuntimeError) as error:
-                objection = f"unreachable: {str(error).splitlines()[0]}"
+        plan = self._plan(directive)
+        self._prepared = plan.resources
+        try:
+            self._connect(plan, directive, ballot)
+        except (DirectiveError, OSError, RuntimeError) as error:
+            objection = str(error)
+            if not isinstance(error, DirectiveError):
+                objection = f"unreachable: {objection.splitlines()[0]}"
+            # The vote comes first, or a rank that is still connecting would blame the closing.
+            with plan.resources:
                 raise DirectiveError(ballot.vote(PREPARED, objection)) from None
-            discard = prepared.pop_all().close
-
-        def apply() -> None:
-            self._was_aided |= bool(directive.remediation)
-            if setting != self._setting:
-                log.warning("Paceline is moving the collectives to %s.", setting.in_words)
-            if only_timed or not is_kept:
-                self._setting, self._timed_steps_left = setting, TIMED_STEPS if only_timed else -1
-                self._use(routes, stand_ins)
-            if request:
-                self._probed, self._links = request.time, tuple(self._run(probes))[:MAX_LINKS]
-            for route in routes:
-                if isinstance(route, Reducing):
-                    route.measure_latency()
-
-        return Change(apply, discard)
+        except BaseException:
+            plan.resources.close()
+            raise
+        return Change(partial(self._apply, plan, directive), plan.resources.close)
 
     def close(self) -> None:
-        self._probes.close()
-        self._use([], {})
+        """Lets go of all routes and probes at once, and waits for no other rank."""
+        with ExitStack() as closing:
+            closing.callback(Reducing.forget_destroyed_collnet)
+            closing.callback(self._prepared.close)
+            closing.callback(self._probes.close)
+            closing.callback(self._use, [], {})
+            for route in self._routes:
+                closing.callback(route.interrupt)
+        self._setting = _Setting()
+
+    def _stop_at_exit(self) -> None:
+        """Leaves no thread in torch, and no Python object in DDP's reducer, for the shutdown.
+
+        It frees nothing, since ending a communicator may wait for peers that have gone.
+        """
+        use_groups({})
+        for route in self._routes:
+            route.interrupt()
+
+    def _plan(self, directive: Directive) -> _Plan:
+        setting, request = _Setting.of(directive), directive.probe
+        if request and request.time == self._probed:
+            request = None
+        # A reduction that is asked for afresh may be one that has been lost, and is made anew.
+        is_kept = setting == self._setting and bool(request or not setting.reduction)
+        only_timed = bool(request and request.buckets and setting == _Setting())
+        return _Plan(setting, request, only_timed, replaces_routes=only_timed or not is_kept)
+
+    def _connect(self, plan: _Plan, directive: Directive, ballot: Ballot) -> None:
+        """Fills the plan with its routes and probes. All ranks do so at once."""
+        if not (plan.request or any(plan.setting)):
+            return
+        if not self._node_of:
+            self._node_of = ballot.gather("nodes", _own_node())
+        groups = self._survey.groups
+        for group, nodes in self._groups_across_nodes():
+            if plan.only_timed or (plan.replaces_routes and any(plan.setting)):
+                route = self._route(group, nodes, directive, ballot)
+                plan.resources.callback(route.close)
+                plan.routes.append(route)
+                vote = ExitVote(group, self._device, ballot.store(f"exit/{group.name}"))
+                plan.stand_ins[group] = StandIn(route, vote)
+                plan.resources.callback(plan.stand_ins.clear)
+            if plan.request and plan.request.links:
+                probe = Probe(group, nodes, self._device, ballot)
+                plan.resources.callback(probe.close)
+                plan.probes.append((group, probe))
+        if any(map(has_ended, groups)):  # meanwhile, so `close` may have missed some of these
+            raise DirectiveError(_DESTROYED)
+
+    def _apply(self, plan: _Plan, directive: Directive) -> None:
+        plan.resources.pop_all()
+        self._was_aided |= bool(directive.remediation)
+        if plan.setting != self._setting:
+            log.warning("Paceline is moving the collectives to %s.", plan.setting.in_words)
+        if plan.replaces_routes:
+            self._setting = plan.setting
+            self._timed_steps_left = TIMED_STEPS if plan.only_timed else -1
+            self._use(plan.routes, plan.stand_ins)
+        if plan.request:
+            self._probed = plan.request.time
+            self._links = tuple(self._run(plan.probes))[:MAX_LINKS]
+        for route in plan.routes:
+            if isinstance(route, Reducing):
+                route.measure_latency()
 
     def _is_survey_stale(self) -> bool:
         if self._routes and not self._survey.obstacle and any_hooks():
             return True
-        return self._models != count_models()
+        return self._models != count_models() or any(map(has_ended, self._survey.groups))
 
     def _tend_routes(self) -> None:
-        """Lets go of each route that all of its ranks have left."""
+        """Lets go of each route whose group is destroyed, or that all its ranks have left."""
         for route in self._routes.copy():
-            if vote := self._stand_ins[route.group].exit_vote:
+            if has_ended(route.group):
+                route.interrupt()
+                self._drop(route)
+            elif vote := self._stand_ins[route.group].exit_vote:
                 vote.begin_step()
             else:
                 self._obstacle = DETERMINISTIC
@@ -202,6 +265,7 @@ class Router:
         route.close()
         if not self._routes:
             self._setting = _Setting()
+            atexit.unregister(self._stop_at_exit)
 
     def _check_resources(self, directive: Directive) -> None:
         """Raises DirectiveError if this rank cannot spare what the directive would take."""
@@ -283,10 +347,9 @@ class Router:
         ended, self._routes, self._stand_ins = self._routes, routes, stand_ins
         for route in ended:
             route.close()
-        # DDP's reducer must not be left with a Python object while the interpreter shuts down.
-        atexit.unregister(self.close)
+        atexit.unregister(self._stop_at_exit)
         if routes:
-            atexit.register(self.close)
+            atexit.register(self._stop_at_exit)
 
 
 def _own_node() -> str:

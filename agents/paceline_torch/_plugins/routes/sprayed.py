@@ -1,6 +1,7 @@
 """The collectives on Paceline's own multipath transport, through host memory and a CPU thread."""
 
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +14,7 @@ from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._background import Background
 from paceline_torch._measure.groups import Group
 from paceline_torch._measure.timing import SideStream, TimingEvent
-from paceline_torch._plugins.routes.route import FutureWork, Route
+from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, fail
 from paceline_torch._transport.interfaces import INTERFACES_ENV, usable_interfaces
 from paceline_torch._transport.receiver import Receiver
 from paceline_torch._transport.ring import MESSAGES_UNDER_WAY, Ring, host_memory
@@ -83,8 +84,13 @@ class Sprayed(Route):
 
         return self._begin("reduce_scatter", output, run, options)
 
+    def interrupt(self) -> None:
+        self._ring.fail("the job has left its process group")
+        futures.wait([self._worker.submit(self._opened.close)], INTERRUPT_S)
+
     def close(self) -> None:
         self._worker.submit(self._opened.close)
+        del self._worker  # which ends its thread
 
     def _begin(
         self, operation: str, result: torch.Tensor, run: Callable[[float], None], options: Any
@@ -102,7 +108,7 @@ class Sprayed(Route):
                     future.set_result(result)
             except Exception as error:  # a dead peer, which fails the job's own transport too
                 self._ring.fail(str(error))
-                future.set_exception(error)  # type: ignore[arg-type]
+                fail(future, error)
 
         work = self._diverted(operation, lambda: FutureWork(future, self.group, operation))
         self._worker.submit(in_the_background)

@@ -63,6 +63,12 @@ class Aggregation:
         bucket.copy_(sums)
         return summed
 
+    def interrupt(self) -> None:
+        """Makes `sum` raise, on whichever thread it runs."""
+        self.groups.interrupt()
+        if self._aggregators:
+            self._aggregators.interrupt()
+
     def close(self) -> None:
         self.lost = True
         if self._aggregators:

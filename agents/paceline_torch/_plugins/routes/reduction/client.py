@@ -6,7 +6,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -69,6 +69,12 @@ class Aggregators:
                 deadline = time.monotonic() + self._stall_s
             elif time.monotonic() >= deadline:
                 raise AggregatorLost(f"{busy[0].name}: no sum has come for {self._stall_s:g} s")
+
+    def interrupt(self) -> None:
+        """Makes `sum` raise AggregatorLost, on whichever thread it runs."""
+        for line in self._lines:
+            with suppress(OSError):
+                line.frames.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for line in self._lines:

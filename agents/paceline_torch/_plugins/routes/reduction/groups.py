@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from paceline_torch._c10d import new_gloo_group
+from paceline_torch._c10d import interrupt_gloo, new_gloo_group
 
 _FAN_IN = 4
 
@@ -33,6 +33,10 @@ class Groups:
         self._timeout = timeout
         for group in filter(None, (self._leaders, self._local)):
             group._set_default_timeout(timeout)
+
+    def interrupt(self) -> None:
+        for group in filter(None, (self._leaders, self._local)):
+            interrupt_gloo(group)
 
     def sum_on_leader(self, tensor: torch.Tensor) -> None:
         if self._local:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from paceline.wire.directive import MAX_SEATS, Directive, DirectiveError, Reduct
 from paceline.wire.frames import Hello
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._background import Background
+from paceline_torch._c10d import interrupt_gloo, is_destroyed
 from paceline_torch._measure.groups import Group
 from paceline_torch._measure.timing import SideStream, TimingEvent
 from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
@@ -22,7 +24,7 @@ from paceline_torch._plugins.routes.reduction.client import AggregatorLost, Aggr
 from paceline_torch._plugins.routes.reduction.fixed_point import FLOATS
 from paceline_torch._plugins.routes.reduction.groups import Groups
 from paceline_torch._plugins.routes.reduction.telemetry import BucketTrace, ReductionTrace
-from paceline_torch._plugins.routes.route import FutureWork, Route
+from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, fail
 from paceline_torch._transport.interfaces import INTERFACES_ENV, ruled_out_towards
 
 log = logging.getLogger("paceline")
@@ -33,7 +35,7 @@ _LATENCY_SAMPLES = 4
 def check_reduction(reduction: Reduction, values: int) -> None:
     if not values:
         raise DirectiveError("unfit: the job is not one DDP model over all ranks")
-    if reduction.mode == "collnet" and not Reducing.collnet:
+    if reduction.mode == "collnet" and is_destroyed(Reducing.collnet):
         raise DirectiveError("unfit: NCCL has not been seen to run CollNet in this job")
 
 
@@ -61,6 +63,7 @@ class Reducing(Route):
             self._aggregation = self._connected(groups, directive.reduction, directive.generation)
             self._worker, self._stream = Background("paceline-reduction"), SideStream(device)
         self._trace: ReductionTrace | None = None
+        self._under_way: list[Future[torch.Tensor]] = []
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
         """The way rests only on what all ranks know alike, also those that skip a step."""
@@ -77,14 +80,23 @@ class Reducing(Route):
         elif aggregation := self._aggregation:
             future = Future(devices=[self.device] if tensor.is_cuda else [])
             timeout = self._timeout(options)
-            work = partial(self._aggregate, aggregation, tensor, bucket, future, timeout)
-            self._diverted("all_reduce", partial(self._worker.submit, work))
+            task = partial(self._aggregate, aggregation, tensor, bucket, future, timeout)
+            self._diverted("all_reduce", partial(self._worker.submit, task))
         else:
             assert self.collnet, "every rank has checked the directive"
             self.collnet._get_backend(self.device)._set_default_timeout(self._timeout(options))
             begin = partial(self.collnet.allreduce, [tensor], options)
             future = self._diverted("all_reduce", begin).get_future()
-        return FutureWork(future.then(partial(self._finish, bucket)), self.group, "all_reduce")
+        work = FutureWork(future.then(partial(self._finish, bucket)), self.group, "all_reduce")
+        self._under_way = [each for each in self._under_way if not each.done()]
+        self._under_way.append(work.get_future())
+        return work
+
+    @classmethod
+    def forget_destroyed_collnet(cls) -> None:
+        """torch shuts that group down with the job's, and it would keep the job's store alive."""
+        if is_destroyed(cls.collnet):
+            cls.collnet = None
 
     def take_trace(self) -> ReductionTrace | None:
         trace, self._trace = self._trace, None
@@ -100,9 +112,22 @@ class Reducing(Route):
             times_s.append(time.perf_counter() - began)
         self._latency_ms = round(1000 * min(times_s), 3)
 
+    def interrupt(self) -> None:
+        if self._aggregation:
+            self._aggregation.interrupt()
+            futures.wait([self._worker.submit(lambda: None)], INTERRUPT_S)
+        if not all(future.done() for future in self._under_way):
+            # gloo's thread would call `_finish`, which aborts an interpreter that is shutting down.
+            interrupt_gloo(self.group.own._get_backend(self.device))
+            deadline = time.monotonic() + INTERRUPT_S
+            while time.monotonic() < deadline and not all(f.done() for f in self._under_way):
+                time.sleep(0.01)
+
     def close(self) -> None:
         if self._aggregation:
             self._aggregation.close()
+            self._aggregation = None
+            del self._worker  # which ends its thread
 
     def _connected(self, groups: Groups, reduction: Reduction, generation: int) -> Aggregation:
         if groups.nodes > MAX_SEATS:
@@ -155,7 +180,7 @@ class Reducing(Route):
                     log.warning("Going on with the ring: %s.", why)
                 future.set_result(gradients)
         except Exception as error:  # a dead peer, which fails plain DDP too
-            future.set_exception(error)  # type: ignore[arg-type]
+            fail(future, error)
 
     def _finish(self, bucket: BucketTrace, done: Future[torch.Tensor]) -> torch.Tensor:
         result = done.value()
