@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from paceline.wire.directive import TIMED_STEPS, Endpoint, ProbeRequest, Reducti
 from paceline_torch import adapt_reduction, observe
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import PREPARED
+from paceline_torch._plugins.routes.reduction import collnet
 from paceline_torch._plugins.routes.reduction import options as adapting
 from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
 from paceline_torch._plugins.routes.reduction.groups import Groups
@@ -312,6 +314,27 @@ def test_collnet_mode_uses_the_second_group(gang, monkeypatch):
     steps = gang.steps()
     assert modes(steps) == ["ring", "collnet", "ring"]
     assert set(counts) == {sum(s.reduction.buckets for s in steps if s.reduction_mode == "collnet")}
+
+
+def test_a_failed_proof_of_collnet_leaves_no_group_behind(gang, monkeypatch):
+    """A gloo group stands in for NCCL's, and fails on one rank."""
+
+    def work(rank):
+        new_group = dist.new_group
+
+        def all_reduce(*_, **__):
+            if rank == 1:
+                raise dist.DistBackendError("no algorithm is available")
+
+        monkeypatch.setattr(collnet, "_obstacle", lambda _: "")
+        monkeypatch.setattr(dist, "new_group", lambda *_, **__: new_group())
+        monkeypatch.setattr(dist, "all_reduce", all_reduce)
+        with pytest.raises(collnet.NoCollNet, match="no algorithm"):
+            collnet.proven_collnet_group(torch.device("cpu"), [torch.float32], timedelta(minutes=1))
+        assert dist.get_pg_count() == 2
+        assert list(dist.distributed_c10d._world.pg_map) == [dist.group.WORLD]
+
+    gang.run(work, ranks=2)
 
 
 def test_float64_stays_on_the_ring_and_says_so(gang, aggregators):

@@ -6,8 +6,9 @@ algorithm, which NCCL answers with an error, and an all-reduce that works on it 
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -25,22 +26,28 @@ class NoCollNet(Exception):
 def proven_collnet_group(
     device: torch.device, dtypes: Collection[torch.dtype], timeout: timedelta
 ) -> dist.ProcessGroup:
-    """A collective call."""
+    """A group on which CollNet has been seen to work. All ranks must call this at once."""
     _raise_if_any(_obstacle(device), device)
     # NCCL reads these for each communicator, and torch makes that at the first collective.
+    group, objection = None, ""
     with _environment(_ONLY_COLLNET):
-        objection = ""
         try:
             # With `device_id=`, NCCL starts the communicator here already.
-            group: dist.ProcessGroup = dist.new_group(None, timeout, "nccl", group_desc=OWN_GROUP)
+            group = dist.new_group(None, timeout, "nccl", group_desc=OWN_GROUP)
             for dtype in sorted(dtypes, key=str):
                 probe = torch.ones(1024, dtype=dtype, device=device)
                 dist.all_reduce(probe, group=group)
                 probe.cpu()
         except dist.DistBackendError as error:
             objection = f"NCCL cannot run it here ({str(error).splitlines()[-1]})"
-    _raise_if_any(objection, device)
-    return group
+    try:
+        _raise_if_any(objection, device)
+    except NoCollNet:
+        if group:
+            with suppress(dist.DistBackendError):  # its communicator has failed
+                dist.destroy_process_group(group)
+        raise
+    return cast(dist.ProcessGroup, group)
 
 
 def _obstacle(device: torch.device) -> str:
