@@ -14,6 +14,7 @@ from paceline_torch._plugins.routes.reduction.fixed_point import (
     dequantize,
     quantize,
 )
+from paceline_torch._plugins.routes.reduction.layout import spans
 
 SHAPES = {
     "normal": lambda x: x.normal_(),
@@ -77,3 +78,14 @@ def test_a_value_that_no_scale_fits_is_left_to_the_ring(value):
     values = torch.ones(3, 2 * BLOCK)
     values[1, BLOCK + 5] = value
     assert averaged(values, 32) is None
+
+
+@given(st.lists(st.integers(1, 3 * BLOCK) | st.just(BLOCK), min_size=1, max_size=8))
+def test_every_value_is_staged_once_and_no_block_has_two_gradients(sizes):
+    owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    staged = torch.full((3 * len(sizes) * BLOCK,), -1)
+    for span in spans(len(owners), torch.tensor(sizes).cumsum(0).tolist()):
+        staged[span.in_blocks] = owners[span.in_bucket]
+
+    assert torch.equal(staged[staged >= 0], owners)
+    assert all(len(block[block >= 0].unique()) <= 1 for block in staged.view(-1, BLOCK))

@@ -1,6 +1,7 @@
 """In-network reduction, with real ranks and real aggregators."""
 
 import copy
+import gc
 import hashlib
 import os
 import random
@@ -422,6 +423,71 @@ def test_under_join_it_divides_as_ddp_does_and_tries_the_ring_in_step(
     gang.run(work)
 
     assert any(record.reduction and record.reduction.trial for record in gang.records()[2])
+
+
+class LayerScaled(nn.Module):
+    """The gradients of its branch are a millionth of their neighbours' in the bucket."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.full((37,), 1e-6))
+        self.last, self.branch, self.first = (nn.Linear(37, 37) for _ in range(3))
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        return self.last(hidden + self.scale * self.branch(hidden))
+
+
+@pytest.mark.parametrize("ranks_a_node", [1, 2])
+def test_a_gradients_error_is_bounded_by_its_own_largest_value(gang, aggregators, ranks_a_node):
+    endpoint = aggregators.start()
+
+    def work(rank):
+        as_nodes(rank, ranks_a_node)
+        torch.manual_seed(0)
+        model = DistributedDataParallel(LayerScaled())
+        plain = DistributedDataParallel(copy.deepcopy(model.module))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        inputs = torch.randn(4, 4, 37)[rank]
+        plain(inputs).square().sum().backward()
+        everyones = [weight.grad for weight in plain.parameters()]
+        del plain
+        gc.collect()
+        observe(optimizer)
+
+        def run(steps, expected):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(inputs).square().sum().backward()
+                optimizer.step()
+                for weight, exact in zip(model.parameters(), expected, strict=True):
+                    assert (weight.grad - exact).abs().max() <= 2e-6 * exact.abs().max()
+
+        def rebuild_buckets():
+            model.reducer._reset_state()
+
+        alone = copy.deepcopy(model.module)
+        (alone(inputs).square().sum() / 4).backward()
+        run(3, everyones)
+        publish(to_aggregators(1, [endpoint], seats=4 // ranks_a_node))
+        run(STEPS_TO_AGREE + 3, everyones)
+        rebuild_buckets()
+        run(4, everyones)
+        for rebuilds in False, True:
+            with model.join():
+                run(1, everyones)
+                if rebuilds:
+                    rebuild_buckets()
+                    run(1, everyones)
+                if rank == 3:
+                    run(3, [weight.grad for weight in alone.parameters()])
+        run(4, everyones)
+
+    gang.run(work, ranks=4)
+
+    records = [each.reduction for each in gang.records()[3] if each.reduction]
+    assert any(record.redone for record in records), "new buckets take the ring until all know them"
+    assert (records[-1].mode, records[-1].redone, records[-1].lost) == ("aggregator", 0, False)
 
 
 def test_a_probe_has_buckets_timed_for_a_few_steps_and_then_leaves_ddp_alone(gang):

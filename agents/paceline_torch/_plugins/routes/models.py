@@ -74,7 +74,7 @@ def use_groups(stand_ins: Mapping[Group, StandIn]) -> None:
             group = chosen(model.process_group)
             model.reducer._update_process_group(group)
             if isinstance(group, StandIn):
-                group.ddp_dtypes |= {weight.dtype for weight in model._module_parameters}
+                group.serve(model)
             if not _has_hook(model):
                 _given[model] = group
     for mesh_info, name, group in list(_mesh_groups(_all_fsdp_groups())):

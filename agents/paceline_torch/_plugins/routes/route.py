@@ -1,12 +1,13 @@
 """A way for one group's collectives to go."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._measure.collectives import as_collective_of, timed_wait
 from paceline_torch._measure.groups import Group
@@ -32,6 +33,12 @@ class Route:
 
     def reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
         return self.group.own._reduce_scatter_base(output, whole, options)
+
+    def begin_step(self, ddp_models: Collection[DistributedDataParallel]) -> None:
+        """Called between steps, with the DDP models that take this route."""
+
+    def note_new_buckets(self) -> None:
+        """Called on all ranks, also on those that have joined, when DDP rebuilds its buckets."""
 
     def interrupt(self) -> None:
         """Fails the collectives that threads still wait for, and returns when they have stopped."""

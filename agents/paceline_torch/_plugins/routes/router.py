@@ -238,6 +238,7 @@ class Router:
             self._probed = plan.request.time
             self._links = tuple(self._run(plan.probes))[:MAX_LINKS]
         for route in plan.routes:
+            route.begin_step(plan.stand_ins[route.group].ddp_models)
             if isinstance(route, Reducing):
                 route.measure_latency()
 
@@ -254,6 +255,7 @@ class Router:
                 self._drop(route)
             elif vote := self._stand_ins[route.group].exit_vote:
                 vote.begin_step()
+                route.begin_step(self._stand_ins[route.group].ddp_models)
             else:
                 self._obstacle = DETERMINISTIC
                 self._drop(route)

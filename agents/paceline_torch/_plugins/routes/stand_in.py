@@ -1,9 +1,11 @@
 """The process group that a model is given in place of its own, and that leads to a route."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._measure.timing import capturing
 from paceline_torch._plugins.routes.determinism import ExitVote
@@ -15,8 +17,8 @@ class StandIn(dist.ProcessGroup):
 
     def __init__(self, route: Route, exit_vote: ExitVote) -> None:
         self.stands_in_for = route.group.own
-        self.ddp_dtypes: set[torch.dtype] = set()
-        """Of the weights of the DDP models that it serves."""
+        self.ddp_models = WeakSet[DistributedDataParallel]()
+        self._ddp_dtypes: set[torch.dtype] = set()
         self._route, self._own_way = route, Route(route.group, route.device)
         self.exit_vote: ExitVote | None = exit_vote
         """None once it has retired."""
@@ -28,6 +30,11 @@ class StandIn(dist.ProcessGroup):
 
     def __hash__(self) -> int:
         return hash(self.stands_in_for)
+
+    def serve(self, model: DistributedDataParallel) -> None:
+        """Notes that the model's reducer has been given this group."""
+        self.ddp_models.add(model)
+        self._ddp_dtypes |= {weight.dtype for weight in model._module_parameters}
 
     def retire(self) -> None:
         """Lets go of the route. Whoever still calls is served by the job's own group."""
@@ -48,6 +55,8 @@ class StandIn(dist.ProcessGroup):
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
 
     def broadcast(self, *arguments: Any) -> Any:
+        """DDP's reducer broadcasts nothing but a new order of its buckets."""
+        self._route.note_new_buckets()
         return self.stands_in_for.broadcast(*arguments)
 
     def getBackendName(self) -> str:
@@ -59,7 +68,7 @@ class StandIn(dist.ProcessGroup):
             return True
         # A bucket from DDP's built-in FP16 hook, which takes no future that Python has made.
         is_half = tensor.dtype is torch.float16
-        return is_half and bool(self.ddp_dtypes) and torch.float16 not in self.ddp_dtypes
+        return is_half and bool(self._ddp_dtypes) and torch.float16 not in self._ddp_dtypes
 
     def _way(self) -> Route:
         """The route for the next collective."""

@@ -4,6 +4,7 @@ The bucket keeps its values until every leader has said that it has all the sums
 ranks do it again on the ring.
 """
 
+from collections.abc import Collection, Sequence
 from enum import IntEnum
 
 import torch
@@ -16,13 +17,14 @@ from paceline_torch._plugins.routes.reduction.fixed_point import (
     quantize,
 )
 from paceline_torch._plugins.routes.reduction.groups import Groups
+from paceline_torch._plugins.routes.reduction.layout import Span, spans, whole_blocks
 
 
 class _Outcome(IntEnum):
     """The leaders take the worst of theirs."""
 
     SUMMED = 0
-    NOT_FINITE = 1
+    UNFIT = 1
     LOST = 2
 
 
@@ -38,29 +40,34 @@ class Aggregation:
         self.why_lost = ""
         """Known only to the leaders that lost it."""
 
-    def sum(self, bucket: torch.Tensor) -> bool:
-        """In place. Returns whether the aggregators did it."""
-        count, groups = bucket.numel(), self.groups
-        outcome = torch.tensor([_Outcome.LOST], dtype=torch.uint8, device="cpu")
-        if not self.lost:
-            blocks = self._staged(bucket)
-            groups.sum_on_leader(blocks)
+    def sum(self, bucket: torch.Tensor, boundaries: Collection[int] | None = ()) -> bool:
+        """Sums the bucket in place, and returns whether the aggregators did it.
+
+        Args:
+            boundaries: Where its gradients end. If that is not known, it takes the ring.
+        """
+        groups, layout = self.groups, list(spans(bucket.numel(), boundaries or ()))
+        outcome = torch.tensor([_Outcome.UNFIT], dtype=torch.uint8, device="cpu")
+        if boundaries is not None and not self.lost:
+            staged = self._staged(bucket, layout)
+            groups.sum_on_leader(staged)
             if self._aggregators:
-                outcome[0] = self._exchange(self._aggregators, blocks)
+                outcome[0] = self._exchange(self._aggregators, staged.view(-1, BLOCK))
                 groups.greatest_of_leaders(outcome)
             groups.copy_from_leader(outcome)
 
-        sums, summed = self._staging[:count], int(outcome) == _Outcome.SUMMED
+        summed = int(outcome) == _Outcome.SUMMED
         if summed:
-            groups.copy_from_leader(sums)
+            groups.copy_from_leader(staged)
             if bucket.dtype is torch.float16:  # rounding up must not make an infinity
-                sums.clamp_(torch.finfo(bucket.dtype).min, torch.finfo(bucket.dtype).max)
+                staged.clamp_(torch.finfo(bucket.dtype).min, torch.finfo(bucket.dtype).max)
         else:
             if int(outcome) == _Outcome.LOST:
                 self.close()
-            sums = self._staged(bucket).view(-1)[:count]
-            groups.sum_on_ring(sums)
-        bucket.copy_(sums)
+            staged = self._staged(bucket, layout)
+            groups.sum_on_ring(staged)
+        for span in layout:
+            bucket[span.in_bucket].copy_(staged[span.in_blocks])
         return summed
 
     def interrupt(self) -> None:
@@ -74,24 +81,24 @@ class Aggregation:
         if self._aggregators:
             self._aggregators.close()
 
-    def _staged(self, bucket: torch.Tensor) -> torch.Tensor:
-        """A copy in host memory, as whole blocks of float32."""
-        count = bucket.numel()
-        padded = -(-count // BLOCK) * BLOCK
-        if len(self._staging) < padded:
+    def _staged(self, bucket: torch.Tensor, layout: Sequence[Span]) -> torch.Tensor:
+        """A float32 copy in host memory, in which zeros pad each span to whole blocks."""
+        size = whole_blocks(layout[-1].in_blocks.stop)
+        if len(self._staging) < size:
             self._staging = torch.empty(
-                padded, dtype=torch.float32, device="cpu", pin_memory=bucket.is_cuda
+                size, dtype=torch.float32, device="cpu", pin_memory=bucket.is_cuda
             )
-        self._staging[:count].copy_(bucket)
-        self._staging[count:padded].zero_()
-        return self._staging[:padded].view(-1, BLOCK)
+        for span in layout:
+            self._staging[span.in_blocks].copy_(bucket[span.in_bucket])
+            self._staging[span.in_blocks.stop : whole_blocks(span.in_blocks.stop)].zero_()
+        return self._staging[:size]
 
     def _exchange(self, aggregators: Aggregators, blocks: torch.Tensor) -> _Outcome:
         # This also waits for the last node to arrive, so that a late rank is never a stall.
         exponents = self._format.exponents(blocks)
         self.groups.greatest_of_leaders(exponents)
         if not (scales := self._format.scales(exponents)):
-            return _Outcome.NOT_FINITE
+            return _Outcome.UNFIT
         up, down = scales
         try:
             aggregators.sum(

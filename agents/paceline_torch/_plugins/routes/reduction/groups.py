@@ -38,6 +38,10 @@ class Groups:
         for group in filter(None, (self._leaders, self._local)):
             interrupt_gloo(group)
 
+    def close(self) -> None:
+        """Frees the groups, even if the traceback of an error keeps this object."""
+        self._leaders = self._local = None
+
     def sum_on_leader(self, tensor: torch.Tensor) -> None:
         if self._local:
             self._local.reduce(tensor, 0).wait()
@@ -63,6 +67,11 @@ class Groups:
             tensor.copy_(greatest)
         for departure in [group.send([tensor], child, 0) for child in children]:
             departure.wait(self._timeout)
+
+    def all_say(self, own: bool) -> bool:
+        objections = torch.tensor([0 if own else 1], device="cpu")
+        self.sum_on_ring(objections)
+        return not objections.item()
 
     def sum_on_ring(self, tensor: torch.Tensor) -> None:
         self.sum_on_leader(tensor)

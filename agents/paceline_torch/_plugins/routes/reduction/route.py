@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent import futures
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.directive import MAX_SEATS, Directive, DirectiveError, Reduction
 from paceline.wire.frames import Hello
@@ -23,6 +25,7 @@ from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
 from paceline_torch._plugins.routes.reduction.client import AggregatorLost, Aggregators
 from paceline_torch._plugins.routes.reduction.fixed_point import FLOATS
 from paceline_torch._plugins.routes.reduction.groups import Groups
+from paceline_torch._plugins.routes.reduction.layout import Boundaries, read_boundaries
 from paceline_torch._plugins.routes.reduction.telemetry import BucketTrace, ReductionTrace
 from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, fail
 from paceline_torch._transport.interfaces import INTERFACES_ENV, ruled_out_towards
@@ -37,6 +40,23 @@ def check_reduction(reduction: Reduction, values: int) -> None:
         raise DirectiveError("unfit: the job is not one DDP model over all ranks")
     if reduction.mode == "collnet" and is_destroyed(Reducing.collnet):
         raise DirectiveError("unfit: NCCL has not been seen to run CollNet in this job")
+
+
+@dataclass
+class _Layout:
+    """What is known of DDP's buckets since they were last rebuilt."""
+
+    boundaries: Boundaries | None = None
+    """None until the next step begins, which it never does on a rank that has joined."""
+    is_known_to_all: bool = False
+
+    def agreed_for(self, bucket: torch.Tensor, groups: Groups) -> set[int] | None:
+        """The bucket's boundaries, if all ranks know them. All must ask at once."""
+        if not self.is_known_to_all:
+            self.is_known_to_all = groups.all_say(self.boundaries is not None)
+        if self.is_known_to_all and self.boundaries:
+            return self.boundaries.get(bucket.numel())
+        return None
 
 
 class Reducing(Route):
@@ -63,6 +83,7 @@ class Reducing(Route):
             self._aggregation = self._connected(groups, directive.reduction, directive.generation)
             self._worker, self._stream = Background("paceline-reduction"), SideStream(device)
         self._trace: ReductionTrace | None = None
+        self._layout = _Layout()
         self._under_way: list[Future[torch.Tensor]] = []
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
@@ -80,7 +101,9 @@ class Reducing(Route):
         elif aggregation := self._aggregation:
             future = Future(devices=[self.device] if tensor.is_cuda else [])
             timeout = self._timeout(options)
-            task = partial(self._aggregate, aggregation, tensor, bucket, future, timeout)
+            task = partial(
+                self._aggregate, aggregation, self._layout, tensor, bucket, future, timeout
+            )
             self._diverted("all_reduce", partial(self._worker.submit, task))
         else:
             assert self.collnet, "every rank has checked the directive"
@@ -112,6 +135,13 @@ class Reducing(Route):
             times_s.append(time.perf_counter() - began)
         self._latency_ms = round(1000 * min(times_s), 3)
 
+    def begin_step(self, ddp_models: Collection[DistributedDataParallel]) -> None:
+        if self._aggregation and self._layout.boundaries is None and len(ddp_models) == 1:
+            self._layout.boundaries = read_boundaries(*ddp_models)
+
+    def note_new_buckets(self) -> None:
+        self._layout = _Layout()
+
     def interrupt(self) -> None:
         if self._aggregation:
             self._aggregation.interrupt()
@@ -124,8 +154,10 @@ class Reducing(Route):
                 time.sleep(0.01)
 
     def close(self) -> None:
+        self._under_way.clear()
         if self._aggregation:
             self._aggregation.close()
+            self._aggregation.groups.close()
             self._aggregation = None
             del self._worker  # which ends its thread
 
@@ -165,6 +197,7 @@ class Reducing(Route):
     def _aggregate(
         self,
         aggregation: Aggregation,
+        layout: _Layout,
         gradients: torch.Tensor,
         bucket: BucketTrace,
         future: Future[torch.Tensor],
@@ -174,7 +207,8 @@ class Reducing(Route):
             aggregation.groups.set_timeout(timeout)
             with torch.inference_mode(), self._stream.after(bucket.ready):
                 lost_before = aggregation.lost
-                bucket.redone = not aggregation.sum(gradients) and not lost_before
+                boundaries = layout.agreed_for(gradients, aggregation.groups)
+                bucket.redone = not aggregation.sum(gradients, boundaries) and not lost_before
                 if aggregation.lost and not lost_before:
                     why = aggregation.why_lost or "another rank has lost an aggregator"
                     log.warning("Going on with the ring: %s.", why)
