@@ -1,39 +1,69 @@
-"""What is too costly to learn at every step: an operation's memory, and whether it is random."""
+"""What is too costly to learn at every step: an operation's memory, and the state that it moves."""
 
-import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from paceline.pipeline import Operation
 from paceline_torch._failsafe import guarded
+from paceline_torch._measure.timing import capturing
 from paceline_torch._plugins.pipeline.memory import allocated_bytes
+from paceline_torch._plugins.pipeline.state import Kind, State, find_state
 
-_SAMPLED_MICROBATCHES = 4
+_MEASURED_MICROBATCHES = 4
+_LONGEST_NAME = 80
 _RANDOM = (
     "a rank draws random numbers in more than one place, as dropout on two of its stages does, "
     "and another order would change them"
 )
 
+_Place = tuple[int, Operation]
+"""A stage and a kind of operation. Every order runs a place's microbatches in the same sequence."""
+
+
+class _Reading(NamedTuple):
+    mark: object
+    values: torch.Tensor | None
+
+
+class _Before(NamedTuple):
+    readings: dict[State, _Reading]
+    allocated_bytes: int
+
 
 class Sample:
-    """Of one step on one rank."""
+    """Observes the operations of one step on one rank."""
 
-    def __init__(self, stages: Sequence[Any], device: torch.device) -> None:
-        """`stages` are this rank's PipelineStage objects."""
+    def __init__(self, stages: Sequence[Any], device: torch.device, may_wait: bool = True) -> None:
+        """Takes this rank's PipelineStage objects.
+
+        Args:
+            may_wait: Whether `order_dependence` may make the host wait for a GPU. If not, it misses
+                a write to a buffer there that bypasses autograd's version counter.
+        """
         self._device, self._last_stage = device, stages[0].num_stages - 1
+        self._compares_values = may_wait or device.type == "cpu"
+        self._roots: list[object] = [stage.submod for stage in stages]
+        self._states: list[State] | None = None
         self._calls = Counter[tuple[int, Operation | None]]()
         self._grown = Counter[tuple[int, Operation | None]]()
         self._output_bytes: dict[int, int] = {}
-        self._drawing: set[tuple[int, Operation]] = set()
+        self._moved = defaultdict[State, set[_Place]](set)
+        self._differed: dict[tuple[State, _Place], torch.Tensor] = {}
+        """Whether a tensor's values have ever changed in a place. It stays on the device."""
 
     @property
     def order_dependence(self) -> str:
         """Why another order of this step's operations could change the job's numbers, or ""."""
-        return _RANDOM if len(self._drawing) > 1 else ""
+        while self._differed:
+            (state, place), differed = self._differed.popitem()
+            if differed.item():
+                self._moved[state].add(place)
+        reasons = (_objection(state, places) for state, places in self._moved.items())
+        return next(filter(None, reasons), "")
 
     @property
     def activation_bytes(self) -> dict[int, int]:
@@ -45,42 +75,83 @@ class Sample:
     def wrap(
         self, method: Callable[..., Any], stage: int, operation: Operation | None
     ) -> Callable[..., Any]:
+        """Has the method observed. An operation of None is the loss."""
+        if operation is None:
+            self._roots.append(method)
+
         def sampled(*args: Any, **kwargs: Any) -> Any:
             self._calls[stage, operation] += 1
-            if self._calls[stage, operation] > _SAMPLED_MICROBATCHES:
-                return method(*args, **kwargs)
-            before = self._look()
+            before = self._before((args, kwargs))
             result = method(*args, **kwargs)
-            self._compare(before, stage, operation, result)
+            if before:
+                self._after(before, stage, operation, result)
             return result
 
         return sampled
 
     @guarded
-    def _look(self) -> tuple[object, int]:
-        states = [torch.get_rng_state()]
-        if self._device.type == "cuda":
-            states.append(torch.cuda.get_rng_state(self._device))
-        generators = hash((random.getstate(), *(tuple(state.tolist()) for state in states)))
-        return generators, allocated_bytes(self._device)
+    def _before(self, arguments: object) -> _Before | None:
+        if capturing():
+            return None
+        if self._states is None:
+            self._states = find_state([*self._roots, arguments], self._device)
+        readings = {state: self._read(state) for state in self._states}
+        return _Before(readings, allocated_bytes(self._device))
 
     @guarded
-    def _compare(
-        self,
-        before: tuple[object, int] | None,
-        stage: int,
-        operation: Operation | None,
-        result: Any,
+    def _after(self, before: _Before, stage: int, operation: Operation | None, result: Any) -> None:
+        calls = self._calls[stage, operation]
+        if calls <= _MEASURED_MICROBATCHES:
+            self._note_memory(before, stage, operation, result)
+        place = stage, operation or Operation.FORWARD
+        # A first forward pass may fill a cache. In any order, it is the stage's first operation.
+        is_first = calls == 1 and place[1] is Operation.FORWARD
+        for state, reading in before.readings.items():
+            if state.kind is Kind.GENERATOR or not is_first:
+                self._note_move(state, place, reading)
+
+    def _read(self, state: State) -> _Reading:
+        return _Reading(state.read(), state.values() if self._compares_values else None)
+
+    def _note_move(self, state: State, place: _Place, before: _Reading) -> None:
+        after = self._read(state)
+        if after.mark != before.mark:
+            self._moved[state].add(place)
+        elif before.values is not None and after.values is not None:
+            if before.values.shape != after.values.shape:
+                self._moved[state].add(place)
+                return
+            differs = (before.values != after.values).any()
+            self._differed[state, place] = differs | self._differed.get((state, place), False)
+
+    def _note_memory(
+        self, before: _Before, stage: int, operation: Operation | None, result: Any
     ) -> None:
-        if not before or not (after := self._look()):
-            return
-        if after[0] != before[0]:
-            self._drawing.add((stage, operation or Operation.FORWARD))
         # A first forward pass may also gather FSDP's weights. On the last stage all the others
         # may be upset by freeing them, so there it counts, which errs on the safe side.
         key = stage, operation
         if self._calls[key] > 1 or stage == self._last_stage:
-            self._grown[key] = max(self._grown[key], after[1] - before[1])
+            grown = allocated_bytes(self._device) - before.allocated_bytes
+            self._grown[key] = max(self._grown[key], grown)
         if operation is Operation.FORWARD:
             outputs = (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
             self._output_bytes[stage] = sum(getattr(t, "_local_tensor", t).nbytes for t in outputs)
+
+
+def _objection(state: State, places: set[_Place]) -> str:
+    """Why state that moves in these places could end otherwise under another order, or ""."""
+    if state.kind is Kind.GENERATOR:
+        return _RANDOM if len(places) > 1 else ""
+    if state.kind is Kind.NUMBER and len(places) == 1:
+        return ""
+    name = state.name[:_LONGEST_NAME]
+    if any(operation is not Operation.FORWARD for _, operation in places):
+        return (
+            f"a backward pass changes {name}, as under activation checkpointing, "
+            "and another order would change its value"
+        )
+    if len(places) > 1:
+        return f"two stages on a rank change {name}, and another order would change its value"
+    if state.kind is Kind.TENSOR:
+        return f"a forward pass changes {name}, which a backward pass may read in another order"
+    return ""
