@@ -1,6 +1,8 @@
 """A way for one group's collectives to go."""
 
-from collections.abc import Callable, Collection
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -57,9 +59,20 @@ class Route:
         return as_collective_of(self.group, operation, begin)
 
 
-def fail(future: Future[torch.Tensor], error: Exception) -> None:
-    """Passes on only the error's message, since its traceback would keep the route alive."""
-    future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))  # type: ignore[arg-type]
+@contextmanager
+def failing(future: Future[torch.Tensor]) -> Iterator[None]:
+    """Hands an error to the future, as a dead peer fails a collective of the job's own group.
+
+    Only the message is passed on. A future never lets go of its error, and the traceback would
+    keep the route's connections alive.
+    """
+    try:
+        yield
+        return
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}"
+        traceback.clear_frames(error.__traceback__)
+    future.set_exception(RuntimeError(message))  # type: ignore[arg-type]
 
 
 class FutureWork(dist.Work):

@@ -14,7 +14,7 @@ from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._background import Background
 from paceline_torch._measure.groups import Group
 from paceline_torch._measure.timing import SideStream, TimingEvent
-from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, fail
+from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, failing
 from paceline_torch._transport.interfaces import INTERFACES_ENV, usable_interfaces
 from paceline_torch._transport.receiver import Receiver
 from paceline_torch._transport.ring import MESSAGES_UNDER_WAY, Ring, host_memory
@@ -100,15 +100,15 @@ class Sprayed(Route):
         future: Future[torch.Tensor] = Future(devices=[result.device] if result.is_cuda else [])
 
         def in_the_background() -> None:
-            try:
-                # Only in inference mode may a thread write to every tensor, as a backend does.
-                with torch.inference_mode(), self._stream.after(ready):
+            # Only in inference mode may a thread write to every tensor, as a backend does.
+            with failing(future), torch.inference_mode(), self._stream.after(ready):
+                try:
                     run(timeout_s)
                     self._ring.flush(timeout_s)
-                    future.set_result(result)
-            except Exception as error:  # a dead peer, which fails the job's own transport too
-                self._ring.fail(str(error))
-                fail(future, error)
+                except Exception as error:  # the ranks are out of step from now on
+                    self._ring.fail(str(error))
+                    raise
+                future.set_result(result)
 
         work = self._diverted(operation, lambda: FutureWork(future, self.group, operation))
         self._worker.submit(in_the_background)

@@ -45,7 +45,7 @@ def whole_blocks(values: int) -> int:
 
 def read_boundaries(model: DistributedDataParallel) -> Boundaries:
     """Call it between steps, since it takes the reducer's lock. Sparse buckets are left out."""
-    with _WithoutCopies():
+    with _WithoutCopies():  # type: ignore[no-untyped-call]
         buckets = model.reducer._get_zeros_like_grad_buckets()
     boundaries = defaultdict[int, set[int]](set)
     for bucket in buckets:

@@ -27,7 +27,7 @@ from paceline_torch._plugins.routes.reduction.fixed_point import FLOATS
 from paceline_torch._plugins.routes.reduction.groups import Groups
 from paceline_torch._plugins.routes.reduction.layout import Boundaries, read_boundaries
 from paceline_torch._plugins.routes.reduction.telemetry import BucketTrace, ReductionTrace
-from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, fail
+from paceline_torch._plugins.routes.route import INTERRUPT_S, FutureWork, Route, failing
 from paceline_torch._transport.interfaces import INTERFACES_ENV, ruled_out_towards
 
 log = logging.getLogger("paceline")
@@ -203,18 +203,15 @@ class Reducing(Route):
         future: Future[torch.Tensor],
         timeout: timedelta,
     ) -> None:
-        try:
+        with failing(future), torch.inference_mode(), self._stream.after(bucket.ready):
             aggregation.groups.set_timeout(timeout)
-            with torch.inference_mode(), self._stream.after(bucket.ready):
-                lost_before = aggregation.lost
-                boundaries = layout.agreed_for(gradients, aggregation.groups)
-                bucket.redone = not aggregation.sum(gradients, boundaries) and not lost_before
-                if aggregation.lost and not lost_before:
-                    why = aggregation.why_lost or "another rank has lost an aggregator"
-                    log.warning("Going on with the ring: %s.", why)
-                future.set_result(gradients)
-        except Exception as error:  # a dead peer, which fails plain DDP too
-            fail(future, error)
+            lost_before = aggregation.lost
+            boundaries = layout.agreed_for(gradients, aggregation.groups)
+            bucket.redone = not aggregation.sum(gradients, boundaries) and not lost_before
+            if aggregation.lost and not lost_before:
+                why = aggregation.why_lost or "another rank has lost an aggregator"
+                log.warning("Going on with the ring: %s.", why)
+            future.set_result(gradients)
 
     def _finish(self, bucket: BucketTrace, done: Future[torch.Tensor]) -> torch.Tensor:
         result = done.value()
