@@ -58,9 +58,11 @@ class InNetworkReduction(Remedy):
             return "the job is not one DDP model over all ranks"
         if step.ranks < _LEAST_RANKS:
             return "it takes three ranks or more, since a ring of two already sends gradients once"
-        if step.reduction and step.reduction.nodes == 1:
+        # Ranks time their buckets only in the few steps after a probe.
+        timed = next((s.reduction for s in reversed(context.steps) if s.reduction), None)
+        if timed and timed.nodes == 1:
             return "all of the job's ranks are on one node"
-        if step.reduction and not step.reduction.fits_fixed_point:
+        if timed and not timed.fits_fixed_point:
             return "only dense gradients of float32, float16 or bfloat16 can be summed"
         return why_not_offered(context.placement)
 
