@@ -57,7 +57,7 @@ def diagnose(
         if not (seen := detector.detect(telemetry, prior, policy, now)):
             diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *own))
             continue
-        candidates = list(_adding_to(diagnosis, seen.candidates))
+        candidates = list(_adding_to(diagnosis, prior.quiet, seen.candidates))
         found, ended = _tracked(candidates, own, telemetry, now)
         diagnosis = Diagnosis(
             seen.baseline,
@@ -89,7 +89,9 @@ def _most_precise(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
     return tuple(f for f in findings if f.pods or not (named and f.kind is FindingKind.COMPUTE))
 
 
-def _adding_to(earlier: Diagnosis, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+def _adding_to(
+    earlier: Diagnosis, quiet: Sequence[Finding], candidates: Sequence[Candidate]
+) -> Iterator[Candidate]:
     """One fault may show to several detectors, and must be reported once."""
     slowing = [finding for finding in earlier.findings if finding.kind is not FindingKind.HANG]
     named = {pod for finding in slowing for pod in finding.pods}
@@ -97,12 +99,21 @@ def _adding_to(earlier: Diagnosis, candidates: Sequence[Candidate]) -> Iterator[
         finding = candidate.finding
         if slowing and (finding.likely or not finding.pods or named & set(finding.pods)):
             continue
+        if any(_is_trace_of(finding, closed) for closed in (*earlier.past, *quiet)):
+            candidate = replace(candidate, opens=False)
         if earlier.pace and earlier.baseline:
             placed = (f for f in slowing if f.pods or finding.kind is not FindingKind.COMPUTE)
             explained_ms = earlier.baseline.step_ms + sum(f.cost_ms or 0 for f in placed)
             if finding.until or earlier.pace.step_ms < explained_ms + (finding.cost_ms or 0) / 2:
                 candidate = replace(candidate, opens=False)
         yield candidate
+
+
+def _is_trace_of(finding: Finding, closed: Finding) -> bool:
+    """Whether the ranks' waits still show, with no place, a fault that the pipeline has closed."""
+    closed_at = closed.quiet_since or closed.until
+    is_alike = bool(closed.stages) and closed.kind is finding.kind and not finding.pods
+    return is_alike and closed_at is not None and finding.began < closed_at
 
 
 def _tracked(
