@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from operator import sub
-from statistics import mean, median
+from statistics import mean, median_low
 from typing import NamedTuple
 
 from paceline.pipeline import Gaps
@@ -86,7 +86,9 @@ def _carry_ms(transfers: list[_Transfer], latency_ms: float) -> float:
     One that took longer than the quickest had a late receive, and so can be timed from that.
     """
     quickest = min([arrived - sent for sent, _, arrived in transfers])
-    beyond = median([min(end - sent - quickest, end - posted) for sent, posted, end in transfers])
+    beyond = median_low(
+        [min(end - sent - quickest, end - posted) for sent, posted, end in transfers]
+    )
     carry = beyond - 2 * latency_ms
     return carry if carry > max(_NOISE_MS, latency_ms) else 0.0
 
