@@ -4,6 +4,7 @@ Waits then no longer say who is slow: a rank that has given samples away is on t
 work longer.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -40,11 +41,10 @@ class PerSampleDetector:
             return seen
         since = latest.directive.since_step
         others = [c for c in seen.candidates if c.finding.kind is not FindingKind.COMPUTE]
-        if not latest.batch.rebalanced and latest.number >= since + _STEPS_AFTER:
+        lately = (step for step in window.steps if step.number >= latest.number - _STEPS_AFTER)
+        if not any(step.batch and step.batch.rebalanced for step in lately):
             # The waits of rebalanced steps stay in view for a while, as faults that have ended.
-            sound = (
-                c for c in seen.candidates if (c.finding.last_step or latest.number) > since + 1
-            )
+            sound = (c for c in seen.candidates if (c.finding.last_step or math.inf) > since + 1)
             return replace(seen, candidates=[*others, *(c for c in sound if c not in others)])
         known = [finding for finding in prior.findings if finding.kind is FindingKind.COMPUTE]
         judged = _candidates(window, known, seen.baseline, policy, now)

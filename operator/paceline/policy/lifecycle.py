@@ -171,7 +171,7 @@ def _by_pace(remediation: Remediation, context: Context) -> _Transition | None:
     if status.reason == SLOWER:
         recovered = median(recent) < slow_ms
         return _Transition(Phase.ACTIVE, "Verified", f"It helps: {times}.") if recovered else None
-    another_fault = status.result and context.unanswered
+    another_fault = status.result and (context.unanswered or context.has_later_fault(remediation))
     if (
         min(recent) >= slow_ms
         and any(map(proposal.answers, context.findings))

@@ -12,9 +12,10 @@ from paceline.api.fabric import Fabric
 from paceline.api.job import TrainingJob
 from paceline.api.paths import PathIssue
 from paceline.api.policy import StragglerPolicySpec
-from paceline.api.remediation import Proposal, Remediation, Result
+from paceline.api.remediation import Proposal, Remediation, RemediationPhase, Result
 from paceline.api.units import share
 from paceline.detect.base import Pace
+from paceline.telemetry.sources.steps import typical_step_ms
 from paceline.telemetry.steps import Step
 from paceline.wire.records import Heartbeat
 
@@ -72,6 +73,22 @@ class Context:
     def least_gain(self) -> float:
         return share(self.policy.least_gain)
 
+    def has_later_fault(self, remediation: Remediation) -> bool:
+        """Whether the latest steps have lost time to a fault found after this remedy had started.
+
+        A slow rank counts even if it is answered, since moving its samples wins back only a part.
+        """
+        lately = timedelta(milliseconds=sum(s.duration_ms for s in self.steps[-LASTING_STEPS:]))
+        costly = (
+            *self.unanswered,
+            *(f for f in self.findings if f.kind is FindingKind.COMPUTE and not f.quiet_since),
+            *(f for f in self.job.status.past_findings if f.until and self.now - f.until < lately),
+        )
+        started_at = (remediation.status and remediation.status.started_at) or self.now
+        return any(
+            f.since > started_at and not remediation.spec.proposal.answers(f) for f in costly
+        )
+
     def still_finds(self, proposal: Proposal) -> bool:
         present = {finding.identity for finding in self.findings}
         return any(finding.identity in present for finding in proposal.findings)
@@ -85,6 +102,11 @@ class Declined:
 class Reason(NamedTuple):
     word: str
     message: str
+
+
+class Trial(NamedTuple):
+    steps: Sequence[Step]
+    step_ms: float
 
 
 class Cause(Enum):
@@ -171,6 +193,21 @@ class Remedy(ABC):
     @abstractmethod
     def observe(self, remediation: Remediation, context: Context) -> Observation:
         """Called in every pass until the Remediation has ended."""
+
+
+def trial_of(remediation: Remediation, context: Context) -> Trial | None:
+    """The latest steps under a plan, to be held against a step time from before it."""
+    is_verifying = remediation.phase is RemediationPhase.VERIFYING
+    needed = VERIFICATION_STEPS if is_verifying else LASTING_STEPS
+    steps = [step for step in context.steps[-needed:] if step.runs(remediation.metadata.name)]
+    if len(steps) < needed:
+        return None
+    if is_verifying:
+        return Trial(steps, typical_step_ms(steps))
+    if context.has_later_fault(remediation):
+        return None
+    # Another fault slows some of these steps before it is found, or before it is answered.
+    return Trial(steps, min(step.duration_ms for step in steps))
 
 
 def switch_of(remediation: Remediation, step: Step) -> Observation:

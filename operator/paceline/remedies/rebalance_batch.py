@@ -12,8 +12,6 @@ from paceline.api.diagnosis import Finding, FindingKind
 from paceline.api.remediation import BatchPlan, Proposal, Remediation, Result, SlowRank
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.remedies.base import (
-    LASTING_STEPS,
-    VERIFICATION_STEPS,
     Cause,
     Context,
     Declined,
@@ -22,6 +20,7 @@ from paceline.remedies.base import (
     Remedy,
     Ticket,
     switch_of,
+    trial_of,
 )
 from paceline.telemetry.sources.steps import typical_step_ms
 from paceline.telemetry.steps import Step
@@ -104,7 +103,7 @@ class RebalanceBatch(Remedy):
         return Effects(instructions={"slow_ranks": _planned(remediation.spec.proposal)})
 
     def observe(self, remediation: Remediation, context: Context) -> Observation:
-        phase, proposal, steps = remediation.phase, remediation.spec.proposal, context.steps
+        proposal, steps = remediation.spec.proposal, context.steps
         findings = _slow_compute(context)
         if not any(map(proposal.answers, findings)):
             return Observation(Cause.GONE)
@@ -116,13 +115,14 @@ class RebalanceBatch(Remedy):
             # A fault that has ended is left to close, so that it is not called a change.
             return replace(seen, cause=Cause.CHANGED if recent.slow_ranks else Cause.SAME)
 
-        needed = VERIFICATION_STEPS if phase is Phase.VERIFYING else LASTING_STEPS
-        trial = [step for step in steps[-needed:] if step.runs_wholly(remediation.metadata.name)]
-        model = _model(trial, findings) if len(trial) == needed else None
+        trial = trial_of(remediation, context)
+        if not (trial and trial.steps[0].runs_wholly(remediation.metadata.name)):
+            return seen
+        model = _model(trial.steps, findings)
         if not (model and _is_settled(model) and proposal.batch and proposal.degraded_step_ms):
             return seen
         without_ms = proposal.degraded_step_ms + model.lost_ms - proposal.batch.lost_ms
-        result = Result(step_ms=round(typical_step_ms(trial)), without_remedy_ms=round(without_ms))
+        result = Result(step_ms=round(trial.step_ms), without_remedy_ms=round(without_ms))
         return replace(seen, result=result)
 
 

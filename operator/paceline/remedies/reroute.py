@@ -7,7 +7,6 @@ step time.
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from paceline.api.diagnosis import Extent, Finding, FindingKind
@@ -15,8 +14,6 @@ from paceline.api.remediation import AvoidedLink, Proposal, Remediation, Result,
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.detect.probes import paying_links
 from paceline.remedies.base import (
-    LASTING_STEPS,
-    VERIFICATION_STEPS,
     Cause,
     Context,
     Declined,
@@ -26,9 +23,9 @@ from paceline.remedies.base import (
     Remedy,
     Ticket,
     switch_of,
+    trial_of,
 )
 from paceline.telemetry.collectives import ProbeResult
-from paceline.telemetry.sources.steps import typical_step_ms
 
 NOT_DATA_PARALLEL = "the job reports no DDP or FSDP2 model outside a pipeline"
 _LEAST_RING_NODES = 4
@@ -96,7 +93,7 @@ class _Reroute(Remedy):
 
     def observe(self, remediation: Remediation, context: Context) -> Observation:
         proposal, steps = remediation.spec.proposal, context.steps
-        name, (_, links) = remediation.metadata.name, _planned(proposal)
+        _, links = _planned(proposal)
         if not any(map(proposal.answers, context.findings)):
             return Observation(Cause.GONE)
         if not steps:
@@ -108,14 +105,11 @@ class _Reroute(Remedy):
         slow = paying_links(probe, proposal.findings[0]) if probe and links else ()
         if any(link.ranks not in links for link in slow):
             return replace(seen, cause=Cause.CHANGED)
-        needed = VERIFICATION_STEPS if remediation.phase is Phase.VERIFYING else LASTING_STEPS
-        trial = list(takewhile(lambda step: step.runs(name), reversed(steps[-needed:])))
-        if len(trial) < needed or not proposal.degraded_step_ms:
+        trial = trial_of(remediation, context)
+        if not (trial and proposal.degraded_step_ms):
             return seen
-        step_ms = round(typical_step_ms(trial))
-        return replace(
-            seen, result=Result(step_ms=step_ms, without_remedy_ms=proposal.degraded_step_ms)
-        )
+        result = Result(step_ms=round(trial.step_ms), without_remedy_ms=proposal.degraded_step_ms)
+        return replace(seen, result=result)
 
 
 class ReorderRing(_Reroute):
