@@ -27,6 +27,9 @@ def ranked(values: Floats, share: float, axis: int = -1) -> Floats:
     """
     if not values.shape[axis]:
         return np.full(values.sum(axis=axis).shape, np.nan)
+    if values.ndim == 1:  # most calls, for which this is several times quicker
+        count = values.size - int(np.count_nonzero(np.isnan(values)))
+        return np.asarray(np.sort(values)[min(int(count * share), max(count - 1, 0))])
     known = np.count_nonzero(~np.isnan(values), axis=axis, keepdims=True)
     position = np.minimum((known * share).astype(np.int64), np.maximum(known - 1, 0))
     return np.take_along_axis(np.sort(values, axis=axis), position, axis).squeeze(axis)
