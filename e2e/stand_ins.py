@@ -9,10 +9,13 @@ import httpx
 from harness import IDLE, Job, manifest_running
 from paceline.telemetry.codec import encode_report
 from paceline.wire.channels import REPORT_ROUTE, TOKEN_AUDIENCE
-from paceline.wire.records import Heartbeat
+from paceline.wire.records import Heartbeat, Wait
 from paceline.wire.reports import PodReport, Report
 from paceline_lab.host import wait_until
 from paceline_lab.install import NAMESPACE
+
+STEP_MS = 20_000
+"""A report is fresh for three steps, which a test on a busy machine may need."""
 
 
 def new_tenant(site):
@@ -64,8 +67,9 @@ def agent_token(kubectl, pod):
 
 
 def steps_report(pod, rank, steps, late_rank=None):
-    """As one of two ranks under `observe()`, whose steps take a second unless one is late."""
-    late_ms = 500 * (late_rank is not None)
+    """As one of two ranks under `observe()`. A late one makes a step half as long again."""
+    late_ms = 0 if late_rank is None else STEP_MS / 2
+    waited_ms = 30 if rank == late_rank else 30 + late_ms
     heartbeats = tuple(
         Heartbeat(
             run="0.0",
@@ -73,9 +77,8 @@ def steps_report(pod, rank, steps, late_rank=None):
             world_size=2,
             pid=1,
             steps_done=step + 1,
-            step_ms=1000 + late_ms,
-            sync_ms=30 + late_ms * (rank != late_rank),
-            collectives=step,
+            step_ms=STEP_MS + late_ms,
+            waits=(Wait("world", "all_reduce", rank, 2, waited_ms, waited_ms),),
         )
         for step in steps
     )

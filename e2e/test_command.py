@@ -68,6 +68,7 @@ def test_doctor_passes_a_fresh_install_and_names_a_right_that_is_taken_away(kube
     rules = kubectl.get("clusterrole/paceline-operator-jobs")["rules"]
     set_rules([rule for rule in rules if rule["resources"] != ["services"]])
     try:
+        wait_until("the right is gone", lambda: failures(fails=None))
         ((message, fix),) = failures(fails=True)
     finally:
         set_rules(rules)

@@ -47,7 +47,8 @@ def test_an_images_own_pythonpath_and_sitecustomize_keep_working(kubectl, image,
 
     job = Job.apply(kubectl, manifest, DDP)
 
-    assert "StepTimes" in job.wait_for_status(health="Healthy").signals
+    job.wait_for("its steps are heard", lambda: "StepTimes" in job.status.signals)
+    job.wait_for_event("BaselineLearned")
     assert job.condition("Instrumented").status == "True"
     assert "own PYTHONPATH\nown sitecustomize\nown variable\n" in job.log(0)
     job.assert_never_interrupted()
@@ -83,7 +84,8 @@ def test_a_library_that_is_broken_on_one_node_costs_no_step(kubectl, damage, lin
 def test_an_image_with_no_shell_is_instrumented(kubectl, image):
     job = Job.apply(kubectl, ddp_job(image=image("no-shell", shell=False)), DDP)
 
-    assert "StepTimes" in job.wait_for_status(health="Healthy").signals
+    job.wait_for("its steps are heard", lambda: "StepTimes" in job.status.signals)
+    job.wait_for_event("BaselineLearned")
     job.assert_never_interrupted()
 
 
@@ -130,7 +132,7 @@ def assert_restarts_without_the_library(job, reason):
     job.wait_for("it trains", lambda: "step 3" in job.log(0, attempt=2))
 
     assert (status.restarts, job.condition("Instrumented").reason) == (0, reason)
-    assert reason in job.story
+    job.wait_for_event(reason)
 
 
 @pytest.mark.slow

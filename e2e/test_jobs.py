@@ -31,6 +31,7 @@ def test_a_failure_restarts_the_whole_gang_until_the_limit(kubectl):
     assert status.last_failure.startswith("Attempt 2 failed: pod pipeline-2-1-")
     assert "exited with code 7" in status.last_failure
     assert job.condition("Failed").reason == "RestartLimitReached"
+    job.wait_for("the first attempt's Job is gone", lambda: len(kubectl.items("jobs")) < 2)
     assert [batch["metadata"]["name"] for batch in kubectl.items("jobs")] == ["pipeline-2"]
 
 
@@ -40,7 +41,8 @@ def test_a_lost_pod_restarts_the_gang_and_deletion_leaves_nothing(kubectl):
 
     kubectl("delete", "pod", job.pods()[0]["metadata"]["name"])
     job.wait_for_status(phase="Running", interruptions=1, restarts=0, ready="2/2")
-    assert (len(job.pods(attempt=1)), len(job.pods(attempt=2))) == (0, 2)
+    job.wait_for("the first attempt's pods are gone", lambda: not job.pods(attempt=1))
+    assert len(job.pods(attempt=2)) == 2
 
     kubectl("delete", "trainingjob", job.name)
     job.wait_for("nothing is left", lambda: not owned_objects(kubectl))

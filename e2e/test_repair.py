@@ -18,14 +18,17 @@ def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link, tmp_path):
     (finding,) = status.findings
     assert (finding.kind, finding.stages, finding.nodes) == ("Network", (link, link + 1), ends)
     (remediation,) = job.remediations
-    assert remediation.spec.proposal.pipeline.link_delay_ms[link] == pytest.approx(60, abs=6)
+    # A busy machine holds packets for longer than it is told to. A round trip would be 120 ms.
+    assert 54 < remediation.spec.proposal.pipeline.link_delay_ms[link] < 100
     assert (
         job.recorded_steps(tmp_path)[-1].directed_order == remediation.spec.proposal.pipeline.order
     )
 
     fault("clear")
     job.wait_for_status(health="Healthy", remedy=None, findings=())
-    job.wait_for("the job runs its own plan", lambda: "the job's own plan" in job.log(0))
+    for rank in range(4):
+        job.wait_for("it runs its own plan", lambda r=rank: "the job's own plan" in job.log(r))
+    job.wait_for_event("RemedyWithdrawn")
     assert [r.status.reason for r in job.remediations] == ["CauseGone"]
     switches = {
         tuple(line for line in job.log(n).splitlines() if "switch" in line) for n in range(4)

@@ -3,6 +3,8 @@
 import contextlib
 import socket
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -179,11 +181,27 @@ def test_messages_of_unequal_length_are_not_summed(serve):
     assert "the nodes' messages differ in length" in (first.goodbye(), second.goodbye())
 
 
-def test_a_client_that_stops_reading_is_closed_and_an_idle_job_is_not(serve):
+@pytest.fixture
+def clock(monkeypatch):
+    """The aggregator's. It stands still unless it `runs`, so that no set-up can be timed out."""
+
+    def monotonic():
+        last, clock.read_at = clock.read_at, time.monotonic()
+        if clock.runs:
+            clock.seconds += min(clock.read_at - last, 0.1)
+        return clock.seconds
+
+    clock = SimpleNamespace(monotonic=monotonic, time=time.time, runs=False)
+    clock.seconds = clock.read_at = time.monotonic()
+    monkeypatch.setattr("paceline_agent.aggregator.server.time", clock)
+    return clock
+
+
+def test_a_client_that_stops_reading_is_closed_and_an_idle_job_is_not(serve, clock):
     """Its credit ends when its buffers are full. It stalls if it keeps to that."""
     aggregator, before = serve(stall_s=0.3), closed("stalled") + closed("overdrawn")
     idle, (deaf, keen) = aggregator.join("idle"), aggregator.join("deaf")
-    message = bytes(MESSAGE_BYTES)
+    message, clock.runs = bytes(MESSAGE_BYTES), True
 
     for number in range(10_000):
         with contextlib.suppress(OSError):
@@ -194,21 +212,24 @@ def test_a_client_that_stops_reading_is_closed_and_an_idle_job_is_not(serve):
 
     assert number < 1000
     assert closed("stalled") + closed("overdrawn") == before + 1
+    clock.runs = False
     assert_sums(idle, 0)
 
 
-def test_silence_is_timed_out_before_a_greeting_in_a_half_full_job_and_in_a_sum(serve):
+def test_silence_is_timed_out_before_a_greeting_in_a_half_full_job_and_in_a_sum(serve, clock):
     aggregator, before = serve(jobs=3, stall_s=0.3), closed("stalled")
     idle, (waiting, silent) = aggregator.join("idle"), aggregator.join("slow")
     mute, alone = aggregator.connect(), aggregator.connect()
     alone.greet(ticket(2, "half"))
     alone.receive()
     waiting.add(0, [1])
+    clock.runs = True
 
     assert mute.goodbye() == "no ticket was shown in time"
     assert alone.goodbye() == "not all nodes have joined"
     assert silent.goodbye() == "seat 1 has stopped reading or sending"
     assert closed("stalled") == before + 3
+    clock.runs = False
     assert_sums(idle, 0)
 
 
