@@ -47,7 +47,7 @@ Reports = Callable[[int, int], PodReport]
 def pipeline() -> bytes:
     """Four stages in 16 replicas. A link slows twice, and is repaired each time."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    job = importlib.import_module("simulation").SimulatedJob(jitter=0.02, replicas=RANKS // 4)
+    job = importlib.import_module("simulation").PipelineJob(jitter=0.02, replicas=RANKS // 4)
     began = job.now
     while (second := int((job.now - began).total_seconds())) < SECONDS:
         job.recover()

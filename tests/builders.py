@@ -8,6 +8,8 @@ from paceline.pipeline import Problem
 from paceline.wire.records import LinkEnd, StageRecord, StepRecord
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
+LEAD_MS = 1000
+"""How long before its step's first send every receive of a link is posted."""
 
 
 def problem(stages=4, microbatches=12, cap=8, delays=None, operation_ms=20.0):
@@ -46,9 +48,6 @@ def stage_record(index=0, **changes):
         "backward_ms": 1,
         "weight_ms": 1,
         "wait_ms": 0,
-        "round_trip_ms": (4,),
-        "turnaround_ms": (2,),
-        "receive_ms": (9,),
     }
     return StageRecord(**fields | changes)
 
@@ -61,11 +60,15 @@ def link_ends(delay_ms, gaps_ms=(0, 0), sent_ms=(0, 20, 40, 60), clock_offset_ms
 
     arrived = across(sent_ms, gaps_ms[0])
     answered = [ms + 40 for ms in arrived]
-    near = LinkEnd(sent_ms=tuple(sent_ms), arrived_ms=tuple(across(answered, gaps_ms[1])))
-    return near, LinkEnd(
-        sent_ms=tuple(ms + clock_offset_ms for ms in answered),
-        arrived_ms=tuple(ms + clock_offset_ms for ms in arrived),
-    )
+    posted = [-LEAD_MS] * len(sent_ms)
+
+    def end(sent, arrived, offset_ms):
+        sent, arrived, early = (
+            tuple(ms + offset_ms for ms in times) for times in (sent, arrived, posted)
+        )
+        return LinkEnd(sent_ms=sent, arrived_ms=arrived, posted_ms=early)
+
+    return end(sent_ms, across(answered, gaps_ms[1]), 0), end(answered, arrived, clock_offset_ms)
 
 
 def step_record(step=0, rank=0, **changes):

@@ -13,9 +13,9 @@ from paceline.client.ticket import ticket_of
 from paceline.client.view import JobView
 from paceline.engine.in_memory import InMemoryJob
 from paceline.telemetry.sources.base import Host
-from paceline.wire.records import Heartbeat
+from paceline.wire.records import Heartbeat, Wait
 from paceline.wire.reports import PodReport
-from simulation import SimulatedJob
+from simulation import PipelineJob
 
 SECRET, HOSTILE = "hf_not-for-tickets", "<script>alert(1)</script>"
 
@@ -29,7 +29,7 @@ def with_secret(job):
 
 
 def pipeline():
-    job = with_secret(SimulatedJob()).run(30)
+    job = with_secret(PipelineJob()).run(30)
     job.delay(2, 60)
     job.run(30).slow_down([0], 1.6)
     return job.run(20), job.recording(), 0
@@ -51,7 +51,12 @@ def large_job():
                 r: 50 + r % 7 + (step_ms - 2000) * (r != slow)
                 for r in range(8 * node, 8 * node + 8)
             }
-            pulses = tuple(Heartbeat(rank=r, pid=r, sync_ms=ms, **facts) for r, ms in waits.items())
+            pulses = tuple(
+                Heartbeat(
+                    rank=r, pid=r, waits=(Wait("world", "all_reduce", r, 512, ms, ms),), **facts
+                )
+                for r, ms in waits.items()
+            )
             host = Host(f"pod-{node}", f"gpu-{node:03}" if node else HOSTILE)
             job.engine.ingest(PodReport(pod_uid="", pulses=pulses), (), host, now)
         job.reconcile(now)
@@ -83,7 +88,7 @@ def test_the_page_stands_alone_marks_the_culprit_and_holds_no_secret(incident, p
 
 
 def test_missing_history_is_said():
-    job = SimulatedJob().run(60)
+    job = PipelineJob().run(60)
     job.job = job.job.replace(status=job.status.replace(start_time=NOW))
     job.restart_operator()
     whole = job.recording()

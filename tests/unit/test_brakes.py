@@ -10,13 +10,13 @@ from paceline.api.fleet import FleetBrakes
 from paceline.controller import metrics
 from paceline.policy.breaker import BreakerLimits, follow_breaker
 from paceline.policy.pruning import prunable
-from simulation import STEPS_TO_FORGET, SimulatedJob, policy
+from simulation import STEPS_TO_FORGET, PipelineJob, policy
 
 LIMITS = BreakerLimits(degraded_jobs=2, reverts=2)
 
 
 def faulty(rules, **traits):
-    job = SimulatedJob()
+    job = PipelineJob()
     vars(job).update(traits, policy=rules)
     job.run(14).delay(2, 60)
     return job.run(12)
@@ -110,7 +110,7 @@ def test_a_remedy_that_keeps_failing_spends_its_budget_and_pages():
         labels = {"namespace": "team", "trainingjob": "llama"}
         return REGISTRY.get_sample_value("paceline_job_budget_spent", labels)
 
-    job = faulty(limited(budget={"actions": 1, "per": "1h"}, cooldown="1s"), ranks="refuse")
+    job = faulty(limited(budget={"actions": 1, "per": "1h"}, cooldown="1s"), refusal="over the cap")
     assert (reasons(job), spent()) == (["Refused"], 0)
 
     job.recover()
@@ -119,7 +119,7 @@ def test_a_remedy_that_keeps_failing_spends_its_budget_and_pages():
 
 
 def test_one_job_with_a_flapping_link_backs_off_and_opens_no_breaker():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.policy, job.directed_penalty_ms = policy(flap_window="0s"), 400
     for _ in range(5):
         job.delay(1, 60)

@@ -1,6 +1,6 @@
 from paceline_lab.demo.run import JobState, Run, Step, StepLog
 from paceline_lab.demo.summary import Summary, summarize
-from simulation import SimulatedJob
+from simulation import PipelineJob
 
 
 def test_steps_are_read_from_whole_lines_of_the_scripts_log(tmp_path):
@@ -14,7 +14,7 @@ def test_steps_are_read_from_whole_lines_of_the_scripts_log(tmp_path):
 
 
 def test_figures_leave_out_warm_up_and_steps_in_which_anything_changed():
-    job = SimulatedJob().run(12)
+    job = PipelineJob().run(12)
     job.delay(2, 60)
     (remediation,) = job.run(12).remediations
     assert remediation.status.applied_at_step == 15

@@ -6,13 +6,13 @@ import pytest
 from paceline.api.job import RELEARN_ANNOTATION
 from paceline.telemetry.nccl.operations import Rows, Stream
 from paceline.telemetry.nccl.pod_summer import PodSummer
-from simulation import SimulatedJob, policy
+from simulation import PipelineJob, policy
 
 
 @pytest.fixture
 def job():
     """Healthy, with its baseline learned, and only watched."""
-    job = SimulatedJob(jitter=0.02)
+    job = PipelineJob(jitter=0.02)
     job.policy = policy("Off")
     return job.run(12)
 
@@ -22,7 +22,7 @@ def places(job):
 
 
 def test_health_is_unknown_until_a_baseline_is_learned():
-    job = SimulatedJob().run(9)
+    job = PipelineJob().run(9)
     assert set(job.healths) == {"Unknown"}
 
     job.run(1)
@@ -32,7 +32,7 @@ def test_health_is_unknown_until_a_baseline_is_learned():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_noisy_healthy_job_raises_nothing(seed):
-    job = SimulatedJob(jitter=0.15, seed=seed).run(150)
+    job = PipelineJob(jitter=0.15, seed=seed).run(150)
 
     assert set(job.story) == {"BaselineLearned"}
     assert "Degraded" not in job.healths
@@ -58,7 +58,7 @@ def test_a_slow_stage_is_blamed_and_its_waiters_are_not(job, stage):
 
 
 def test_a_slow_stage_is_named_in_its_own_replica_only():
-    job = SimulatedJob(jitter=0.02, replicas=2).run(12)
+    job = PipelineJob(jitter=0.02, replicas=2).run(12)
     job.slow_down({1}, 1.5)
 
     assert [(f.stages, f.pods) for f in job.run(5).status.findings] == [((1,), ("pod-5",))]
@@ -150,7 +150,7 @@ def test_a_lasting_fault_never_becomes_normal_even_across_a_restart(job):
 
 
 def test_a_link_that_is_slow_from_the_first_step_is_named_and_repaired():
-    job = SimulatedJob()
+    job = PipelineJob()
     job.delay(1, 60)
 
     assert places(job.run(25)) == [("Network", (1, 2))]
@@ -159,7 +159,7 @@ def test_a_link_that_is_slow_from_the_first_step_is_named_and_repaired():
 
 
 def test_a_baseline_learned_under_a_fault_is_corrected_when_it_ends():
-    job = SimulatedJob()
+    job = PipelineJob()
     job.slow_down({2}, 1.5)
     job.run(12).recover()
 
@@ -203,7 +203,7 @@ def test_no_other_slowdown_becomes_the_baseline(job, fault):
 
 
 def test_relearning_by_hand_happens_once_and_returns_a_pipeline_to_its_own_plan():
-    job = SimulatedJob().run(12)
+    job = PipelineJob().run(12)
     job.delay(2, 60)
     job.run_until(lambda: job.status.health == "Mitigated").recover()
     job.unexplained_ms = 400
@@ -214,12 +214,11 @@ def test_relearning_by_hand_happens_once_and_returns_a_pipeline_to_its_own_plan(
     assert job.story.count("Relearning") == 1
 
 
-class InspectedJob(SimulatedJob):
+class InspectedJob(PipelineJob):
     """Two replicas, whose gradient all-reduce NCCL Inspector logs."""
 
     def __init__(self):
         super().__init__(replicas=2)
-        self.job = self.job.replace(spec=self.job.spec.replace(nodes=8))
         self.policy, self.late_rank = policy("Off"), None
         self.agents = [PodSummer() for _ in range(8)]
 

@@ -9,10 +9,10 @@ from paceline.client.view import JobView
 from paceline.controller.spares import fits
 from paceline.remedies.evacuate import Request
 from paceline.wire.records import Checkpoint
-from simulation import HangingJob
+from simulation import PipelineJob
 
 
-class SavingJob(HangingJob):
+class SavingJob(PipelineJob):
     def __init__(self, spare_nodes=2, saves=True):
         super().__init__()
         rules = {"mode": "Auto", "restartCost": "10s", "checkpointTimeout": "20s"}

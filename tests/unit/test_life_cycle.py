@@ -6,13 +6,13 @@ import pytest
 from paceline.api.job import JobPhase
 from paceline.pipeline import makespan, peak_activations
 from paceline.wire.directive import Directive, DirectiveError
-from simulation import STEPS_TO_FORGET, SimulatedJob, policy
+from simulation import STEPS_TO_FORGET, PipelineJob, policy
 
 
 @pytest.fixture
 def job():
     """A job whose last link has just become slow."""
-    job = SimulatedJob().run(12)
+    job = PipelineJob().run(12)
     job.delay(2, 60)
     return job
 
@@ -80,7 +80,7 @@ def test_a_fault_that_ends_during_verification_flatters_no_repair(job):
     ],
 )
 def test_a_fault_that_changes_gets_a_new_plan_with_no_step_unaided(delays, reason, delegated):
-    job = SimulatedJob().run(12)
+    job = PipelineJob().run(12)
     job.delay(2, 30)
     repaired(job).orders.clear()
     for link, ms in enumerate(delays):
@@ -160,7 +160,7 @@ def test_delegation_is_dropped_where_it_makes_the_link_worse(job, factor, phases
 @pytest.mark.parametrize("link", range(3))
 @pytest.mark.parametrize("gaps", [(400, 0), (0, 400)], ids=["activations", "gradients"])
 def test_lost_bandwidth_that_no_order_can_hide_is_left_to_another_remedy(link, gaps):
-    job = SimulatedJob().run(12)
+    job = PipelineJob().run(12)
     job.delay(link, 200, gaps)
     job.run(10)
 
@@ -180,7 +180,7 @@ def test_a_repair_is_withdrawn_when_its_link_loses_bandwidth_too(job):
 
 @pytest.mark.parametrize("steps_before", [0, 12])
 def test_under_data_parallelism_the_slow_replica_is_named_and_all_take_one_plan(steps_before):
-    job = SimulatedJob(replicas=3).run(steps_before)
+    job = PipelineJob(replicas=3).run(steps_before)
     job.delay(1, 60)
 
     (finding,) = repaired(job).status.findings
@@ -189,7 +189,7 @@ def test_under_data_parallelism_the_slow_replica_is_named_and_all_take_one_plan(
 
 
 def test_a_refused_directive_fails_its_remediation(job):
-    job.ranks = "refuse"
+    job.refusal = "over the cap"
     job.run(20)
 
     assert (job.phases, reasons(job)) == (["Failed"], ["Refused"])
@@ -197,7 +197,7 @@ def test_a_refused_directive_fails_its_remediation(job):
 
 
 def test_a_directive_is_not_applied_until_it_is_observed_and_is_then_taken_back(job):
-    job.ranks = "ignore"
+    job.ignores_directives = True
     assert job.run(20).phases == ["Applying"]
 
     job.run(100)
@@ -207,7 +207,7 @@ def test_a_directive_is_not_applied_until_it_is_observed_and_is_then_taken_back(
 
 
 def test_without_room_for_activations_the_remedy_declines_and_says_why():
-    job = SimulatedJob(cap=1).run(12)
+    job = PipelineJob(cap=1).run(12)
     job.delay(2, 60)
     job.run(10)
 
@@ -217,7 +217,7 @@ def test_without_room_for_activations_the_remedy_declines_and_says_why():
 
 
 def test_a_job_on_stock_1f1b_reports_why_it_cannot_be_replanned():
-    job = SimulatedJob()
+    job = PipelineJob()
     job.cannot_replan = "torch 9 is not supported"
     remedy = job.run(12).status.remedies[0]
 

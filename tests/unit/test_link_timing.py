@@ -17,14 +17,16 @@ def crossing(latency_ms, carry_ms, late_ms):
     return sent, posted, [at + latency_ms + carry_ms for at in started]
 
 
-def timing(there, back):
+def timing(there, back, delegation="Off"):
     def end(outgoing, incoming, offset):
         times = outgoing[0], *incoming[1:]
         sent, posted, arrived = (tuple(ms + offset for ms in each) for each in times)
         return LinkEnd(sent_ms=sent, posted_ms=posted, arrived_ms=arrived)
 
     near, far = end(there, back, 0), end(back, there, CLOCK_OFFSET_MS)
-    return link_timing(stage_record(0, downstream=near), stage_record(1, upstream=far))
+    return link_timing(
+        stage_record(0, downstream=near, delegation=delegation), stage_record(1, upstream=far)
+    )
 
 
 EARLY, LATE, EARLY_AT_FIRST = [-300] * 8, [400, 450] * 4, [-300] + [200] * 7
@@ -47,3 +49,17 @@ def test_lost_bandwidth_shows_even_where_transfers_never_queue():
     delay_ms, gaps = timing(crossing(0, 80, EARLY_AT_FIRST), crossing(0, 0, EARLY_AT_FIRST))
 
     assert (delay_ms, gaps) == (40, (80, 0))
+
+
+def test_hiccups_in_some_transfers_make_no_link_slow():
+    sent, posted, arrived = crossing(1, 0, EARLY)
+    held_up = [ms + hiccup for ms, hiccup in zip(arrived, [0, 48, 0, 258] * 2, strict=True)]
+
+    assert timing((sent, posted, held_up), crossing(1, 0, EARLY)).delay_ms == 1
+
+
+def test_a_transfer_that_waited_with_a_delegate_still_shows_the_links_delay():
+    sent, _, arrived = crossing(60, 0, EARLY)
+    asked_for_late = sent, [ms + 780 for ms in arrived], arrived
+
+    assert timing(asked_for_late, asked_for_late, delegation="On") == (60, (0, 0))

@@ -11,7 +11,7 @@ from paceline.api.pause import Pause
 from paceline.api.units import share
 from paceline.client.story import story
 from paceline.client.view import JobView
-from simulation import STEPS_TO_FORGET, SimulatedJob, policy
+from simulation import STEPS_TO_FORGET, PipelineJob, policy
 
 
 def told(job):
@@ -25,7 +25,7 @@ def spend(job, seconds):
 
 
 def flapped(times, job=None):
-    job = job or SimulatedJob().run(14)
+    job = job or PipelineJob().run(14)
     for _ in range(times):
         job.delay(2, 60)
         spend(job, 13).recover()
@@ -34,7 +34,7 @@ def flapped(times, job=None):
 
 
 def test_a_second_fault_has_its_own_start():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.delay(0, 60)
     began = job.run(25).now
     job.slow_down([3], 2)
@@ -66,15 +66,15 @@ def test_one_places_back_off_does_not_delay_another():
         job.delay(0, 60)
         return job.run_until(lambda: len(job.remediations) > known).step - first
 
-    job = SimulatedJob()
+    job = PipelineJob()
     job.policy = policy(flap_window="0s")
     flapped(4, job.run(14))
 
-    assert steps_to_propose(job) <= steps_to_propose(SimulatedJob().run(14))
+    assert steps_to_propose(job) <= steps_to_propose(PipelineJob().run(14))
 
 
 def test_an_evacuation_that_waits_says_until_when_and_how_to_force_it():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.cluster_state = job.cluster_state.replace(spare_nodes=1)
     job.slow_down([1], 2)
 
@@ -87,7 +87,7 @@ def test_an_evacuation_that_waits_says_until_when_and_how_to_force_it():
 
 
 def test_remedies_that_could_never_apply_stay_out_of_the_story():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.delay(2, 60, gaps_ms=(150, 150))
 
     assert job.run(20).status.health == "Degraded"
@@ -96,7 +96,7 @@ def test_remedies_that_could_never_apply_stay_out_of_the_story():
 
 
 def test_a_restart_of_the_operator_is_not_blamed_on_the_job():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.restart_operator()
     job.fall_silent(5)
 
@@ -105,7 +105,7 @@ def test_a_restart_of_the_operator_is_not_blamed_on_the_job():
 
 
 def test_a_finished_job_has_no_health():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.job = job.job.replace(status=job.status.replace(phase=JobPhase.SUCCEEDED))
     job.fall_silent(120)
 
@@ -114,7 +114,7 @@ def test_a_finished_job_has_no_health():
 
 
 def test_a_pause_ends_when_it_said_it_would():
-    job = SimulatedJob().run(14)
+    job = PipelineJob().run(14)
     job.annotate(PAUSED_ANNOTATION, Pause(until=job.now + timedelta(seconds=30)).value)
     job.delay(2, 60)
 
@@ -132,7 +132,7 @@ INCIDENTS = st.one_of(
 )
 
 
-class WatchedJob(SimulatedJob):
+class WatchedJob(PipelineJob):
     def reconcile(self):
         moved, status = super().reconcile(), self.status
         slowdown, threshold = share(status.slowdown or "0%"), self.policy.slowdown_share

@@ -16,7 +16,7 @@ from paceline.pipeline import makespan
 from paceline.policy.lifecycle import TRIAL_LIMITS
 from paceline.recording import entries
 from paceline.remedies.base import LASTING_STEPS
-from simulation import HangingJob
+from simulation import PipelineJob
 
 BUDGETS = {"ReplanPipeline": 2, "Evacuate": 1}
 PERIOD, COOLDOWN = timedelta(minutes=2), timedelta(seconds=5)
@@ -26,7 +26,7 @@ MODES = st.sampled_from(["Auto", "Auto", "Auto", "Approve", "Observe", "Off"])
 STEPS = st.integers(1, 10)
 
 
-class WatchedClosely(HangingJob):
+class WatchedClosely(PipelineJob):
     """It keeps its own books, and checks them at every pass."""
 
     def __init__(self):

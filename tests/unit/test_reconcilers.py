@@ -32,12 +32,12 @@ from paceline.wire.channels import DIRECTIVE_ANNOTATION
 from paceline.wire.reports import PodReport
 from paceline.workload.instrumentation import Instrumentation
 from simulated_fabric import fabric
-from simulation import SimulatedJob
+from simulation import PipelineJob
 
 OWN = {"namespace": "team", "labels": {JOB_UID_LABEL: "job-uid"}}
 
 
-class ReconciledJob(SimulatedJob):
+class ReconciledJob(PipelineJob):
     """The simulation supplies the ranks, and the real reconciler all the rest."""
 
     def __init__(self, folder, **policy):

@@ -14,7 +14,7 @@ from paceline.recording import recorder
 from paceline.recording.archive import Archive
 from paceline.recording.recorder import Chunk
 from paceline_lab.paths import CHART, EXAMPLE
-from simulation import SimulatedJob, policy
+from simulation import PipelineJob, policy
 
 HEAD = "apiVersion: paceline.dev/v1alpha1\nkind: StragglerPolicy\nmetadata: {name: mine}\n"
 
@@ -32,7 +32,7 @@ def actions(result):
 @pytest.fixture(scope="module")
 def incident():
     """A blip, then a slow link whose repair waits for approval, across a restart."""
-    job = SimulatedJob()
+    job = PipelineJob()
     job.policy = policy("Approve")
     for change, steps in [
         (job.recover, 15),
@@ -196,7 +196,7 @@ def test_what_is_no_recording_is_refused_with_the_cause(tmp_path, content, compl
 
 def test_the_newest_segments_of_a_full_archive_replay_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "_LEAST_SEGMENT_BYTES", 20_000)
-    job, limit = SimulatedJob(), 12_000
+    job, limit = PipelineJob(), 12_000
     job.run(40).delay(2, 60)
     job.run(40)
     Archive(tmp_path, 10**6, limit).keep("uid", job.engine.recorder.drain())

@@ -9,7 +9,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.engine.in_memory import InMemoryJob
 from paceline.remedies.base import Placement
 from simulated_fabric import SimulatedFabric
-from simulation import SimulatedJob
+from simulation import PipelineJob
 
 
 class JobOnFabric(InMemoryJob):
@@ -119,7 +119,7 @@ def test_host_routes_are_not_offered_to_an_rdma_job():
 
 
 def test_a_tenants_own_telemetry_moves_no_shared_path():
-    tenant, on_fabric = SimulatedJob().run(12), JobOnFabric().run(3)
+    tenant, on_fabric = PipelineJob().run(12), JobOnFabric().run(3)
     tenant.placement = on_fabric.placement
     tenant.delay(2, 200, (400, 0))
 
@@ -132,7 +132,7 @@ def test_a_tenants_own_telemetry_moves_no_shared_path():
     ("factor", "reason", "health"), [(1, "Verified", "Mitigated"), (3, "Slower", "Degraded")]
 )
 def test_a_cut_is_checked_against_step_times_but_only_agents_can_undo_it(factor, reason, health):
-    job, lab = SimulatedJob().run(14), SimulatedFabric().run(1).spoil("b", mbps=20)
+    job, lab = PipelineJob().run(14), SimulatedFabric().run(1).spoil("b", mbps=20)
     healthy_ms = job.step_ms
     for _ in range(25):
         job.placement = Placement(lab.run(1).fabric, "team/job", lab.tenants[0].nodes)

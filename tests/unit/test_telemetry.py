@@ -34,41 +34,13 @@ def numbers(history):
     return [step.number for step in history.view(NOW).steps]
 
 
-@pytest.mark.parametrize(
-    ("round_trip", "turnaround", "receive", "expected"),
-    [
-        pytest.param([160], [40], [500], 60, id="a slow wire"),
-        pytest.param([902], [900], [500], 1, id="a slow peer"),
-        pytest.param([842], [40], [1], 1, id="a peer that started late"),
-        pytest.param([42, 90, 42, 300], [40] * 4, [500] * 4, 1, id="hiccups"),
-    ],
-)
-def test_only_time_on_the_wire_counts_as_link_delay(round_trip, turnaround, receive, expected):
-    upstream = stage_record(0, round_trip_ms=round_trip)
-    downstream = stage_record(1, turnaround_ms=turnaround, receive_ms=receive)
-
-    assert link_timing(upstream, downstream) == (expected, (0, 0))
-
-
-def test_a_transfer_that_waited_with_a_delegate_still_shows_the_links_delay():
-    upstream = stage_record(0, round_trip_ms=[900], delegation="On")
-
-    assert link_timing(upstream, stage_record(1, turnaround_ms=[780], receive_ms=[0])) == (
-        60,
-        (0, 0),
-    )
-
-
 def timing(near, far):
-    upstream = stage_record(0, round_trip_ms=[640], downstream=near)
-    return link_timing(
-        upstream, stage_record(1, turnaround_ms=[40], receive_ms=[900], upstream=far)
-    )
+    return link_timing(stage_record(0, downstream=near), stage_record(1, upstream=far))
 
 
 @pytest.mark.parametrize(
     ("gaps", "delay"),
-    [((0, 0), 300), ((100, 0), 100), ((0, 200), 100)],
+    [((0, 0), 100), ((100, 0), 100), ((0, 200), 100)],
     ids=["none", "on the way out", "on the way back"],
 )
 def test_transfers_that_queue_show_lost_bandwidth(gaps, delay):
@@ -86,7 +58,7 @@ def test_transfers_that_queue_show_lost_bandwidth(gaps, delay):
     ],
 )
 def test_the_gap_is_not_misread_from(arrived, gap):
-    near, far = link_ends(60, sent_ms=[0, 200, 400, 600, 800])
+    near, far = link_ends(60, sent_ms=[0, 200, 400, 600, 800], clock_offset_ms=0)
 
     assert timing(near, replace(far, arrived_ms=arrived)).gap_ms.activations == gap
 
@@ -110,13 +82,18 @@ def test_stages_are_ordered_by_index_and_not_by_rank():
     [
         ({"stage": stage_record(0)}, "do not form one pipeline"),
         ({"stage": stage_record(1, own_order="FFBBWW")}, "deadlock"),
-        ({"stage": stage_record(1, receive_ms=())}, "shorter"),
+        ({"stage": stage_record(1, upstream=link_ends(1, sent_ms=[0])[1])}, "shorter"),
         ({"directive": DirectiveState(generation=1)}, "disagree on the directive"),
     ],
 )
 def test_records_that_contradict_each_other_make_no_step(second, complaint):
     with pytest.raises(ValueError, match=complaint):
-        join([step_record(stage=stage_record(0)), step_record(rank=1, **second)])
+        join(
+            [
+                step_record(stage=stage_record(0, downstream=link_ends(1)[0])),
+                step_record(rank=1, **second),
+            ]
+        )
 
 
 @given(st.permutations(whole_steps(range(5)) * 2))

@@ -86,7 +86,7 @@ class WatchedJob(InMemoryJob):
     def stall(self, seconds, silent=(), unreported=(), **by_rank):
         for stalled_s in range(0, seconds, 2):
             for rank in set(range(4)) - set(unreported):
-                news = {"collectives": 9, "stalled_s": stalled_s} | by_rank.get(f"rank{rank}", {})
+                news = {"stalled_s": stalled_s} | progress(world=9) | by_rank.get(f"rank{rank}", {})
                 self.report(rank) if rank in silent else self.heartbeat(rank, **news)
             self.look(seconds=2)
         return self
@@ -209,8 +209,8 @@ def test_a_frozen_rank_is_named_at_every_position_and_let_go(job, frozen):
 
 
 def test_a_live_rank_that_never_joins_a_collective_is_named_after_the_policys_time(job):
-    assert job.stall(590, rank1={"collectives": 8}).places == []
-    assert job.stall(610, rank1={"collectives": 8}).places == [("Hang", "node1")]
+    assert job.stall(590, rank1=progress(world=8)).places == []
+    assert job.stall(610, rank1=progress(world=8)).places == [("Hang", "node1")]
 
 
 def test_a_dead_agent_during_a_pause_is_unknown_and_no_hang(job):
@@ -304,12 +304,13 @@ def test_a_frozen_rank_stays_named_when_the_operator_restarts(job):
     assert job.look().status.findings == (before,)
 
 
-@pytest.mark.parametrize(("sync_ms", "health"), [(10, "Healthy"), (None, "Degraded")])
-def test_longer_steps_become_the_baseline_only_where_waits_are_timed(sync_ms, health):
+@pytest.mark.parametrize(("is_timed", "health"), [(True, "Healthy"), (False, "Degraded")])
+def test_longer_steps_become_the_baseline_only_where_waits_are_timed(is_timed, health):
     job = WatchedJob()
     for job.step in range(1, 100):
         for rank in range(4):
-            job.heartbeat(rank, step_ms=210 if job.step < 20 else 320, sync_ms=sync_ms)
+            waits = (Wait("world", "all_reduce", rank, 4, 10, 10),) if is_timed else None
+            job.heartbeat(rank, step_ms=210 if job.step < 20 else 320, waits=waits)
         job.look()
 
     assert job.status.health == health
@@ -332,8 +333,7 @@ def test_workers_that_restart_inside_their_pods_keep_their_ranks_and_their_room(
 
 def progress(timeout_s=0, **begun):
     return {
-        "collectives": None,
-        "progress": tuple(Progress(g, "", n, "all_gather", timeout_s) for g, n in begun.items()),
+        "progress": tuple(Progress(g, "", n, "all_gather", timeout_s) for g, n in begun.items())
     }
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from builders import stage_record, step_record
 from paceline.telemetry.codec import decode_record
 from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError, ProbeRequest
-from paceline.wire.records import MAX_MICROBATCHES, MAX_RECORD_BYTES, DirectiveState
+from paceline.wire.records import MAX_MICROBATCHES, MAX_RECORD_BYTES, DirectiveState, LinkEnd
 
 DIRECTIVE = Directive(job_uid="uid", attempt=1, generation=2, pipeline_order=("FBW", "FBW"))
 RECORD = step_record(stage=stage_record())
@@ -74,13 +74,13 @@ def test_a_record_with_a_time_that_is_no_number_is_refused():
 
 def test_the_largest_record_fits_in_a_line():
     order, samples = "FBW" * MAX_MICROBATCHES, (123456.789,) * 16
+    end = LinkEnd(sent_ms=samples, arrived_ms=samples, posted_ms=samples)
     stage = stage_record(
         microbatches=MAX_MICROBATCHES,
         order=order,
         own_order=order,
-        round_trip_ms=samples,
-        turnaround_ms=samples,
-        receive_ms=samples,
+        upstream=end,
+        downstream=end,
     )
 
     assert len(step_record(stage=stage).encode()) < MAX_RECORD_BYTES
