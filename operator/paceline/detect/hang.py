@@ -58,22 +58,49 @@ def _find_hang(
         why = f"its process has given no sign of life for {silent_s:.0f} s, though its node reports"
         return _finding(frozen, why, stalled_s, now)
     progress = {received.heartbeat.rank: _progress(received.heartbeat) for received in alive}
-    lag = None
+    lag, stuck = None, list[Received]()
     if len(alive) == alive[0].heartbeat.world_size and all(progress.values()):
-        blocked = {received.heartbeat.rank: received.heartbeat.blocked for received in alive}
-        running = [rank for rank in blocked if not blocked[rank]]
-        lag = find_lag(progress, None if None in blocked.values() else running)
+        lag = find_lag(progress, _running(alive))
+        stuck = [r for r in alive if r.heartbeat.device_lags and r.heartbeat.blocked is False]
     # A process group ends the job at its own time-out, and takes the evidence with it.
     groups = [lag.awaited] if lag else [each for own in progress.values() for each in own]
     timeouts_s = (_SHARE_OF_A_TIMEOUT * each.timeout_s for each in groups if each.timeout_s)
     if stalled_s < min([span(policy.hang_timeout).total_seconds(), *timeouts_s]):
         return None
+    if stuck:
+        return _stuck_gpu(stuck, alive, stalled_s, now)
     if not lag:
         return _finding([], "no rank is known to be behind the others", stalled_s, now)
     behind = [received for received in alive if received.heartbeat.rank in lag.ranks]
     if len({received.host.node for received in behind}) > 1 and 2 * len(behind) > len(alive):
         return _finding([], f"most ranks are behind; of the first, {lag.evidence}", stalled_s, now)
     return _finding(behind, f"it is alive, but {lag.evidence}", stalled_s, now)
+
+
+def _running(alive: Sequence[Received]) -> list[int] | None:
+    """The ranks that are outside any collective, and whose counts their devices have reached.
+
+    A host that is ahead of its GPU stops wherever it next needs a result, so its counts are no
+    evidence. None if the ranks cannot tell where they are, and none says that its GPU lags.
+    """
+    heartbeats = [received.heartbeat for received in alive]
+    if any(h.blocked is None for h in heartbeats) and not any(h.device_lags for h in heartbeats):
+        return None
+    return [h.rank for h in heartbeats if h.blocked is False and not h.device_lags]
+
+
+def _stuck_gpu(
+    stuck: Sequence[Received], alive: Sequence[Received], stalled_s: float, now: datetime
+) -> Finding:
+    """A GPU that seems to compute may be in a wait that Paceline cannot see, as in a custom kernel.
+
+    So it is named only if it is on the one node whose ranks are not seen to wait.
+    """
+    not_waiting = {received.host.node for received in alive if not received.heartbeat.blocked}
+    if len(not_waiting) > 1 or len(stuck) == len(alive) > 1:
+        return _finding([], "more than one place is not known to wait for others", stalled_s, now)
+    why = "its GPU is stuck in its own work, short of the collective in which its peers' GPUs wait"
+    return _finding(stuck, why, stalled_s, now)
 
 
 def _progress(heartbeat: Heartbeat) -> Sequence[Progress]:

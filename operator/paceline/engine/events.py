@@ -29,6 +29,7 @@ _ANNOUNCED = {
     ("Failed", "InvalidTemplate"): True,
     ("Healthy", "PlaceUnknown"): True,
     ("Healthy", "ShortOfCpu"): False,
+    ("Healthy", "RanksUnmatched"): False,
     ("TelemetryComplete", "RecordsLost"): True,
     ("PolicyFound", "PolicyMissing"): True,
     ("PolicyFound", "PolicyForbidden"): True,

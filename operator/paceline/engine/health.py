@@ -8,6 +8,7 @@ from paceline.api.diagnosis import Finding, FindingKind, Health
 from paceline.api.job import TrainingJobStatus
 from paceline.api.remediation import Remediation, Result
 from paceline.detect.findings import Diagnosis
+from paceline.telemetry.store import Telemetry
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ _NO_TELEMETRY = Verdict(
 _RECONNECTING = Verdict(
     Health.UNKNOWN, "Reconnecting", "The operator has restarted, and waits for the agents' reports."
 )
+_UNMATCHED = Verdict(
+    Health.UNKNOWN,
+    "RanksUnmatched",
+    "The ranks' steps cannot be matched with one another, so no rank is named. "
+    "Do some ranks step their optimizer more often than others?",
+)
 _AGENTS_RECONNECT_IN = timedelta(seconds=30)
 NOT_RUNNING = Verdict(Health.UNKNOWN, "NotRunning", "The job is not running.")
 _PLACE_UNKNOWN = Verdict(
@@ -40,14 +47,16 @@ def judge(
     status: TrainingJobStatus,
     diagnosis: Diagnosis,
     remediations: Sequence[Remediation],
-    ever_heard: bool,
+    telemetry: Telemetry,
     now: datetime,
 ) -> Verdict:
-    """`ever_heard` is whether this operator has had any report on the job."""
     # Paths are probed by the agents, so what is found of them needs no telemetry from the job.
     findings = [finding for finding in status.findings if finding.path or diagnosis.pace]
     if not diagnosis.heard and not findings:
-        return _RECONNECTING if _is_reconnecting(status, ever_heard, now) else _NO_TELEMETRY
+        if telemetry.heartbeats.are_unmatched:
+            return _UNMATCHED
+        is_reconnecting = _is_reconnecting(status, telemetry.ever_heard, now)
+        return _RECONNECTING if is_reconnecting else _NO_TELEMETRY
     hang = next((f for f in diagnosis.findings if f.kind is FindingKind.HANG), None)
     if hang and diagnosis.heard:
         return Verdict(Health.DEGRADED, hang.reason, hang.message)

@@ -111,7 +111,7 @@ def decide(snapshot: Snapshot) -> Outcome:
             )
         choice = choose(context, remediations, inputs)
         status = status_fields.with_remedies(status, remediations, choice)
-        verdict = health.judge(status, diagnosis, remediations, telemetry.ever_heard, now)
+        verdict = health.judge(status, diagnosis, remediations, telemetry, now)
         status = health.with_verdict(status, verdict, now)
 
     # Work out what to tell people, and what to ask of the ranks.

@@ -125,6 +125,14 @@ class AnomalyLog(msgspec.Struct):
     reported_at: datetime | None = None
 
 
+class Matching(msgspec.Struct):
+    """Which step the ranks have said to end at each position."""
+
+    numbers: dict[str, tuple[tuple[int, int], ...]] = {}
+    last_step: int = -1
+    last_disputed: int | None = None
+
+
 class GangSnapshot(msgspec.Struct, kw_only=True):
     """The fields of every source but the steps."""
 
@@ -134,6 +142,7 @@ class GangSnapshot(msgspec.Struct, kw_only=True):
     pulses: tuple[HeardPulse, ...] = ()
     waits: tuple[ProcessReport, ...] = ()
     """With each rank in place of a pid."""
+    matching: Matching = msgspec.field(default_factory=Matching)
     judged: tuple[tuple[tuple[str, int], int], ...] = ()
     heard: dict[str, datetime] = {}
     symptoms: tuple[tuple[Host, AnomalyLog], ...] = ()

@@ -102,16 +102,16 @@ class TelemetryStore:
 
     def view(self, pods: int, now: datetime) -> Telemetry:
         """For one pass. The next one is told how far this one has got."""
-        heard = self._heard.values()
+        heartbeats = self._heartbeats.view(now)
         telemetry = Telemetry(
             pods=pods,
-            window=self.steps.view(now),
-            heartbeats=self._heartbeats.view(now),
+            window=None if heartbeats.are_unmatched else self.steps.view(now),
+            heartbeats=heartbeats,
             inspector=self._inspector.view(now),
             nics=self._nics.view(now),
-            last_heard=min(heard) if len(heard) >= max(1, pods) else None,
+            last_heard=self._last_heard(heartbeats, pods),
             judged=self._judged,
-            ever_heard=bool(heard or self.steps.hosts),
+            ever_heard=bool(self._heard or self.steps.hosts),
         )
         self._judged = {}
         if logs := telemetry.heartbeats.logs:
@@ -119,6 +119,16 @@ class TelemetryStore:
         if logs := telemetry.inspector.logs:  # its dumps bring many steps, to some nodes first
             self._judged[min(logs)] = min(log.last_step for log in logs.values())
         return telemetry
+
+    def _last_heard(self, heartbeats: Heartbeats, pods: int) -> datetime | None:
+        latest = heartbeats.latest
+        if heartbeats.are_unmatched:
+            return None
+        if latest and len(latest) == latest[0].heartbeat.world_size:
+            # A pod whose ranks have left the job's group is not waited for.
+            heard = [self._heard.get(pod) for pod in {received.host.pod for received in latest}]
+            return min(filter(None, heard), default=None)
+        return min(self._heard.values()) if len(self._heard) >= max(1, pods) else None
 
     def dump(self) -> dict[str, Any]:
         fields = {name: part for source in self._sources for name, part in source.dump().items()}

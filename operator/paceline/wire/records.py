@@ -16,7 +16,7 @@ MAX_LINK_SAMPLES = 16
 MAX_BUCKET_SAMPLES = 32
 MAX_PIECE_SIZES = 32
 MAX_COUNT, MAX_SAMPLES = 2**53, 2**24
-MAX_WAITS, MAX_PROGRESS = 64, 128
+MAX_WAITS, MAX_PROGRESS, MAX_POSITIONS = 64, 128, 4
 MAX_LINKS = MAX_AVOIDED_LINKS = 16
 MAX_INSTRUCTIONS = 32
 
@@ -279,7 +279,7 @@ class DirectiveState:
 class StepRecord:
     version: Literal[1] = 1
     run: str
-    """Changes when the step count starts again, as after a restart inside the pod."""
+    """The same on all ranks. It changes with the default process group, as steps start from 0."""
     rank: int
     world_size: int
     step: int
@@ -345,6 +345,14 @@ class Progress(NamedTuple):
     """After which the group ends the job. 0 if that is unknown."""
 
 
+class Position(NamedTuple):
+    """Where a step has ended, in terms that all members of a process group share."""
+
+    group: str
+    collectives: int
+    """How many the group had begun by then, in this run."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
     """One for each step, and one every few seconds while there is none."""
@@ -357,6 +365,8 @@ class Heartbeat:
     steps_done: int
     step_ms: float | None = None
     """Set if a step has just been done."""
+    positions: tuple[Position, ...] = ()
+    """That step's. Ranks that give one position different numbers cannot be compared."""
     ended_us: int = 0
     """When that step ended, on the host's clock. It tells Inspector's records apart by step."""
     waits: tuple[Wait, ...] | None = None
@@ -366,7 +376,9 @@ class Heartbeat:
     progress: tuple[Progress, ...] = ()
     """Set once it has stalled."""
     blocked: bool | None = None
-    """Whether it is inside a collective or transfer now. None where the host does not wait."""
+    """Whether its device is inside a collective or transfer now. None if that is unknown."""
+    device_lags: bool = False
+    """Its GPU has not reached all that its host has begun, so `progress` may be far ahead."""
     sync_ms: float | None = None
     collectives: int | None = None
     """The first release's `waits` and `progress`, for a job with one process group."""
@@ -392,6 +404,8 @@ class Heartbeat:
             and 0 <= self.cpu_wait_ms <= _MAX_MS
             and len(self.waits or ()) <= MAX_WAITS
             and len(self.progress) <= MAX_PROGRESS
+            and len(self.positions) <= MAX_POSITIONS
+            and all(len(group) <= MAX_TEXT_LENGTH for group, _ in self.positions)
             and all(map(_is_sound, self.waits or ()))
             and all(len(each.group + each.operation) <= MAX_TEXT_LENGTH for each in self.progress)
         ):

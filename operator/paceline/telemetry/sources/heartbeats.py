@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,12 +11,14 @@ from msgspec import convert
 
 from paceline.telemetry.nccl.operations import Process, Stream
 from paceline.telemetry.sources.base import MAX_PROCESSES_A_POD, Delivery, Host
+from paceline.telemetry.step_matching import StepMatching
 from paceline.telemetry.sum_log import SumLog
 from paceline.telemetry.sums import REPORTED
 from paceline.wire.records import Heartbeat, Wait
 from paceline.wire.reports import ProcessReport
 
 _NO_STEPS = SumLog()
+_ALIVE = timedelta(seconds=10)
 
 
 @dataclass(slots=True)
@@ -36,6 +38,8 @@ class Heartbeats:
     latest: tuple[Received, ...] = ()
     by_rank: Mapping[int, SumLog] = field(default_factory=dict)
     """For those that have ended a step."""
+    are_unmatched: bool = False
+    """The ranks give one step different numbers, so comparing them could name an innocent one."""
 
     @cached_property
     def logs(self) -> Mapping[Process, SumLog]:
@@ -51,6 +55,7 @@ class HeartbeatSource:
         self._latest: dict[int, Received] = {}
         self._logs: dict[int, SumLog] = {}
         self._ranks_on = Counter[str]()
+        self._matching = StepMatching()
 
     @property
     def step_ms(self) -> tuple[float, ...]:
@@ -60,16 +65,19 @@ class HeartbeatSource:
         report, _, host, now = delivery
         latest, dropped = self._latest, 0
         for heartbeat in report.pulses:
-            if self._run != (run := (heartbeat.run, heartbeat.world_size)):
-                self._run = run
-                for kept in latest, self._logs, self._ranks_on:
-                    kept.clear()
+            if self._run != (heartbeat.run, heartbeat.world_size):
+                if self._is_stray(heartbeat, now):
+                    continue
+                self._begin_run(heartbeat)
             if (rank := heartbeat.rank) not in latest:
                 if self._ranks_on[host.pod] >= MAX_PROCESSES_A_POD:
                     dropped += 1
                     continue
                 self._ranks_on[host.pod] += 1
             latest[rank] = Received(heartbeat, host, now)
+            if not self._matching.accepts(heartbeat):
+                self._logs.clear()
+                continue
             try:
                 self._add_step(heartbeat, host)
             except ValueError:
@@ -77,16 +85,20 @@ class HeartbeatSource:
         return dropped
 
     def view(self, now: datetime) -> Heartbeats:
-        return Heartbeats(tuple(self._latest.values()), dict(self._logs))
+        return Heartbeats(
+            tuple(self._latest.values()), dict(self._logs), self._matching.is_unmatched
+        )
 
     def dump(self) -> dict[str, Any]:
         latest = self._latest.values()
         return {
             "pulses": [{"pulse": r.heartbeat, "host": r.host, "at": r.at} for r in latest],
             "waits": [partial(log.to_report, Process("", n)) for n, log in self._logs.items()],
+            "matching": self._matching.dump(),
         }
 
     def load(self, fields: dict[str, Any]) -> None:
+        self._matching = StepMatching.load(fields["matching"])
         for stored in fields["pulses"]:
             received = convert(stored | {"heartbeat": stored["pulse"]}, Received)
             heartbeat = received.heartbeat
@@ -100,6 +112,27 @@ class HeartbeatSource:
                 known, (done, step_ms, sync_ms) = self._latest[rank], numbers[at : at + 3]
                 step = {"steps_done": int(done), "step_ms": step_ms, "sync_ms": sync_ms or None}
                 self._add_step(replace(known.heartbeat, **step), known.host)
+
+    def _is_stray(self, heartbeat: Heartbeat, now: datetime) -> bool:
+        """Whether a heartbeat of another run should be passed over, and not begin that run.
+
+        A rank that has left may say goodbye late. And a helper process, such as an evaluation,
+        may step an optimizer beside the job's ranks, as a job of one rank.
+        """
+        if not self._latest:
+            return False
+        if heartbeat.exited and not heartbeat.failure:
+            return True
+        living = (r for r in self._latest.values() if not r.heartbeat.exited)
+        return heartbeat.world_size == 1 and any(
+            now - r.at < _ALIVE and r.heartbeat.world_size > 1 for r in living
+        )
+
+    def _begin_run(self, heartbeat: Heartbeat) -> None:
+        self._run = heartbeat.run, heartbeat.world_size
+        self._matching = StepMatching()
+        for kept in self._latest, self._logs, self._ranks_on:
+            kept.clear()
 
     def _add_step(self, heartbeat: Heartbeat, host: Host) -> None:
         rank, number = heartbeat.rank, heartbeat.steps_done - 1
