@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
     fp16_compress_hook,
 )
@@ -26,7 +27,6 @@ from paceline.wire.directive import Directive, Endpoint, Reduction
 from paceline.wire.frames import Hello
 from paceline.wire.tickets import Ticket, read_key
 from paceline_torch import adapt_reduction
-from paceline_torch._c10d import own_store
 from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
 from paceline_torch._plugins.routes.reduction.client import Aggregators
 from paceline_torch._plugins.routes.reduction.groups import Groups
@@ -75,7 +75,8 @@ def _all_reduce(name: str, arm: Arm, orders: AgentConfig) -> Run:
 
         return compressed
     hello = Hello(ticket=_ticket(name, orders), generation=1, seat=dist.get_rank(), bits=arm.bits)
-    groups = Groups([[rank] for rank in range(ranks)], own_store(name), timedelta(minutes=1))
+    store = PrefixStore(name, dist.distributed_c10d._get_default_store())
+    groups = Groups([[rank] for rank in range(ranks)], store, timedelta(minutes=1))
     aggregation = Aggregation(groups, arm.bits, Aggregators(arm.aggregators, hello, stall_s=10))
     return lambda: aggregation.sum(gradients.mul_(1 / ranks)) or sys.exit(aggregation.why_lost)
 

@@ -115,34 +115,31 @@ class Gang:
             sender.send((result, None))
         except BaseException:
             sender.send((None, f"rank {rank}: {traceback.format_exc()}"))
+        os._exit(0)  # the ranks are about to be killed, and must all end alike
 
 
 def _pause_for_directives():
     """Ranks agree in the background, and a test's steps are far quicker than any job's."""
     from paceline_lab.host import wait_until  # the lab's pods use this file, and lack the lab
 
-    next_step, settle = Agreement.next_step, Agreement._settle
+    begin_step, settle = Agreement.begin_step, Agreement._settle
 
     def is_ready(self):
-        due, file = self._appointment, self._path
+        due, file = self._switch, self._file
         text = file.read_text().strip() if file and file.exists() else ""
         settled = text.startswith(getattr(self, "settled", "\0"))
-        return (
-            not text
-            or settled
-            or not self._thread.is_alive()
-            or (due and due.step >= self._steps_begun)
-        )
+        is_due = due and due.step >= self._next_step
+        return not text or settled or not self._thread.is_alive() or is_due
 
-    def pausing(self):
+    def pausing(self, step, positions):
         wait_until("the directive is prepared", lambda: is_ready(self), period_s=0.002)
-        next_step(self)
+        begin_step(self, step, positions)
 
     def noting(self, text):
         settle(self, text)
         self.settled = text
 
-    Agreement.next_step, Agreement._settle = pausing, noting
+    Agreement.begin_step, Agreement._settle = pausing, noting
 
 
 def one_at_a_time(stages=3):

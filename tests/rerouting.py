@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline_torch import observe
+from paceline_torch import _process, observe
 from paceline_torch._c10d import users_groups
-from paceline_torch._plugins.routes.follower import Follower
+from paceline_torch._plugins.routes.plugin import Routes
 from ranks import STEPS_TO_AGREE, publish
 
 PARALLEL = "ddp", "fsdp", "hsdp"
@@ -47,7 +47,7 @@ class Training:
 
     @property
     def routes(self):
-        return Follower._current._router._routes
+        return _process.runtime.plugin(Routes).router._routes
 
     def follow(self, text):
         publish(text)

@@ -1,14 +1,13 @@
 """Process groups: Paceline's own, and what it needs to know of the user's from private API."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d
 
 from paceline.wire.directive import DirectiveError
@@ -24,12 +23,6 @@ MOST_GLOO_RANKS = 256
 
 _CONNECT_TIMEOUT = timedelta(minutes=1)
 _UNUSED_TAG = 2**31 - 1
-
-
-def own_store(name: str) -> Store:
-    """A part of the store through which the job's ranks found one another."""
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    return PrefixStore(f"paceline/{restarts}/{name}", distributed_c10d._get_default_store())
 
 
 def check_gloo_group(ranks: int) -> None:

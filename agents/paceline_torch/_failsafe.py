@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from paceline.wire.records import MAX_TEXT_LENGTH
-from paceline_torch._heartbeat import HeartbeatSender
 
 log = logging.getLogger("paceline")
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _on = True
+failure_listeners: list[Callable[[str], None]] = []
+"""Each is given the reason when Paceline turns off."""
 
 
 def is_on() -> bool:
@@ -35,12 +36,14 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
 
 def turn_off(error: Exception) -> None:
     global _on
-    was_on, _on = _on, False
-    if was_on:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_TEXT_LENGTH]
-        log.warning("Paceline is off in this process, and training goes on (%s).", reason)
-        log.debug("Where it failed:", exc_info=error)
-        try:
-            (HeartbeatSender.current or HeartbeatSender()).stop(reason)
-        except Exception:
-            log.debug("The operator could not be told.", exc_info=True)
+    if not _on:
+        return
+    _on = False
+    reason = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_TEXT_LENGTH]
+    log.warning("Paceline is off in this process, and training goes on (%s).", reason)
+    log.debug("Where it failed:", exc_info=error)
+    try:
+        for listener in failure_listeners:
+            listener(reason)
+    except Exception:
+        log.debug("The operator could not be told.", exc_info=True)

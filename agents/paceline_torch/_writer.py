@@ -1,6 +1,5 @@
 """Appends this rank's telemetry for the node's agent. A failure here costs nothing but that."""
 
-import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -37,12 +36,3 @@ class TelemetryWriter:
             self._mid_line = os.write(descriptor, line) < len(line)
         finally:
             os.close(descriptor)
-
-
-def run_names() -> Callable[[], str]:
-    """A name for each fresh count of steps, the same on all ranks."""
-    numbers = itertools.count()
-    return lambda: f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(numbers)}"
-
-
-next_run_of_steps = run_names()

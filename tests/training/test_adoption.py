@@ -14,8 +14,9 @@ from paceline.pipeline import Problem, interleaved_one_f_one_b, peak_activations
 from paceline.telemetry.sources.steps import typical_timings
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline_torch._agreement import ballot as _ballot
-from paceline_torch._plugins.pipeline import memory, telemetry
+from paceline_torch._plugins.pipeline import memory
 from paceline_torch._plugins.pipeline import schedules as runtime
+from paceline_torch._report import Reporter
 from pipelines import (
     MICROBATCHES,
     Job,
@@ -226,7 +227,8 @@ def test_an_order_that_the_job_loads_itself_becomes_its_own(gang):
     gang.run(work, ranks=2)
 
     last = gang.steps()[-1]
-    assert (last.number, last.directed_order) == (0, None)
+    assert (last.number, last.directed_order) == (STEPS_TO_AGREE + 2, None)
+    assert last.directive.instructions == ()
     assert peak_activations(last.pipeline.own_order[0]) == 2 * MICROBATCHES
 
 
@@ -319,7 +321,7 @@ def test_a_failure_on_one_rank_is_one_line_in_its_log_and_changes_no_number(
 
     def fail_once_watched(training):
         if dist.get_rank() == 1 and gang.records():
-            telemetry.Reporter.report = lambda *_: 1 / 0
+            Reporter.add = lambda *_: 1 / 0
         training.run(1)
 
     for stock, ours in gang.run(lambda _: with_and_without(job, courses, fail_once_watched), 2):

@@ -9,7 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import CHECKPOINT_FILE
 from paceline_lab.host import wait_until
-from paceline_torch import _heartbeat, _steps, observe
+from paceline_torch import _heartbeat, observe
+from paceline_torch._measure import steps as _steps
 from paceline_torch._measure import waits as _waits
 from ranks import WIDTH, CheckedTraining, directive, plain_layers, publish
 

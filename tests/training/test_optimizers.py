@@ -55,6 +55,32 @@ class Derived(SGD):
         super().step()
 
 
+class ByGroup:
+    """Shaped as DeepSpeed's ZeRO, which steps its optimizer once for each group of weights."""
+
+    def __init__(self, model):
+        self.optimizer = AdamW([{"params": [weight]} for weight in model.parameters()])
+
+    def step(self):
+        groups = self.optimizer.param_groups
+        for group in groups:
+            self.optimizer.param_groups = [group]
+            self.optimizer.step()
+        self.optimizer.param_groups = groups
+
+
+class SignDescent(Optimizer):
+    """Unlike torch's own optimizers, it can be compiled into one graph."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(0.01 * weight.grad.sign())
+
+
 def halves(model):
     return SGD(model[0].parameters()), AdamW(model[2].parameters())
 
@@ -64,6 +90,7 @@ OPTIMIZERS = {
     "chained": lambda m: Chained(*halves(m)),
     "chained and wrapped": lambda m: Chained(*map(ByDescentOnly, halves(m))),
     "in a container": lambda m: Container(*halves(m)),
+    "by group": ByGroup,
     "derived": lambda m: halves(m) and Derived(m.parameters()),
     "ZeRO": lambda m: ZeroRedundancyOptimizer(m.parameters(), SGD),
 }
@@ -76,7 +103,7 @@ def train(model, step, steps=STEPS):
 
 
 def steps_counted(gang):
-    return [heartbeat.steps_done for heartbeat in gang.heartbeats(0)]
+    return [heartbeat.steps_done for heartbeat in gang.heartbeats(0) if heartbeat.ended_us]
 
 
 @pytest.mark.parametrize("how", ["instrumented", "observed", "both"])
@@ -108,18 +135,28 @@ def test_an_optimizer_that_steps_only_at_times_or_is_replaced_loses_no_step(gang
     assert steps_counted(gang)[-1] == 2 * STEPS
 
 
-def test_a_compiled_step_is_counted_and_is_not_compiled_again(gang):
-    def work(_):
-        instrument()
-        graphs, optimizer = [], AdamW((model := plain_layers(0)).parameters())
-        step = torch.compile(lambda: optimizer.step(), backend=lambda g, _: graphs.append(g) or g)
-        train(model, step, 3)
-        compiled = len(graphs)
-        train(model, step, 3)
-        return len(graphs) - compiled
+@pytest.mark.parametrize(("kind", "fullgraph"), [(AdamW, False), (SignDescent, True)])
+def test_a_compiled_step_is_counted_and_has_the_graphs_that_it_has_in_stock(gang, kind, fullgraph):
+    def graphs_of_training():
+        torch.compiler.reset()
+        graphs, optimizer = [], kind((model := plain_layers(0)).parameters())
 
-    assert gang.run(work, ranks=1) == [0]
-    assert steps_counted(gang)[-1] == STEPS
+        def backend(graph, _):
+            graphs.append([str(node.target) for node in graph.graph.nodes])
+            return graph
+
+        train(model, torch.compile(lambda: optimizer.step(), backend=backend, fullgraph=fullgraph))
+        return graphs
+
+    def work(_):
+        stock = graphs_of_training()
+        instrument()
+        return stock, graphs_of_training()
+
+    ((stock, ours),) = gang.run(work, ranks=1)
+
+    assert ours == stock != []
+    assert steps_counted(gang) == list(range(1, STEPS + 1))
 
 
 def test_the_model_and_its_optimizer_can_still_be_pickled(gang):
@@ -132,7 +169,7 @@ def test_the_model_and_its_optimizer_can_still_be_pickled(gang):
     assert gang.run(work, ranks=1)[0]
 
 
-@pytest.mark.parametrize("name", ["chained", "in a container"])
+@pytest.mark.parametrize("name", ["chained", "in a container", "by group"])
 def test_a_checkpoint_comes_after_the_last_optimizer_of_its_step(gang, name):
     def work(_):
         optimizer, seen = OPTIMIZERS[name](model := plain_layers(0)), []

@@ -121,8 +121,9 @@ def test_a_broken_telemetry_volume_costs_no_step(gang, trouble):
 
     gang.run(work)
 
+    # Each of the three ranks has a file of records and one of heartbeats.
     written = sum(file.stat().st_size for file in gang.folder.glob("rank-*"))
-    assert written == (3 * 1500 if trouble == "full" else 0)
+    assert written == (3 * 2 * 1500 if trouble == "full" else 0)
 
 
 def test_a_job_that_is_also_instrumented_has_each_step_reported_once(gang):

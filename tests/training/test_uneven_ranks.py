@@ -1,5 +1,8 @@
 """Ranks do not always step alike. None may wait long for one that will not come."""
 
+import itertools
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -51,24 +54,33 @@ def test_once_a_rank_has_joined_a_checkpoint_is_refused_and_nobody_saves(free_ru
     assert answer().startswith(("absent: 1 of 2 ranks", "uneven"))
 
 
-def test_a_rank_that_has_skipped_a_step_is_never_asked_to_save_alone(free_running):
+def test_a_rank_that_has_skipped_an_update_saves_at_the_same_step_as_the_others(free_running):
     gang = free_running
 
     def work(rank):
-        model, saved = DistributedDataParallel(nn.Linear(2, 2)), []
+        model, saved_at = DistributedDataParallel(nn.Linear(2, 2)), []
         optimizer = torch.optim.SGD(model.parameters())
-        observe(optimizer, checkpoint=lambda: saved.append(dist.barrier()))
+        observe(optimizer, checkpoint=lambda: saved_at.append(step))
+        requests, request = itertools.count(1), None
         for step in range(MOST_STEPS):
             model(torch.ones(1, 2)).sum().backward()
             if (rank, step) != (1, 3):
                 optimizer.step()
-            if step == 6:
-                publish(directive(1, None, remediation="job-r1"), CHECKPOINT_FILE)
-            if anyone(gang.heartbeats(rank)[-1].checkpoint.request):
-                return saved
+            if anyone(saved_at):
+                return saved_at
+            # A request that comes before the rank has mended its count is refused.
+            answer = gang.heartbeats(rank)[-1].checkpoint
+            if step == 6 or anyone(answer.error and answer.request == request):
+                number = next(requests)
+                request = f"job-r{number}"
+                publish(directive(number, None, remediation=request), CHECKPOINT_FILE)
+            time.sleep(0.01)
         return None
 
-    assert gang.run(work, ranks=2) == [[], []]
+    first, second = gang.run(work, ranks=2)
+
+    assert len(first) == 1
+    assert first == second
 
 
 def test_ranks_that_never_pause_for_a_directive_all_switch_at_one_step(free_running):

@@ -1,18 +1,15 @@
 """What the ranks tell one another about one directive, through the job's own store.
 
-No call waits without a limit, and none holds a connection to the store while it waits.
+Every wait is a series of short requests, so none holds the connection that the job also uses.
 """
 
-import threading
 import time
-import weakref
 
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline.wire.directive import DirectiveError
 from paceline.wire.records import MAX_TEXT_LENGTH
-from paceline_torch._c10d import own_store
+from paceline_torch._agreement.run import Ended, Run
 
 YES = "yes"
 
@@ -21,17 +18,17 @@ ANSWER_S = 60.0
 _REQUESTS_A_SECOND = 2000
 
 
-class Ended(Exception):
-    """The job has left its process group, or has dropped what was being directed."""
-
-
 class Ballot:
-    def __init__(self, name: str, closed: threading.Event) -> None:
-        self._name, self._closed, self.number = name, closed, 0
-        # A store that outlived its group would spoil the next one on the same port.
-        self._world = weakref.ref(dist.group.WORLD)
-        self.rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self.period_s = self._ranks / _REQUESTS_A_SECOND
+    """Its methods raise Ended once the run is over."""
+
+    def __init__(self, name: str, run: Run) -> None:
+        self._name = name
+        self._run = run
+        self._ranks = run.ranks
+        self.rank = run.rank
+        self.number = 0
+        """Of the directive under discussion. Each has keys of its own."""
+        self.period_s = run.ranks / _REQUESTS_A_SECOND
 
     def write(self, key: str, value: str) -> None:
         self._store().set(key, value)
@@ -47,14 +44,17 @@ class Ballot:
     def poll(self, key: str, limit_s: float) -> str | None:
         began = time.monotonic()
         while (value := self.read(key)) is None and (waited := time.monotonic() - began) < limit_s:
-            self._closed.wait(max(self.period_s, min(waited / 10, 0.25)))
+            self._run.ended.wait(max(self.period_s, min(waited / 10, 0.25)))
         return value
 
     def vote(self, key: str, objection: str = "", limit_s: float | None = None) -> str:
         """YES if all ranks say so in time. Otherwise one objection, the same on every rank."""
         if objection:
             return self.decide(key, objection[:MAX_TEXT_LENGTH])
-        if self._store().add(f"{key}/votes", 1) == self._ranks:
+        votes = self._store().add(f"{key}/votes", 1)
+        if votes > self._ranks:  # these are the keys of an earlier run, whose outcome is not ours
+            raise Ended
+        if votes == self._ranks:
             return self.decide(key, YES)
         if outcome := self.poll(key, limit_s or ANSWER_S):
             return outcome
@@ -75,7 +75,7 @@ class Ballot:
         return self.hear(key, peer)
 
     def gather(self, key: str, word: str) -> list[str]:
-        """Every rank's."""
+        """Every rank's word, by rank."""
         self._store().append(f"{key}/all", f"{self.rank}:{word} ")  # type: ignore[attr-defined]
         if (outcome := self.vote(key)) != YES:
             raise DirectiveError(outcome)
@@ -83,14 +83,8 @@ class Ballot:
         return [words[str(rank)] for rank in range(self._ranks)]
 
     def store(self, name: str) -> Store:
-        """Through which the members of a new group find one another."""
+        """A store through which the members of a new group find one another."""
         return PrefixStore(f"groups/{name}", self._store())
 
     def _store(self) -> Store:
-        if (
-            self._closed.is_set()
-            or not dist.is_initialized()
-            or self._world() is not dist.group.WORLD
-        ):
-            raise Ended
-        return own_store(f"{self._name}/{self.number}")
+        return self._run.store(f"{self._name}/{self.number}")

@@ -6,115 +6,157 @@ have come. A rank that has left, skipped a step or lost Paceline costs the other
 the directive is refused. Until there is a directive, the training thread waits for nothing.
 """
 
-import atexit
 import logging
 import math
 import os
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch.distributed as dist
 
 from paceline.pipeline import PlanError
-from paceline.wire.channels import ATTEMPT_ENV, DIRECTIVE_FILE_ENV, JOB_UID_ENV
+from paceline.wire.channels import ATTEMPT_ENV, JOB_UID_ENV
 from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
-from paceline.wire.records import DirectiveState, Refusal
-from paceline_torch._agreement.ballot import YES, Ballot, Ended
+from paceline.wire.records import DirectiveState, Position, Refusal
+from paceline_torch._agreement.ballot import YES, Ballot
+from paceline_torch._agreement.run import Ended, Run
 from paceline_torch._failsafe import guarded, is_on
 
 log = logging.getLogger("paceline")
 
 PREPARED = "prepared"
 """The vote on whether all ranks are ready. Its first objection is the one reported."""
+NOT_NOW = "uneven: the ranks are not at the same step"
+"""The objection to a switch after which the ranks try a later step."""
 
-_IDLE_PERIOD_S, _EXIT_GRACE_S = 0.25, 5.0
+_IDLE_PERIOD_S = 0.25
+_EXIT_GRACE_S = 5.0
 # At the named step, a rank waits for the others for two steps' time, within these limits.
 _LEAST_WAIT_S, _MOST_WAIT_S = 2.0, 60.0
 _MOST_TRIES, _MOST_WAITS_IN_VAIN = 12, 2
-_LATE = "uneven: the ranks are not at the same step"
-
-_namesakes = Counter[str]()
 
 
 class Change(NamedTuple):
-    """A directive made ready. Exactly one of the two is called."""
+    """A directive made ready. Exactly one of `apply` and `discard` is called."""
 
     apply: Callable[[], None]
     discard: Callable[[], None] = lambda: None
+    objection: Callable[[], str] = lambda: ""
+    """Asked on the training thread, just before the ranks switch."""
+    steps_of_notice: int = 0
+    """How many whole steps must run between preparing and switching."""
+
+
+class Directed(Protocol):
+    """What follows directives. Both methods run in a thread, and object by raising an error.
+
+    The error is a DirectiveError or a PlanError.
+    """
+
+    def check(self, directive: Directive) -> None: ...
+
+    def prepare(self, directive: Directive, ballot: Ballot) -> Change:
+        """It runs on all ranks at once, when all have checked. It must not affect training."""
 
 
 @dataclass
-class _Appointment:
+class _Switch:
+    """A change that is due at the first step from `step` on."""
+
     step: int
     key: str
     directive: Directive
     change: Change
-    kept: threading.Event = field(default_factory=threading.Event)
+    voted: threading.Event = field(default_factory=threading.Event)
 
 
 class Agreement:
     def __init__(
         self,
         name: str,
-        check: Callable[[Directive], None],
-        prepare: Callable[[Directive, Ballot], Change],
-        file_name: str | None = None,
+        run: Run,
+        file: Path | None,
+        directed: Directed,
+        when_idle: Callable[[], None] = lambda: None,
     ) -> None:
-        """It involves no other rank yet.
+        """It involves no other rank until it is started.
 
         Args:
-            name: The same on all ranks. Agreements of one name pair up in the order of creation.
-            check: Raises DirectiveError or PlanError, to object.
-            prepare: Runs once all ranks have checked, and may object too. Both run in a thread.
-            file_name: Another file to follow, beside the usual one.
+            name: The same on all ranks.
+            file: Where rank 0 finds the directives.
+            when_idle: Runs in the agreement's thread, between directives.
         """
         self.state = DirectiveState()
-        self._check, self._prepare = check, prepare
-        file = os.environ.get(DIRECTIVE_FILE_ENV)
-        self._path = file and (Path(file).with_name(file_name) if file_name else Path(file))
+        self._name = name
+        self._run = run
+        self._file = file
+        self._directed = directed
+        self._when_idle = when_idle
+        self._ballot = Ballot(name, run)
         self._last_text = b""
-
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._steps_begun, self._began_at = 0, deque[float](maxlen=3)
-        self._appointment: _Appointment | None = None
-        _namesakes[name] += 1
-        self._ballot = Ballot(f"{name}/{_namesakes[name]}", self._closed)
+        self._began_at = deque[float](maxlen=3)
         self._thread = threading.Thread(target=self._serve, name="paceline-agreement", daemon=True)
 
-    def next_step(self) -> None:
-        """A step begins. If all ranks have agreed on a change for it, that is applied."""
+        self._lock = threading.Lock()
+        self._next_step = 0
+        """The first step that has not begun."""
+        self._switch: _Switch | None = None
+
+    def start(self) -> None:
+        if self._run.is_distributed and not self._thread.ident:
+            self._thread.start()
+
+    def begin_step(self, step: int, positions: tuple[Position, ...]) -> None:
+        """Applies the change on which all ranks have agreed for this step, if there is one.
+
+        Args:
+            positions: Where the step before has ended.
+        """
         self._began_at.append(time.monotonic())
         with self._lock:
-            step, due, self._steps_begun = (
-                self._steps_begun,
-                self._appointment,
-                self._steps_begun + 1,
-            )
-        if not step:
-            atexit.register(self._join)
-            self._thread.start()
-        if due and due.step == step:
-            try:
-                limit_s = min(_LEAST_WAIT_S + 2 * self._step_s(), _MOST_WAIT_S)
-                if self._ballot.vote(due.key, limit_s=limit_s) == YES:
-                    due.change.apply()
-                    self.state = due.directive.in_force_from(step, self.state)
-            finally:
-                due.kept.set()
+            self._next_step = step + 1
+            switch = self._switch
+            if not switch or switch.step > step:
+                return
+            self._switch = None
+        try:
+            with suppress(Ended):
+                if self._vote_to_switch(switch, step, positions) == YES:
+                    switch.change.apply()
+                    self.state = switch.directive.in_force_from(step, self.state)
+        finally:
+            switch.voted.set()
 
-    def close(self) -> None:
-        self._closed.set()
+    def all_ranks_say(self, key: str) -> bool:
+        """Whether all ranks call this with the same key, within about two steps' time."""
+        ballot = Ballot(f"{self._name}/since-{self.state.generation}", self._run)
+        return ballot.vote(key, limit_s=self._patience_s()) == YES
 
-    def _join(self) -> None:
-        # A thread that comes back from torch while the interpreter shuts down aborts the process.
-        self.close()
-        self._thread.join(_EXIT_GRACE_S)
+    def join(self) -> None:
+        """Call it once the run has ended. A thread that is in torch at exit aborts the process."""
+        if self._thread.is_alive():
+            self._thread.join(_EXIT_GRACE_S)
+
+    def _vote_to_switch(self, switch: _Switch, step: int, positions: tuple[Position, ...]) -> str:
+        """Equal numbers are not enough: on CUDA, hosts that are a step apart could both come."""
+        ballot = self._ballot
+        places = {"step": step} | {f"in {group}": count for group, count in positions}
+        is_even = all(
+            ballot.decide(f"{switch.key}/{name}", str(own)) == str(own)
+            for name, own in places.items()
+        )
+        objection = switch.change.objection() if is_even else NOT_NOW
+        return ballot.vote(switch.key, objection, self._patience_s())
+
+    def _patience_s(self) -> float:
+        return min(_LEAST_WAIT_S + 2 * self._step_s(), _MOST_WAIT_S)
 
     def _step_s(self) -> float:
         return min((b - a for a, b in pairwise(self._began_at.copy())), default=_IDLE_PERIOD_S)
@@ -123,59 +165,51 @@ class Agreement:
     def _serve(self) -> None:
         ballot = self._ballot
         try:
-            while is_on():
+            while is_on() and not self._run.ended.is_set():
+                self._when_idle()
                 if text := self._share_news() if ballot.rank == 0 else ballot.read("directive"):
                     self._settle(text)
                     ballot.number += 1
-                elif self._closed.wait(
-                    max(min(self._step_s(), _IDLE_PERIOD_S), 4 * ballot.period_s)
-                ):
-                    break
+                else:
+                    pause_s = min(self._step_s(), _IDLE_PERIOD_S)
+                    self._run.ended.wait(max(pause_s, 4 * ballot.period_s))
         except (Ended, dist.DistError) as error:  # the store goes when the job ends
             log.debug("No longer following directives: %r", error)
-        finally:
-            atexit.unregister(self._join)
 
     def _share_news(self) -> str | None:
         """The pod's annotation, as the kubelet projects it, if it has changed."""
-        if not self._path:
+        if not self._file:
             return None
         try:
             # Opened anew each time, because the kubelet swaps a link.
-            with self._path.open("rb") as file:
+            with self._file.open("rb") as file:
                 data = file.read(MAX_DIRECTIVE_BYTES + 1).strip()
         except OSError:
             return None
-        last, self._last_text = self._last_text, data
-        if not data or data == last:
+        is_news = data and data != self._last_text
+        self._last_text = data
+        if not is_news:
             return None
-        self._ballot.write("directive", text := data.decode(errors="replace"))
+        text = data.decode(errors="replace")
+        self._ballot.write("directive", text)
         return text
 
     def _settle(self, text: str) -> None:
-        ballot, directive, change, objection = self._ballot, None, None, ""
+        directive, objection = None, ""
         try:
             directive = Directive.decode(text)
             self._check_address(directive)
-            self._check(directive)
+            self._directed.check(directive)
         except (DirectiveError, PlanError) as error:
             objection = str(error)
 
-        if (outcome := ballot.vote("checked", objection)) == YES and directive:
-            try:
-                change = self._prepare(directive, ballot)
-            except (DirectiveError, PlanError) as error:
-                objection = str(error)
-            if (outcome := ballot.vote(PREPARED, objection)) == YES and change:
-                outcome = self._switch(directive, change)
-
+        outcome = self._ballot.vote("checked", objection)
+        if outcome == YES and directive:
+            outcome = self._prepare_and_switch(directive)
         if outcome != YES:
-            if change:
-                change.discard()
             log.warning("Refused a directive (%s). Training goes on.", outcome)
-            refusal = Refusal(
-                reason=outcome, remediation=directive.remediation if directive else ""
-            )
+            remediation = directive.remediation if directive else ""
+            refusal = Refusal(reason=outcome, remediation=remediation)
             self.state = replace(self.state, refusal=refusal)
 
     def _check_address(self, directive: Directive) -> None:
@@ -189,28 +223,46 @@ class Agreement:
                 f"stale: generation {directive.generation} is not after {self.state.generation}"
             )
 
-    def _switch(self, directive: Directive, change: Change) -> str:
+    def _prepare_and_switch(self, directive: Directive) -> str:
+        try:
+            change = self._directed.prepare(directive, self._ballot)
+        except (DirectiveError, PlanError) as error:
+            return self._ballot.vote(PREPARED, str(error))
+        outcome = ""
+        try:
+            prepared = self._ballot.vote(PREPARED)
+            outcome = self._find_a_step(directive, change) if prepared == YES else prepared
+            return outcome
+        finally:
+            if outcome != YES and self.state.generation != directive.generation:
+                change.discard()
+
+    def _find_a_step(self, directive: Directive, change: Change) -> str:
         """A step that some rank has already begun is given up at no cost, for a later one."""
         ballot, waits_in_vain = self._ballot, 0
         for attempt in range(_MOST_TRIES):
             if ballot.rank == 0:
-                ballot.write(f"step/{attempt}", str(self._steps_begun + 2**attempt - 1))
+                margin = change.steps_of_notice + 2**attempt - 1
+                ballot.write(f"step/{attempt}", str(self._next_step + margin))
             step = int(ballot.poll(f"step/{attempt}", math.inf) or 0)
-            appointment = _Appointment(step, f"met/{attempt}", directive, change)
-            outcome = self._keep(appointment)
-            waits_in_vain += outcome != _LATE
+            outcome = self._await_switch(_Switch(step, f"met/{attempt}", directive, change))
+            if outcome != NOT_NOW:
+                waits_in_vain += 1
             if outcome == YES or waits_in_vain == _MOST_WAITS_IN_VAIN:
                 break
         return outcome
 
-    def _keep(self, appointment: _Appointment) -> str:
+    def _await_switch(self, switch: _Switch) -> str:
         with self._lock:
-            late, self._appointment = self._steps_begun > appointment.step, appointment
-        if late:
-            return self._ballot.decide(appointment.key, _LATE)
-        outcome = self._ballot.poll(appointment.key, math.inf)
-        with self._lock:
-            came, self._appointment = self._steps_begun > appointment.step, None
-        if came:
-            appointment.kept.wait()
-        return outcome or _LATE
+            is_late = self._next_step > switch.step
+            self._switch = None if is_late else switch
+        if is_late:
+            return self._ballot.decide(switch.key, NOT_NOW)
+        try:
+            return self._ballot.poll(switch.key, math.inf) or NOT_NOW
+        finally:
+            with self._lock:
+                has_come = self._switch is None
+                self._switch = None
+            if has_come:
+                switch.voted.wait()

@@ -1,8 +1,8 @@
 """Turns Paceline on in a program that does not mention it. This folder is put on PYTHONPATH.
 
 Every Python process in the container runs this file, so it imports next to nothing. The library is
-loaded only in one that steps an optimizer or a pipeline schedule. It stands apart from the library,
-and in plain syntax, so that it can outlive a broken one and an old interpreter.
+loaded only in one that makes a process group or an optimizer. This file stands apart from the
+library, and in plain syntax, so that it can outlive a broken one and an old interpreter.
 """
 
 import os
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120
 _LIBRARY = os.path.dirname(os.path.dirname(_HERE))  # noqa: PTH120
 
-_loaded = dict()  # type: dict[str, Any]  # noqa: C408
+_PIPELINING = "torch.distributed.pipelining"
+
+_triggers = []  # type: list[tuple[object, str, object, object]]
+_is_loaded = False
 _failed = False
 
 
@@ -27,54 +30,66 @@ def _give_up(error: BaseException) -> None:
     _failed = True
 
 
-def _load(module: str, name: str) -> "Any":
-    """None if it cannot be had. If the job has imported a copy of its own, that one is used."""
-    if name not in _loaded and not _failed:
-        sys.path.insert(0, _LIBRARY)
-        try:
-            _loaded[name] = getattr(__import__(module, fromlist=[name]), name)
-        except Exception as error:
-            _give_up(error)
-        finally:
-            sys.path.remove(_LIBRARY)
-    return _loaded.get(name)
+def _install(module: str) -> None:
+    """If the job has imported a copy of the library of its own, that one is used."""
+    if _failed:
+        return
+    sys.path.insert(0, _LIBRARY)
+    try:
+        __import__(module, fromlist=["install"]).install()
+    except Exception as error:
+        _give_up(error)
+    finally:
+        sys.path.remove(_LIBRARY)
 
 
-def _hook_optimizers(module: "Any") -> None:
-    def forwarding(name: str) -> "Any":
-        def hook(optimizer: object, *_: object) -> None:
-            target = _load("paceline_torch._observe", name)
-            if target:
-                target(optimizer)
+def _load_library() -> None:
+    global _is_loaded
+    if _is_loaded:
+        return
+    _is_loaded = True
+    for owner, name, original, trigger in _triggers:
+        if getattr(owner, name) is trigger:
+            setattr(owner, name, original)
+    _install("paceline_torch._hooks")
+    if _PIPELINING in sys.modules:
+        _on_pipelining(sys.modules[_PIPELINING])
 
-        # torch.compiler.disable would import the compiler now, and this does so at the first call.
-        return sys.modules["torch"]._disable_dynamo(hook)
 
-    module.register_optimizer_step_pre_hook(forwarding("before_injected_step"))
-    module.register_optimizer_step_post_hook(forwarding("after_injected_step"))
+def _load_after(owner: object, name: str) -> None:
+    """Has the first call of one of torch's functions load the library."""
+    original = getattr(owner, name)
+
+    def trigger(*args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        if not sys.modules["torch"].compiler.is_dynamo_compiling():
+            _load_library()
+        return result
+
+    if not _is_loaded:
+        setattr(owner, name, trigger)
+        _triggers.append((owner, name, original, trigger))
 
 
-def _hook_schedules(module: "Any") -> None:
-    from functools import wraps
+def _on_c10d(module: "Any") -> None:
+    _load_after(module, "_update_default_pg")
+    if module.is_initialized():
+        _load_library()
 
-    def adopting(step: "Any") -> "Any":
-        @wraps(step)
-        def adopted_step(self: object, *args: object, **kwargs: object) -> object:
-            watching = _load("paceline_torch._plugins.pipeline.adoption", "watching")
-            if not watching:
-                return step(self, *args, **kwargs)
-            with watching(self):
-                return step(self, *args, **kwargs)
 
-        return adopted_step
+def _on_optimizers(module: "Any") -> None:
+    _load_after(module.Optimizer, "_patch_step_function")
 
-    for base in module.PipelineScheduleSingle, module.PipelineScheduleMulti:
-        base.step = adopting(base.step)
+
+def _on_pipelining(_: object) -> None:
+    if _is_loaded:
+        _install("paceline_torch._plugins.pipeline.adoption")
 
 
 _HOOKS = {
-    "torch.optim.optimizer": _hook_optimizers,
-    "torch.distributed.pipelining.schedules": _hook_schedules,
+    "torch.distributed.distributed_c10d": _on_c10d,
+    "torch.optim.optimizer": _on_optimizers,
+    _PIPELINING: _on_pipelining,
 }
 
 
@@ -120,6 +135,7 @@ def _run_the_images_own() -> None:
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]  # noqa: PTH100
 sys.path.append(_LIBRARY)  # so that the job may import paceline_torch, if it has none of its own
 sys.meta_path.insert(0, _AfterImport())
-for _name in _HOOKS.keys() & sys.modules.keys():  # a .pth file may have imported torch
-    _hook(_name, sys.modules[_name])
+for _name in _HOOKS:
+    if _name in sys.modules:  # a .pth file may have imported torch
+        _hook(_name, sys.modules[_name])
 _run_the_images_own()

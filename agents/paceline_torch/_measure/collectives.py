@@ -1,263 +1,203 @@
-"""Wraps every way in which a rank waits for others, below torch's Python API.
+"""Watches every way in which a rank waits for others, below torch's Python API.
 
 Calls are passed on as they are. DDP's reducer and the functional collectives begin theirs in C++,
 so those show only in their groups' counts, and in the waits that follow.
 """
 
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives
-from torch._dynamo.decorators import skip
-from torch.distributed.algorithms.join import Join
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import unserializable_hook
 
 from paceline.wire.records import TRANSFERS
+from paceline_torch import _patches
 from paceline_torch._failsafe import guarded, is_on, turn_off
-from paceline_torch._measure.groups import Group, all_groups, group_for, latest_operations
-from paceline_torch._measure.timing import TimingEvent, capturing
-from paceline_torch._measure.waits import Key, Waits
-
-_OPERATIONS = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "all_gather": "all_gather",
-    "reduce_scatter": "reduce_scatter",
-    "alltoall": "all_to_all",
-    "all_to_all": "all_to_all",
-    "monitored_barrier": "barrier",
-    "send": TRANSFERS,
-    "recv": TRANSFERS,
-} | {name: name for name in ("broadcast", "barrier", "reduce", "gather", "scatter")}
-"""By how a method's name begins."""
-_ROUND_A_RING = "all_reduce", "all_gather", "reduce_scatter"
-_MOST_WORKS, _WATCHED_WEIGHTS = 4096, 3
+from paceline_torch._measure.groups import Group, all_groups, group_for
+from paceline_torch._measure.waits import Call, Key, Waits
 
 T = TypeVar("T")
 _KeyOf = Callable[..., Key | None]
+"""Takes a call's positional arguments, and says what the call would wait for."""
 
-_waits: Waits | None = None
+_ROUND_A_RING = "all_reduce", "all_gather", "reduce_scatter"
+_COUNTED_UNEVENLY = "send", "recv", "recv_anysource", "monitored_barrier"
+"""gloo counts these among a group's collectives, though not equally often on all members."""
+_MOST_WORKS = 4096
+_NO_ARGUMENT = object()
+
+waits: Waits | None = None
+"""Where waits are added up. None before a run's first step."""
 _works: dict[int, Key] = {}
-"""By the id of each that has not been waited for."""
-_last: Key | None = None
+"""By the id of each Work that has not been waited for."""
+_last_key: Key | None = None
 _last_functional: Group | None = None
-ddp_models = WeakSet[DistributedDataParallel]()
-_gradient_bytes = WeakKeyDictionary[Group, int]()
-"""For each of their groups."""
-_backward_pass = -1
 
 
-def watch_collectives(device: torch.device) -> Waits:
-    global _waits
-    _waits = Waits(device)
-    _wrap_all()
-    return _waits
-
-
-def timed_transfer(group: Any, wait: Callable[[], object]) -> Callable[[], object]:
-    """For a transfer that Paceline itself waits for, or carries."""
-    own = group_for(group or dist.group.WORLD)
-    timed = _timed(lambda _: wait(), lambda _: (own, TRANSFERS) if own else None)
-    return lambda: timed(None)
+def install() -> None:
+    for method, operation in _patches.GROUP_METHODS.items():
+        wrapper_for = partial(_group_method, method=method, operation=operation)
+        _patches.wrap(f"torch.distributed.ProcessGroup.{method}", wrapper_for)
+    _watch("torch.distributed.ProcessGroup._end_coalescing", lambda *_: _last_key)
+    _watch("torch.distributed.Work.wait", lambda work, *_: _works.pop(id(work), _last_key))
+    _watch("torch.distributed._broadcast_coalesced", partial(_key_of_collective, "", "broadcast"))
+    _patches.wrap("torch.cuda.Stream.wait_event", _stream_wait)
+    _patches.wrap_kernel(
+        "_c10d_functional::wait_tensor",
+        partial(_watched, name="wait_tensor", key_of=_key_of_functional),
+    )
 
 
 def timed_wait(wait: Callable[[], T], operation: str, group: Group | None = None) -> T:
-    """For what Paceline carries in the group's place. By default, that of all ranks."""
-    own = group or group_for(dist.group.WORLD)
-    result: T = _timed(lambda _: wait(), lambda _: (own, operation) if own else None)(None)
-    return result
+    """Times what Paceline itself waits for in a group's place. By default, that of all ranks."""
+    group = group or group_for(dist.group.WORLD)
+    key = (group, operation) if group else None
+    call = _enter()
+    result = None
+    try:
+        result = wait()
+        return result
+    finally:
+        leave(call, key, result)
 
 
-def as_collective_of(group: Group, operation: str, begin: Callable[[], T]) -> T:
-    latest_operations[group.id] = operation
-    # DDP begins its own from C++, untimed, and a step must show the same waits on any route.
-    is_ddps = group in _gradient_bytes and torch._C._current_graph_task_id() != -1
-    if is_ddps and operation == "all_reduce":
-        return begin()
-    return timed_wait(begin, operation, group)
+def timed_transfer(group: Any, wait: Callable[[], object]) -> Callable[[], object]:
+    """A function that times `wait`, as one for a transfer in this torch group."""
+    return partial(timed_wait, wait, TRANSFERS, group_for(group or dist.group.WORLD))
 
 
 @guarded
 def count_transfer(group: Any, peer: int, sends: bool) -> None:
-    """Of one that bypasses its group. `peer` is a global rank."""
-    if _waits and (own := group_for(group := group or dist.group.WORLD)):
-        own.count_transfer(dist.get_group_rank(group, peer), sends)
+    """Counts a transfer that bypasses its torch group. `peer` is a global rank."""
+    group = group or dist.group.WORLD
+    if known := group_for(group):
+        known.count_transfer(dist.get_group_rank(group, peer), sends)
 
 
-@cache
-def _wrap_all() -> None:
-    for name in (name for name in dir(dist.ProcessGroup) if not name.startswith("__")):
-        if start := next((s for s in _OPERATIONS if name.lstrip("_").startswith(s)), None):
-            operation = _OPERATIONS[start]
-            _wrap(dist.ProcessGroup, name, _of_operation(name, operation), operation)
-    # A batch of operations begins here, and one work stands for them all.
-    _wrap(dist.ProcessGroup, "_end_coalescing", lambda *_: _last)
-    _wrap(dist.Work, "wait", lambda work, *_: _works.pop(id(work), _last))
-    _wrap(dist, "_broadcast_coalesced", _of_operation("", "broadcast"), "broadcast")
-    _watch_functional_waits()
-    _wrap_ddp()
-
-
-@cache
-def _watch_functional_waits() -> torch.library.Library:
-    """Kernels for real tensors, which no compiler runs, hashes or traces. The cache keeps them."""
-    operator = torch.ops._c10d_functional.wait_tensor.default
-
-    def torchs_kernel(tensor: torch.Tensor) -> Any:
-        with torch._C.DisableTorchFunction():
-            return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, tensor)
-
-    kernel = torch.compiler.disable(_timed(torchs_kernel, _of_functional))
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    for device in "CPU", "CUDA":
-        library.impl("wait_tensor", kernel, device)
-    return library
-
-
-def _of_operation(name: str, operation: str) -> _KeyOf:
-    def key_of(group: Any, *arguments: Any) -> Key | None:
-        global _last
-        own = group_for(group)
-        if own and name in ("send", "recv") and len(arguments) > 1:
-            own.count_transfer(arguments[1], sends=name == "send")
-        elif own and operation in _ROUND_A_RING:
-            sizes = (_bytes_in(argument) for argument in arguments[:2])
-            own.count_bytes(max(sizes, default=0), operation)
-        return (_last := (own, operation) if own else None)
-
-    return key_of
-
-
-def _bytes_in(argument: object) -> int:
-    tensor = argument[0] if type(argument) is list and argument else argument
-    return tensor.nbytes if type(tensor) is torch.Tensor and not tensor.is_sparse else 0
-
-
-def _of_functional(*_: object) -> Key | None:
-    global _last_functional
-    if not (_last_functional and _has_unseen(_last_functional)):
-        _last_functional = next(filter(_has_unseen, all_groups()), _last_functional)
-    return (_last_functional, "functional collective") if _last_functional else None
-
-
-def _has_unseen(group: Group) -> bool:
-    return group.begun != group.seen
-
-
-def _wrap(owner: Any, name: str, key_of: _KeyOf, operation: str = "") -> None:
-    original = getattr(owner, name)
-    timed = torch.compiler.disable(_named(_timed(original, key_of), name))
-    is_transfer = operation == TRANSFERS
-
-    # It runs thousands of times a step. In an untimed one it calls no Python, so that it costs
-    # little and leaves torch.compile nothing to trace.
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not args:
-            return original(**kwargs)
-        if operation and not is_transfer:
-            latest_operations[id(args[0])] = operation
-        if is_transfer or (_waits and _waits.timing):
-            return timed(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    call.__name__, call.__doc__ = name, original.__doc__
-    setattr(owner, name, skip(_named(call, name)))
-
-
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """pybind tells an override's call of its base by the caller's name, and would else recurse."""
-    function.__code__ = function.__code__.replace(co_name=name)
-    return function
-
-
-def _timed(original: Any, key_of: _KeyOf) -> Callable[..., Any]:
-    def timed(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        waits, key, began, result = _waits, None, None, None
-        try:
-            key = key_of(self, *args) if waits and is_on() else None
-            if counted := waits and key and not waits.inside and waits.holds_up_the_step():
-                began = waits.begin()
-        except Exception as error:
-            counted = False
-            turn_off(error)
-        try:
-            return (result := original(self, *args, **kwargs))
-        finally:
-            if waits and key and (counted or waits.timing):
-                _after(waits, key, began, result, bool(counted))
-
-    return timed
-
-
-def _after(
-    waits: Waits, key: Key, began: TimingEvent | None, result: object, counted: bool
-) -> None:
+@contextmanager
+def untimed() -> Iterator[None]:
+    """Waits in here hold up only a stream of Paceline's own, and are not the job's."""
+    call = _enter()
     try:
-        if counted:
-            waits.end(began, key)
+        yield
+    finally:
+        leave(call and Call(began=None, stalls_compute=False), key=None)
+
+
+def leave(call: Call | None, key: Key | None, result: object = None) -> None:
+    """Ends a call that may have waited. If its result is a Work, the real wait is yet to come."""
+    if not (current := waits):
+        return
+    try:
+        if call:
+            current.leave(call, key)
+        if not (key and current.timing):
+            return
         if isinstance(result, dist.Work):
             if len(_works) >= _MOST_WORKS:
                 _works.clear()
             _works[id(result)] = key
-        elif waits.timing:
+        else:
             key[0].seen = key[0].begun
     except Exception as error:
         turn_off(error)
 
 
-def _wrap_ddp() -> None:
-    """It calls this before each forward pass, with or without `join()`."""
-    original = Join.notify_join_context
-
-    @wraps(original)
-    def notify_join_context(joinable: Any) -> Any:
-        _watch_gradients(joinable)
-        return original(joinable)
-
-    Join.notify_join_context = staticmethod(torch.compiler.disable(notify_join_context))  # type: ignore[method-assign]
+def _enter() -> Call | None:
+    try:
+        return waits.enter() if waits and is_on() else None
+    except Exception as error:
+        turn_off(error)
+        return None
 
 
-@guarded
-def _watch_gradients(model: object) -> None:
-    """Any weight's gradient shows that a backward pass is under way, but some may get none."""
-    if isinstance(model, DistributedDataParallel) and model not in ddp_models:
-        ddp_models.add(model)
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        if group := group_for(model.process_group):
-            size = sum(weight.numel() * weight.element_size() for weight in trained)
-            _gradient_bytes[group] = max(size, _gradient_bytes.get(group, 0))
-        for weight in {*trained[:_WATCHED_WEIGHTS], *trained[-_WATCHED_WEIGHTS:]}:
-            weight.register_hook(_on_gradient)
+def _watch(name: str, key_of: _KeyOf) -> None:
+    _patches.wrap(name, partial(_watched, name=name.rpartition(".")[2], key_of=key_of))
 
 
-@unserializable_hook  # type: ignore[untyped-decorator]
-def _on_gradient(_: torch.Tensor) -> None:
-    if not torch.compiler.is_compiling():
-        _time_gradient_sync()
+def _watched(original: Any, name: str, key_of: _KeyOf) -> Callable[..., Any]:
+    key_of = guarded(key_of)
+
+    def watched(self: Any = _NO_ARGUMENT, /, *args: Any, **kwargs: Any) -> Any:
+        if self is _NO_ARGUMENT:
+            return original(**kwargs)
+        key = key_of(self, *args)
+        call = _enter()
+        result = None
+        try:
+            result = original(self, *args, **kwargs)
+            return result
+        finally:
+            leave(call, key, result)
+
+    # pybind tells an override's call of its base by the caller's name, and would else recurse.
+    watched.__code__ = watched.__code__.replace(co_name=name)
+    return _patches.opaque(watched)
 
 
-@guarded
-def _time_gradient_sync() -> None:
-    """DDP waits in a callback at the end of the pass, which will run between these two."""
-    global _backward_pass
-    current = torch._C._current_graph_task_id()
-    if current not in (-1, _backward_pass) and not capturing():
-        _backward_pass = current
-        torch.autograd.Variable._execution_engine.queue_callback(_before_gradient_sync)
+def _group_method(original: Any, method: str, operation: str) -> Callable[..., Any]:
+    watched = _watched(original, method, partial(_key_of_collective, method, operation))
+    if method not in _COUNTED_UNEVENLY:
+        return watched
+
+    def uncounted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        group = guarded(group_for)(self)
+        before = group.begun if group else 0
+        try:
+            return watched(self, *args, **kwargs)
+        finally:
+            if group:
+                group.unshared += group.begun - before
+
+    return _patches.opaque(uncounted)
 
 
-@guarded
-def _before_gradient_sync() -> None:
-    if (waits := _waits) and (group := next(filter(_has_unseen, _gradient_bytes), None)):
-        group.ddp_passes += 1
-        group.count_bytes(_gradient_bytes[group], "all_reduce")
-        latest_operations[group.id] = "all_reduce"
-        key, began = (group, "gradient all_reduce"), waits.begin()
-        torch.autograd.Variable._execution_engine.queue_callback(
-            lambda: _after(waits, key, began, None, counted=True)
-        )
+def _stream_wait(original: Any) -> Callable[..., None]:
+    def wait_event(self: Any, *args: Any, **kwargs: Any) -> None:
+        call = _enter() if waits and guarded(waits.computes_on)(self) else None
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            leave(call, key=None)
+
+    return _patches.never_compiled(wait_event)
+
+
+def _key_of_collective(method: str, operation: str, torch_group: Any, *args: Any) -> Key | None:
+    global _last_key
+    if not (group := group_for(torch_group)):
+        _last_key = None
+        return None
+    if operation != TRANSFERS:
+        group.latest_operation = operation
+    elif method != "recv_anysource" and len(args) > 1:
+        group.count_transfer(args[1], sends=method == "send")
+    if waits and not waits.holds_up_the_step():
+        group.is_used_by_other_threads = True
+    if waits and waits.timing and operation in _ROUND_A_RING:
+        group.count_bytes(max(map(_bytes_in, args[:2]), default=0), operation)
+    _last_key = group, operation
+    return _last_key
+
+
+def _bytes_in(argument: object) -> int:
+    tensor = argument[0] if type(argument) is list and argument else argument
+    if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+        return tensor.nbytes
+    return 0
+
+
+def _key_of_functional(*_: object) -> Key | None:
+    """The wait does not name its group. That is one which has collectives not yet waited for."""
+    global _last_functional
+    if not (waits and waits.timing):
+        return None
+    if not (_last_functional and has_unseen(_last_functional)):
+        _last_functional = next(filter(has_unseen, all_groups()), _last_functional)
+    return (_last_functional, "functional collective") if _last_functional else None
+
+
+def has_unseen(group: Group) -> bool:
+    return group.begun != group.seen

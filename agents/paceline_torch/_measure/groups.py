@@ -9,39 +9,50 @@ from weakref import WeakKeyDictionary, ref
 import torch
 import torch.distributed as dist
 
-from paceline.wire.records import Progress
+from paceline.wire.records import MAX_POSITIONS, Position, Progress
 from paceline_torch._c10d import is_users, timeout_of, users_groups
 
 _LONGEST_DESCRIPTION = 128
 
 _groups = WeakKeyDictionary[Any, "Group | None"]()
-latest_operations: dict[int, str] = {}
-"""By the id of a torch group, the last collective that was begun in it, as far as is known."""
 
 
 class Group:
     def __init__(self, group: Any) -> None:
-        self._group, self.name = ref(group), _name(group)
-        self.position, self.ranks = int(group.rank()), int(group.size())
+        self._group = ref(group)
+        self.name = _name(group)
+        self.position = int(group.rank())
+        self.ranks = int(group.size())
         self.id = id(group)
+        self.latest_operation = ""
+        """The last collective that was begun in it, as far as is known."""
+
         self.diverted = 0
-        """Collectives that Paceline has carried by another way."""
+        """Collectives that torch's count lacks: those of other routes, and of replayed graphs."""
+        self.unshared = 0
+        """What torch has counted that the other members have not, as gloo does with transfers."""
         self.seen = 0
         """The count of collectives when a wait for them last ended."""
-        self.sent_bytes = self.ddp_passes = 0
-        """In this step: what its collectives send round a ring, and DDP's synced passes."""
-        self._transfers = Counter[tuple[int, int]]()
+        self.sent_bytes = 0
+        """What its collectives have sent round a ring in this step."""
+        self.ddp_passes = 0
+        """DDP's backward passes in this step that have synchronized gradients."""
+        self.is_used_by_other_threads = False
+        self.is_captured = False
+        """Whether a CUDA graph has ever captured one of its collectives."""
+        self.transfers = Counter[tuple[int, int]]()
+        """By the positions of sender and receiver."""
 
     @property
     def own(self) -> Any:
-        """torch's."""
+        """The torch ProcessGroup."""
         if (group := self._group()) is None:
             raise RuntimeError(f"process group {self.name} has been destroyed")
         return group
 
     @property
     def members(self) -> list[int]:
-        """Their global ranks."""
+        """The members' global ranks."""
         return dist.get_process_group_ranks(self.own)
 
     def backend(self, device: torch.device) -> str:
@@ -57,19 +68,20 @@ class Group:
 
     @property
     def begun(self) -> int:
+        """How many collectives the host has begun. On CUDA, the device may be far behind."""
         try:
             return int(self.own._get_sequence_number_for_group()) + self.diverted
         except (AttributeError, RuntimeError):  # it is gone, or its backend keeps no count
             return 0
 
     def count_transfer(self, peer: int, sends: bool) -> None:
-        self._transfers[(self.position, peer) if sends else (peer, self.position)] += 1
+        self.transfers[(self.position, peer) if sends else (peer, self.position)] += 1
 
     def progress(self, device: torch.device) -> Iterator[Progress]:
         """It may be called on any thread, and never touches the device."""
-        links, timeout_s = dict(self._transfers), self._timeout_s(device)
+        links, timeout_s = dict(self.transfers), self._timeout_s(device)
         if not (links and device.type == "cpu"):  # gloo counts transfers among its collectives
-            yield Progress(self.name, "", self.begun, latest_operations.get(self.id, ""), timeout_s)
+            yield Progress(self.name, "", self.begun, self.latest_operation, timeout_s)
         for (sender, receiver), begun in links.items():
             operation = "send" if sender == self.position else "recv"
             yield Progress(self.name, f"{sender} to {receiver}", begun, operation, timeout_s)
@@ -81,8 +93,33 @@ class Group:
             return 0.0
 
 
+class Positions:
+    """Reads where each step ends, in the groups whose members all have the same count there."""
+
+    def __init__(self) -> None:
+        """All ranks make it at the same point of the program, and count from there."""
+        self._start = WeakKeyDictionary({group: _shared_count(group) for group in all_groups()})
+        self._last = self._start.copy()
+
+    def at_end_of_step(self, device: torch.device) -> tuple[Position, ...]:
+        found = []
+        for group in sorted(all_groups(), key=lambda group: -group.ranks):
+            count = _shared_count(group)
+            has_moved = count != self._last.get(group, 0)
+            self._last[group] = count
+            # Some versions of torch count NCCL's batches of transfers, and not in the call itself.
+            is_inexact = group.transfers and device.type != "cpu"
+            if has_moved and not (is_inexact or group.is_used_by_other_threads):
+                found.append(Position(group.name, count - self._start.get(group, 0)))
+        return tuple(found[:MAX_POSITIONS])
+
+
+def _shared_count(group: Group) -> int:
+    return max(0, group.begun - group.unshared)
+
+
 def group_for(group: Any) -> Group | None:
-    """None for one that is not the job's, or that has no other member to wait for."""
+    """None for a group that is not the job's, or that has no other member to wait for."""
     try:
         return _groups[group]
     except KeyError:
@@ -99,6 +136,11 @@ def all_groups() -> list[Group]:
 
 def collectives_begun(apart_from: Any = None) -> int:
     return sum(group.begun for group in all_groups() if group is not group_for(apart_from))
+
+
+def traffic() -> int:
+    """A count that rises whenever this rank begins a collective or a transfer."""
+    return sum(group.begun + sum(dict(group.transfers).values()) for group in all_groups())
 
 
 def _name(group: Any) -> str:

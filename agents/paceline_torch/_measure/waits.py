@@ -7,16 +7,18 @@ read once the device has passed them.
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from paceline.wire.records import MAX_PROGRESS, MAX_WAITS, Progress, Wait
 from paceline.wire.sampling import StepSampler
 from paceline_torch._measure.groups import Group, all_groups
-from paceline_torch._measure.timing import TimingEvent
+from paceline_torch._measure.stream import Activity, ComputeStream
+from paceline_torch._measure.timing import TimingEvent, capturing
 
 Key = tuple[Group, str]
-"""With the kind of operation."""
+"""A group, and a kind of operation in it."""
 Span = tuple[TimingEvent, TimingEvent]
 
 ALWAYS_TIMED_CALLS = 256
@@ -24,9 +26,28 @@ ALWAYS_TIMED_CALLS = 256
 _MOST_TIMED_CALLS = 2**16
 
 
+class Call(NamedTuple):
+    """A call under way that may wait for other ranks."""
+
+    began: TimingEvent | None
+    """None in a step that is not timed."""
+    stalls_compute: bool
+    """False if it holds up only a stream beside the one that computes."""
+
+
+class Whereabouts(NamedTuple):
+    """What a stalled rank says of itself. The fields are a heartbeat's."""
+
+    progress: tuple[Progress, ...] = ()
+    blocked: bool | None = None
+    device_lags: bool = False
+
+
 @dataclass
 class StepWaits:
     spans: defaultdict[Key, list[Span]] = field(default_factory=lambda: defaultdict(list))
+    stalls: list[Span] = field(default_factory=list)
+    """The spans in which computing stood still. Others overlap it."""
     whole: bool = True
     """False if the rank may have waited where it was not timed, and so would look busy."""
 
@@ -47,51 +68,82 @@ class StepWaits:
 
 class Waits:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._threads = device, {threading.get_ident()}
-        self._step = StepWaits(whole=False)
-        self._calls, self._costly = 0, False
-        self.sampler, self.timing = StepSampler(), True
-        self.inside = 0
-        """How many calls the step is in now."""
+        self._device = device
+        self._stream = ComputeStream(device) if device.type == "cuda" else None
+        self._threads = _training_threads()
+        self._calls = 0
+        self._is_costly = False
+        self._is_inside = False
+        self.step = StepWaits(whole=False)
+        self.sampler = StepSampler()
+        self.timing = True
+        """Whether this step's waits are timed."""
 
     def holds_up_the_step(self) -> bool:
         """Other threads' collectives do not. They may be a checkpoint's, or a data loader's."""
         return threading.get_ident() in self._threads or torch._C._current_graph_task_id() != -1
 
-    def begin(self) -> TimingEvent | None:
-        """Before a call that may wait."""
+    def computes_on(self, stream: Any) -> bool:
+        return bool(self._stream and self._stream.is_same_as(stream) and self._stream.is_current)
+
+    def enter(self) -> Call | None:
+        """Call it before anything that may wait. Unless it returns None, `leave` must follow."""
+        stream = self._stream
+        if self._is_inside or not self.holds_up_the_step() or (stream and capturing()):
+            return None
+        stalls_compute = not stream or stream.is_current
+        if stream and stalls_compute:
+            stream.mark(until_then=Activity.COMPUTING)
+        is_timed = self.timing and self._calls < _MOST_TIMED_CALLS
         self._calls += 1
-        self.inside += 1
-        timed = self.timing and self._calls < _MOST_TIMED_CALLS
-        return TimingEvent(self._device) if timed else None
+        self._is_inside = True
+        return Call(TimingEvent(self._device) if is_timed else None, stalls_compute)
 
-    def end(self, began: TimingEvent | None, key: Key) -> None:
-        self.inside -= 1
-        if began:
-            self._step.spans[key].append((began, TimingEvent(self._device)))
-
-    def timed_so_far(self) -> dict[Key, int]:
-        return {key: len(spans) for key, spans in self._step.spans.items()}
-
-    def timed_since(self, known: dict[Key, int]) -> list[Span]:
-        return [span for key, own in self._step.spans.items() for span in own[known.get(key, 0) :]]
+    def leave(self, call: Call, key: Key | None, activity: Activity = Activity.WAITING) -> None:
+        """`key` is None for a wait that is not known to be any one group's."""
+        self._is_inside = False
+        if self._stream and call.stalls_compute:
+            self._stream.mark(until_then=activity)
+        if call.began:
+            span = call.began, TimingEvent(self._device)
+            if key:
+                self.step.spans[key].append(span)
+            if call.stalls_compute:
+                self.step.stalls.append(span)
 
     def end_step(self, number: int) -> StepWaits:
-        step, waited_in = self._step, {group for group, _ in self._step.spans}
-        self._threads = {threading.get_ident(), threading.main_thread().ident or 0}
-        for group in all_groups():
-            step.whole &= group.begun == group.seen or group in waited_in
-            group.seen = group.begun
+        step = self.step
+        waited_in = {group for group, _ in step.spans}
+        step.whole &= all(group.begun == group.seen or group in waited_in for group in all_groups())
         step.whole &= self._calls < _MOST_TIMED_CALLS
-        self._costly = self._calls > ALWAYS_TIMED_CALLS if self.timing else self._costly
-        self.timing = not self._costly or self.sampler.wants(number + 1)
-        self._step, self._calls, self.inside = StepWaits(whole=self.timing), 0, 0
+        if self.timing:
+            self._is_costly = sum(map(len, step.spans.values())) > ALWAYS_TIMED_CALLS
+        self.timing = not self._is_costly or self.sampler.wants(number + 1)
+        self.begin_step()
         return step
 
-    @property
-    def blocked(self) -> bool | None:
-        return self.inside > 0 if self.timing and self._device.type == "cpu" else None
+    def begin_step(self) -> None:
+        """Forgets the waits since the last step's end."""
+        self._threads = _training_threads()
+        for group in all_groups():
+            group.seen = group.begun
+        if self._stream:
+            self._stream.follow_current()
+        self.step = StepWaits(whole=self.timing)
+        self._calls = 0
+        self._is_inside = False
 
-    def progress(self) -> tuple[Progress, ...]:
-        found = tuple(each for group in all_groups() for each in group.progress(self._device))
-        return found if len(found) <= MAX_PROGRESS else ()
+    def whereabouts(self) -> Whereabouts:
+        """Call it on a thread of Paceline's own."""
+        progress = tuple(each for group in all_groups() for each in group.progress(self._device))
+        if len(progress) > MAX_PROGRESS:
+            progress = ()
+        activity = self._stream.activity() if self._stream else Activity.CAUGHT_UP
+        if activity is Activity.CAUGHT_UP:
+            return Whereabouts(progress, blocked=self._is_inside)
+        blocked = None if activity is Activity.UNKNOWN else activity is Activity.WAITING
+        return Whereabouts(progress, blocked, device_lags=True)
+
+
+def _training_threads() -> set[int | None]:
+    return {threading.get_ident(), threading.main_thread().ident}

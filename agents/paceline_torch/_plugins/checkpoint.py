@@ -3,40 +3,52 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-import torch.distributed as dist
-
-from paceline.wire.channels import CHECKPOINT_FILE
-from paceline.wire.records import MAX_TEXT_LENGTH, Checkpoint
+from paceline.wire.directive import Directive, DirectiveError
+from paceline.wire.records import MAX_TEXT_LENGTH, Checkpoint, Position
+from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import Agreement, Change
+from paceline_torch._agreement.run import Run
 from paceline_torch._heartbeat import HeartbeatSender
 
 log = logging.getLogger("paceline")
 
 
 class Checkpointer:
-    def __init__(self, save: Callable[[], object]) -> None:
-        if not dist.is_initialized():
-            raise RuntimeError("call init_process_group() before observe(checkpoint=...)")
-        self._save, self._step = save, 0
-        self._agreement = Agreement(
-            "checkpoint",
-            check=lambda _: None,
-            prepare=lambda request, _: Change(partial(self._answer, request.remediation)),
-            file_name=CHECKPOINT_FILE,
-        )
-        self.close = self._agreement.close
-        HeartbeatSender.checkpoint = Checkpoint()
+    """It agrees apart from the remedies, which switch before a step's update. It saves after it."""
 
-    def after_step(self, step: int) -> None:
-        self._step = step
-        self._agreement.next_step()
-        if refusal := self._agreement.state.refusal:
-            HeartbeatSender.checkpoint = Checkpoint(
-                request=refusal.remediation, error=refusal.reason
-            )
+    def __init__(self, run: Run, requests: Path | None, heartbeats: HeartbeatSender) -> None:
+        self.agreement = Agreement("checkpoint", run, requests, self)
+        self._is_distributed = run.is_distributed
+        self._heartbeats = heartbeats
+        self._save: Callable[[], object] | None = None
+        self._last_step = 0
+
+    def save_with(self, save: Callable[[], object] | None) -> None:
+        """None withdraws the job's offer to save."""
+        self._save = save if self._is_distributed else None
+        self._heartbeats.checkpoint = Checkpoint() if self._save else None
+
+    def after_last_update(self, steps_done: int, positions: tuple[Position, ...]) -> None:
+        if not self._save:
+            return
+        self._last_step = steps_done - 1
+        self.agreement.start()
+        self.agreement.begin_step(steps_done, positions)
+        if refusal := self.agreement.state.refusal:
+            answer = Checkpoint(request=refusal.remediation, error=refusal.reason)
+            self._heartbeats.checkpoint = answer
+
+    def check(self, directive: Directive) -> None:
+        if not self._save:
+            raise DirectiveError("unfit: the job no longer offers to save a checkpoint")
+
+    def prepare(self, directive: Directive, ballot: Ballot) -> Change:
+        return Change(partial(self._answer, directive.remediation))
 
     def _answer(self, request: str) -> None:
+        assert self._save, "no request is answered without it"
         error = ""
         try:
             self._save()
@@ -44,4 +56,5 @@ class Checkpointer:
             # The job did not ask for this checkpoint, and must not die of it.
             log.exception("The checkpoint that Paceline asked for has failed")
             error = f"{type(failure).__name__}: {failure}"[:MAX_TEXT_LENGTH]
-        HeartbeatSender.checkpoint = Checkpoint(request=request, after_step=self._step, error=error)
+        answer = Checkpoint(request=request, after_step=self._last_step, error=error)
+        self._heartbeats.checkpoint = answer

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from paceline.wire.records import MAX_MICROBATCHES
 from paceline_torch._c10d import new_gloo_group
@@ -29,13 +29,24 @@ class Exchange:
         """A collective call."""
         self._ranks = dist.get_world_size()
         self._group = new_gloo_group(store, range(self._ranks), timeout)
+        self.timeout = timeout
+        """How long it waits for a peer. The job may change its own group's at any time."""
+        self.deals = 0
+        """How often the ranks have traded offers."""
+
+    def close(self) -> None:
+        """The job may keep a deal, and with it this object, for longer than its own group."""
+        self._group = None
 
     def offers(self, own: Offer) -> list[Offer]:
         numbers = [own.structure, own.lockstep, *own.sizes]
         padding = [0] * (2 + MAX_MICROBATCHES - len(numbers))
         row = torch.tensor(numbers + padding, dtype=torch.int64, device="cpu")
         table = row.repeat(self._ranks, 1)
-        self._group.allgather([list(table)], [row]).wait()
+        options = AllgatherOptions()
+        options.timeout = self.timeout
+        self._group.allgather([list(table)], [row], options).wait()
+        self.deals += 1
         width = 2 + int(table[:, 2:].count_nonzero(dim=1).max())
         return [
             Offer(structure, bool(lockstep), tuple(filter(None, sizes)))
@@ -53,10 +64,11 @@ class Exchange:
         received = {}
         for rank in senders:
             length = torch.tensor([0], device="cpu")
-            group.recv([length], rank, _LENGTH_TAG).wait()
+            group.recv([length], rank, _LENGTH_TAG).wait(self.timeout)
             incoming = bytearray(int(length))
-            group.recv([torch.frombuffer(incoming, dtype=torch.uint8)], rank, _DATA_TAG).wait()
+            data = torch.frombuffer(incoming, dtype=torch.uint8)
+            group.recv([data], rank, _DATA_TAG).wait(self.timeout)
             received[rank] = torch.load(io.BytesIO(incoming), "cpu", weights_only=True)
         for work in sending:
-            work.wait()
+            work.wait(self.timeout)
         return received

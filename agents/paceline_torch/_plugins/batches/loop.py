@@ -7,7 +7,8 @@ from typing import Any, Generic, SupportsFloat, TypeVar
 from torch import nn
 
 from paceline_torch._plugins.batches import samples
-from paceline_torch._plugins.batches.balancer import Balancer, Deal, Share
+from paceline_torch._plugins.batches.balancer import Balancer
+from paceline_torch._plugins.batches.deals import Deal
 from paceline_torch._plugins.batches.parallelism import without_sync
 
 Batch = TypeVar("Batch")
@@ -32,7 +33,7 @@ class Microbatches(Generic[Batch]):
 
         Give it one value for each turn of the loop. If one rank calls it, all must.
         """
-        return self._balancer.own_total(self._deal, values) if self._balancer else sum(values)
+        return self._deal.own_total(values)
 
 
 def balanced(
@@ -72,7 +73,7 @@ def balanced(
 
     if loaded and (balancer := Balancer.of(model)):
         return Microbatches(model, balancer.deal(loaded, weigh, may_cut=may_cut), balancer)
-    return Microbatches(model, Deal([Share(batch, weigh(batch), 0, 1) for batch in loaded]), None)
+    return Microbatches(model, Deal.unmoved(loaded, weigh, sizes=()), None)
 
 
 def _counter(microbatches: Sequence[Any]) -> Callable[[Any], int]:

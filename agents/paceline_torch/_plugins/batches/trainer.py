@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from paceline_torch._plugins.batches.balancer import Balancer, Deal
+from paceline_torch._plugins.batches.balancer import Balancer
+from paceline_torch._plugins.batches.deals import Deal
 from paceline_torch._plugins.batches.parallelism import without_sync
 
 
@@ -59,4 +60,4 @@ class BalancedTrainerMixin:
         if step.calls_left:
             return torch.zeros((), device=self.args.device)  # type: ignore[attr-defined]
         self._balanced_step = None
-        return step.balancer.own_total(step.deal, step.losses)
+        return step.deal.own_total(step.losses)

@@ -1,4 +1,4 @@
-"""AdaptiveSchedule."""
+"""AdaptiveSchedule, by which a script lets its pipeline be re-planned, or caps its memory."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +9,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from paceline_torch._c10d import from_every_rank
 from paceline_torch._failsafe import guarded
+from paceline_torch._observe import turn_on
 from paceline_torch._plugins.pipeline.adoption import stated_cap, watching
 from paceline_torch._plugins.pipeline.schedules import overridden
 
@@ -42,6 +43,7 @@ class AdaptiveSchedule(Schedule1F1B):
                 f"max_activations must be a whole number from 1, not {max_activations!r}"
             )
         super().__init__(stage, n_microbatches, loss_fn, *args, **kwargs)
+        turn_on()
         # A cap below what 1F1B holds shortens the warm-up of every later stage too.
         self._caps = tuple(
             from_every_rank(max_activations, torch.device(stage.device), stage.group)

@@ -1,7 +1,6 @@
 """One rank's part in a pipeline whose order and transports can change between steps."""
 
 import logging
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from paceline.pipeline import Order, peak_activations, validate
 from paceline.wire.directive import Directive, DirectiveError
 from paceline_torch._agreement.ballot import Ballot
-from paceline_torch._agreement.directives import Agreement, Change
+from paceline_torch._agreement.directives import NOT_NOW, Change
 from paceline_torch._failsafe import guarded
 from paceline_torch._measure.groups import collectives_begun
 from paceline_torch._plugins.pipeline import schedules
@@ -24,7 +23,8 @@ from paceline_torch._plugins.pipeline.transfers import Transfers
 
 log = logging.getLogger("paceline")
 
-_FIRST_SAMPLES, _SAMPLE_EVERY_STEPS = 2, 64
+_FIRST_SAMPLES = 2
+_SAMPLE_EVERY_STEPS, _SAMPLE_EVERY_PLANNED_STEPS = 64, 16
 _SHARED_WEIGHTS = "two stages on a rank share a weight, whose gradient depends on their order"
 
 
@@ -43,12 +43,14 @@ class Pipeline:
         # Even links first, or each would wait for the one before it, all along the pipeline.
         numbers = sorted(layout.neighbours, key=lambda number: number % 2)
         self._links = [Link(layout, number) for number in numbers]
-        self._plan = self._planned(layout.own_order, {})
+        self._own_plan = self._planned(layout.own_order, {})
+        self._plan = self._own_plan
         self._steps = 0
+        self._is_sample_due = False
         self.cannot_replan = ""
+        """Once there is a reason, it stays. What a job does now and then may miss a sample."""
         self.traced: StageTrace | None = None
-        name = f"pipeline-{zlib.crc32(repr(layout.own_order).encode())}"
-        self.agreement = Agreement(name, self._check, self._prepare)
+        """The last step."""
 
     @contextmanager
     def step(self, schedule: Any) -> Iterator[None]:
@@ -67,9 +69,10 @@ class Pipeline:
 
     @guarded
     def _begin(self, schedule: Any, stack: ExitStack) -> Trace:
-        self.agreement.next_step()
         layout, sample = self._layout, None
-        if self._steps < _FIRST_SAMPLES or self._steps % _SAMPLE_EVERY_STEPS == 0:
+        is_planned = self._plan.order != layout.own_order
+        period = _SAMPLE_EVERY_PLANNED_STEPS if is_planned else _SAMPLE_EVERY_STEPS
+        if self._is_sample_due or self._steps < _FIRST_SAMPLES or self._steps % period == 0:
             sample = Sample(schedules.stages_of(schedule), layout.device)
         self._steps += 1
 
@@ -94,20 +97,19 @@ class Pipeline:
         self.traced = StageTrace(layout, trace, order, cap, next(onward, "Off"))
 
     def _learn(self, schedule: Any, trace: Trace, sample: Sample) -> None:
-        self.cannot_replan = (
-            _SHARED_WEIGHTS if stages_share_weights(schedule) else sample.order_dependence
-        )
+        self._is_sample_due = False
+        reason = _SHARED_WEIGHTS if stages_share_weights(schedule) else sample.order_dependence
+        self.cannot_replan = self.cannot_replan or reason
         if self._plan.order == self._layout.own_order:
             # 1F1B's loop frees what it has sent. torch's runtime keeps it all to the step's end.
             sent = sum(traffic.sent_bytes for traffic in trace.traffic.values())
             retained = 0 if schedules.loaded_order(schedule) else sent
             self._budget.measured(sample.activation_bytes, retained)
 
-    def _check(self, directive: Directive) -> None:
+    def check(self, directive: Directive) -> None:
         layout = self._layout
         if directive.reduction:
             raise DirectiveError("unfit: a pipeline's gradients cannot be summed in the network")
-        directive.check_asks_only("pipeline_order", "delegated_links")
         if (order := directive.pipeline_order) is not None:
             if self.cannot_replan:
                 raise DirectiveError(f"unfit: {self.cannot_replan}")
@@ -117,25 +119,44 @@ class Pipeline:
         if rank in directive.delegated_links and layout.index not in layout.neighbours:
             raise DirectiveError(f"malformed: rank {rank} has no link to a later stage")
 
-    def _prepare(self, directive: Directive, ballot: Ballot) -> Change:
+    def prepare(self, directive: Directive, ballot: Ballot) -> Change:
         carriers = {link: link.prepare(directive, ballot) for link in self._links}
         plan = self._planned(directive.pipeline_order or self._layout.own_order, carriers)
         own = plan.order == self._layout.own_order
+        # The job may have changed since the last sample, as when a later phase turns dropout on.
+        needs_sample = not own and self._plan.order == self._layout.own_order
+        self._is_sample_due = needs_sample
+
+        def objection() -> str:
+            if not own and self.cannot_replan:
+                return f"unfit: {self.cannot_replan}"
+            return NOT_NOW if self._is_sample_due else ""
 
         def apply() -> None:
+            is_news = plan.order != self._plan.order or any(
+                carrier != link.carrier for link, carrier in carriers.items()
+            )
             self._plan = plan
             for link, carrier in carriers.items():
                 link.switch(carrier)
             if not own:
                 self._budget.note_use(plan.order[self._layout.index])
-            whose = "the job's own" if own else "a new"
-            log.warning("Paceline is switching to %s plan at step %d.", whose, self._steps)
+            if is_news:
+                log.warning(
+                    "Paceline is switching to %s plan.", "the job's own" if own else "a new"
+                )
 
         def discard() -> None:
             for link, carrier in carriers.items():
                 link.discard(carrier)
 
-        return Change(apply, discard)
+        return Change(apply, discard, objection, steps_of_notice=1 if needs_sample else 0)
+
+    def withdraw_plan(self) -> None:
+        """All ranks must do so between the same two steps."""
+        self._plan = self._own_plan
+        for link in self._links:
+            link.switch(Carrier())
 
     def _planned(self, order: Order, carriers: Mapping[Link, Carrier]) -> _Plan:
         """gloo sends nothing until it hears of the receive, so a late one pays the delay twice.

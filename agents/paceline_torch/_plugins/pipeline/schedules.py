@@ -16,6 +16,7 @@ import torch
 from torch.distributed import pipelining
 
 from paceline.pipeline import Operation, Order, Problem, actions, spell
+from paceline_torch import _patches
 
 Transfers = Callable[[list[Any], Callable[[], list[Any]]], list[Any]]
 """Takes a batch of P2POps, and a call that starts them as torch would. Returns what to wait for."""
@@ -113,7 +114,8 @@ def lower(
     It works on a runtime of its own, since torch overwrites an order before it has checked it.
 
     Args:
-        early_from: The ranks from which every receive is posted at the step's start.
+        early_from: The ranks from which every receive is posted before the step's first transfer.
+            Not sooner: a step that fails before it has sent anything may be tried again.
     """
     kind = _schedules._ComputationType
     kinds = {Operation.FORWARD: kind.FORWARD, Operation.BACKWARD: kind.FULL_BACKWARD}
@@ -135,7 +137,10 @@ def lower(
         offset = {kind.RECV_F: -1, kind.RECV_B: 1}.get(action.computation_type)
         return offset is not None and shape.placement[action.stage_index + offset] in early_from
 
-    return sorted(runtime.pipeline_order_with_comms[rank], key=lambda action: not is_early(action))
+    own = runtime.pipeline_order_with_comms[rank]
+    transfers = kind.SEND_F, kind.SEND_B, kind.RECV_F, kind.RECV_B
+    first = next(at for at, action in enumerate(own) if action.computation_type in transfers)
+    return [*own[:first], *sorted(own[first:], key=lambda action: not is_early(action))]
 
 
 @contextmanager
@@ -195,14 +200,15 @@ def carrying_transfers(transfers: Transfers) -> Iterator[None]:
 
 @cache
 def _intercept_transfers() -> None:
-    start = _schedules._batch_p2p
+    def intercepted(start: Any) -> Callable[..., Any]:
+        def batch_p2p(operations: list[Any], *args: Any, **kwargs: Any) -> Any:
+            if operations and (transfers := _transfers.get()):
+                return transfers(operations, lambda: start(operations, *args, **kwargs))
+            return start(operations, *args, **kwargs)
 
-    def batch_p2p(operations: list[Any], *args: Any, **kwargs: Any) -> Any:
-        if operations and (transfers := _transfers.get()):
-            return transfers(operations, lambda: start(operations, *args, **kwargs))
-        return start(operations, *args, **kwargs)
+        return batch_p2p
 
-    _schedules._batch_p2p = batch_p2p
+    _patches.wrap("torch.distributed.pipelining.schedules._batch_p2p", intercepted)
 
 
 @contextmanager

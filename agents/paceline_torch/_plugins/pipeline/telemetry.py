@@ -1,27 +1,14 @@
-"""The records that a pipeline's rank writes for the node's agent."""
+"""What a pipeline's rank says of each step in its record."""
 
-from collections import deque
-from functools import partial
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.pipeline import Operation
-from paceline.wire.channels import STEPS_SUFFIX
-from paceline.wire.directive import CAPABILITIES
-from paceline.wire.records import (
-    MAX_LINK_SAMPLES,
-    Delegation,
-    DirectiveState,
-    LinkEnd,
-    StageRecord,
-    StepRecord,
-)
+from paceline.wire.records import MAX_LINK_SAMPLES, Delegation, LinkEnd, StageRecord
 from paceline_torch._measure.timing import TimingEvent
 from paceline_torch._plugins.pipeline.layout import Layout
 from paceline_torch._plugins.pipeline.tracing import Trace
-from paceline_torch._writer import TelemetryWriter, next_run_of_steps
 
-_MAX_STEPS_AHEAD = 16
 # A time of 0 for every W would say that backward passes are whole.
 _LEAST_MS = 0.001
 
@@ -34,45 +21,19 @@ class StageTrace(NamedTuple):
     delegation: Delegation
 
 
-class StepTrace(NamedTuple):
-    number: int
-    began: TimingEvent
-    ended: TimingEvent
+class PipelinePart(NamedTuple):
     stage: StageTrace | None
-    directive: DirectiveState
+    """None for a schedule that could not be adopted."""
     cannot_replan: str
 
+    @property
+    def reached(self) -> bool:
+        links = self.stage.trace.traffic.values() if self.stage else ()
+        return all(link.received[-1].arrived.result().reached for link in links if link.received)
 
-class Reporter:
-    def __init__(self, rank: int, world_size: int) -> None:
-        self._writer, self._run = TelemetryWriter(rank, STEPS_SUFFIX), next_run_of_steps()
-        self._rank, self._world_size = rank, world_size
-        self._unread = deque[StepTrace](maxlen=_MAX_STEPS_AHEAD)
-
-    def report(self, step: StepTrace) -> None:
-        """A step is written once the device has caught up with it."""
-        self._unread.append(step)
-        while self._unread and _is_complete(self._unread[0]):
-            self._writer.write(partial(self._line, self._unread.popleft()))
-
-    def _line(self, step: StepTrace) -> bytes:
-        return StepRecord(
-            capabilities=CAPABILITIES,
-            run=self._run,
-            rank=self._rank,
-            world_size=self._world_size,
-            step=step.number,
-            step_ms=_ms(step.began, step.ended),
-            stage=step.stage and _stage_record(step.stage),
-            cannot_replan=step.cannot_replan,
-            directive=step.directive,
-        ).encode()
-
-
-def _is_complete(step: StepTrace) -> bool:
-    links = step.stage.trace.traffic.values() if step.stage else ()
-    last_arrivals = (link.received[-1].arrived.result() for link in links if link.received)
-    return step.ended.reached and all(mark.reached for mark in last_arrivals)
+    def fields(self, began: TimingEvent) -> dict[str, Any]:
+        stage = _stage_record(self.stage) if self.stage else None
+        return {"stage": stage, "cannot_replan": self.cannot_replan}
 
 
 def _stage_record(stage: StageTrace) -> StageRecord:

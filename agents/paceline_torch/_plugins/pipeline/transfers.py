@@ -11,7 +11,7 @@ import torch.distributed as dist
 from paceline_torch._background import Background
 from paceline_torch._c10d import timeout_of
 from paceline_torch._failsafe import guarded
-from paceline_torch._measure.collectives import count_transfer, timed_transfer
+from paceline_torch._measure.collectives import count_transfer, timed_transfer, untimed
 from paceline_torch._measure.timing import SideStream, TimingEvent
 from paceline_torch._plugins.pipeline.delegation import DelegatedTransport
 from paceline_torch._plugins.pipeline.tracing import Receive, Trace
@@ -78,7 +78,7 @@ class Transfers:
             if peer not in self._streams:
                 self._streams[peer] = SideStream(self._device)
             arrived = Future[TimingEvent]()
-            with self._streams[peer].entered():
+            with self._streams[peer].entered(), untimed():
                 arrived.set_result(self._await(works))
             return arrived, works
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._c10d import is_destroyed
-from paceline_torch._measure.collectives import ddp_models
+from paceline_torch._measure.ddp import ddp_models
 from paceline_torch._measure.groups import Group, group_for
 from paceline_torch._plugins.routes.stand_in import StandIn
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline_torch._measure.collectives import as_collective_of, timed_wait
+from paceline_torch._measure.collectives import timed_wait
+from paceline_torch._measure.ddp import as_collective_of
 from paceline_torch._measure.groups import Group
 
 INTERRUPT_S = 5.0

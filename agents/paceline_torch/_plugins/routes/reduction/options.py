@@ -9,8 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.channels import DIRECTIVE_FILE_ENV
 from paceline_torch._c10d import from_every_rank, timeout_of
-from paceline_torch._heartbeat import HeartbeatSender
-from paceline_torch._observe import before_forward, observe
+from paceline_torch._observe import turn_on
 from paceline_torch._plugins.routes.reduction.collnet import NoCollNet, proven_collnet_group
 from paceline_torch._plugins.routes.reduction.fixed_point import INTEGERS
 from paceline_torch._plugins.routes.reduction.route import Reducing
@@ -52,7 +51,4 @@ def adapt_reduction(
             Reducing.collnet = proven_collnet_group(device, dtypes, timeout)
         except NoCollNet as reason:
             log.warning("Training without CollNet: %s.", reason)
-    if not HeartbeatSender.current:
-        observe()
-    if HeartbeatSender.current:
-        inner.register_forward_pre_hook(before_forward)
+    turn_on()

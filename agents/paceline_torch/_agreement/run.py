@@ -1,0 +1,53 @@
+"""Who this rank is, and where it meets the others, for as long as one default group lasts."""
+
+import secrets
+import threading
+from contextlib import suppress
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import distributed_c10d
+
+_NAME_KEY = "paceline/run"
+
+
+class Ended(Exception):
+    """The run is over, so there is nobody left to agree with."""
+
+
+class Run:
+    """A stretch of training in which the ranks, and their count of steps, stay the same.
+
+    Rank 0 draws its name, and shares it through the job's store. torchrun's count of restarts
+    would not do, since each node keeps its own.
+    """
+
+    def __init__(self) -> None:
+        self.is_distributed = dist.is_initialized()
+        self.rank = dist.get_rank() if self.is_distributed else 0
+        self.ranks = dist.get_world_size() if self.is_distributed else 1
+        self.ended = threading.Event()
+        self.name = "unshared"
+        """It stays so where the job has no store that works, as under MPI."""
+        self._drawn_name = secrets.token_hex(6)
+        if self.rank == 0:
+            # It overwrites the last run's name, in a store that has outlived a restart.
+            with suppress(Ended, RuntimeError):
+                self._jobs_store().set(_NAME_KEY, self._drawn_name)
+
+    def read_name(self) -> None:
+        """The answer is final once this rank has communicated with rank 0."""
+        with suppress(Ended, RuntimeError):
+            self.name = self._jobs_store().compare_set(_NAME_KEY, "", self._drawn_name).decode()
+
+    def store(self, prefix: str) -> Store:
+        """This run's part of the job's store. Keep it no longer than needed. Raises Ended."""
+        return PrefixStore(f"paceline/{self.name}/{prefix}", self._jobs_store())
+
+    def _jobs_store(self) -> Store:
+        """It is looked up each time, since a store that outlived its group would spoil the next."""
+        if self.is_distributed and not self.ended.is_set():
+            with suppress(ValueError, KeyError):  # the job is destroying its group just now
+                store: Store = distributed_c10d._get_default_store()
+                return store
+        raise Ended

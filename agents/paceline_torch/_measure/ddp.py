@@ -1,0 +1,79 @@
+"""Finds the process's DDP models, and times their wait for gradients, which happens in C++."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import unserializable_hook
+
+from paceline_torch._failsafe import guarded
+from paceline_torch._measure import collectives
+from paceline_torch._measure.groups import Group, group_for
+from paceline_torch._measure.timing import capturing
+from paceline_torch._patches import never_compiled
+
+_WATCHED_WEIGHTS = 3
+"""At each end of a model. Any gradient shows that a backward pass runs, but some may get none."""
+
+ddp_models = WeakSet[DistributedDataParallel]()
+_gradient_bytes = WeakKeyDictionary[Group, int]()
+"""For each of the models' groups."""
+_backward_pass = -1
+
+
+def watch_model(model: DistributedDataParallel) -> None:
+    if model in ddp_models:
+        return
+    ddp_models.add(model)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if group := group_for(model.process_group):
+        size = sum(weight.numel() * weight.element_size() for weight in trained)
+        _gradient_bytes[group] = max(size, _gradient_bytes.get(group, 0))
+    for weight in {*trained[:_WATCHED_WEIGHTS], *trained[-_WATCHED_WEIGHTS:]}:
+        weight.register_hook(_on_gradient)
+
+
+def as_collective_of(group: Group, operation: str, begin: Callable[[], Any]) -> Any:
+    """Begins a collective on another route, and times that as the group's own would be."""
+    group.latest_operation = operation
+    # DDP begins its own from C++, untimed, and a step must show the same waits on any route.
+    is_ddps = group in _gradient_bytes and torch._C._current_graph_task_id() != -1
+    if is_ddps and operation == "all_reduce":
+        return begin()
+    return collectives.timed_wait(begin, operation, group)
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+@never_compiled
+def _on_gradient(_: torch.Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        _time_gradient_sync()
+
+
+@guarded
+def _time_gradient_sync() -> None:
+    """DDP waits in a callback at the end of the pass, which will run between two of ours."""
+    global _backward_pass
+    current = torch._C._current_graph_task_id()
+    if collectives.waits and current not in (-1, _backward_pass) and not capturing():
+        _backward_pass = current
+        _after_backward(_before_gradient_sync)
+
+
+@guarded
+def _before_gradient_sync() -> None:
+    waits = collectives.waits
+    group = next(filter(collectives.has_unseen, _gradient_bytes), None)
+    if not (waits and group):
+        return
+    group.ddp_passes += 1
+    group.count_bytes(_gradient_bytes[group], "all_reduce")
+    group.latest_operation = "all_reduce"
+    call = waits.enter()
+    _after_backward(lambda: collectives.leave(call, (group, "gradient all_reduce")))
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(never_compiled(lambda: callback()))
