@@ -2,8 +2,6 @@
 
 import json
 import threading
-from dataclasses import replace
-from datetime import timedelta
 
 import pytest
 import torch
@@ -11,11 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from typer.testing import CliRunner
 
-from builders import NOW, training_job
+from judging import after_a_long_stall, stalled_heartbeats
 from paceline.cli import app
-from paceline.engine.in_memory import InMemoryJob
-from paceline.local.job import host_of
-from paceline.wire.reports import PodReport
 from paceline_lab.host import wait_until
 from paceline_torch import _heartbeat, observe
 
@@ -35,12 +30,6 @@ def train(rank, culprit, while_stuck):
         optimizer.step()
 
 
-def stalled(gang):
-    """Each rank's last heartbeat, once all have stood still."""
-    latest = [beat for rank in range(RANKS) for beat in gang.heartbeats(rank)[-1:]]
-    return len(latest) == RANKS and all(beat.progress for beat in latest) and latest
-
-
 @pytest.fixture(autouse=True)
 def quick_heartbeats(monkeypatch):
     monkeypatch.setattr(_heartbeat, "BEAT_S", 0.2)
@@ -50,17 +39,16 @@ def quick_heartbeats(monkeypatch):
 def test_the_rank_its_group_and_the_collective_are_named_before_the_time_out(gang, culprit):
     def work(rank):
         seen = []
-        train(rank, culprit, lambda: seen.extend(wait_until("all stall", lambda: stalled(gang))))
+        train(
+            rank,
+            culprit,
+            lambda: seen.extend(wait_until("all stall", lambda: stalled_heartbeats(gang, RANKS))),
+        )
         return seen
 
     heartbeats = gang.run(work, ranks=RANKS)[culprit]
 
-    job = InMemoryJob(training_job(status={"phase": "Running"}, nodes=RANKS))
-    for beat in heartbeats:
-        report = PodReport(pod_uid="", pulses=(replace(beat, stalled_s=601),))
-        job.engine.ingest(report, (), host_of(beat.rank), NOW)
-    job.reconcile(NOW + timedelta(seconds=1))
-    (finding,) = job.job.status.findings
+    (finding,) = after_a_long_stall(heartbeats).job.status.findings
     assert (finding.kind, finding.ranks) == ("Hang", (culprit,))
     assert "collective 4 (all_reduce) of process group mesh_" in finding.evidence
 
@@ -70,7 +58,7 @@ def test_torchs_own_dumps_name_them_too(gang, tmp_path_factory, culprit):
     folder = tmp_path_factory.mktemp("dumps")
 
     def dump_when_all_stall(rank):
-        wait_until("all stall", lambda: stalled(gang))
+        wait_until("all stall", lambda: stalled_heartbeats(gang, RANKS))
         (folder / f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
 
     def all_have_dumped():

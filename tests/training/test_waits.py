@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch
@@ -22,10 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from builders import NOW, training_job
-from paceline.engine.in_memory import InMemoryJob
-from paceline.local.job import host_of
-from paceline.wire.reports import PodReport
+from judging import findings_of, judged
 from paceline.wire.sampling import STEPS_AFTER_A_MOVE, STRIDE
 from paceline_torch import observe
 from paceline_torch._measure import waits as _waits
@@ -101,18 +97,6 @@ def train(wrap, steps, before_step=lambda step: None):
         optimizer.step()
 
 
-def findings(gang):
-    job = InMemoryJob(training_job(status={"phase": "Running"}, nodes=RANKS))
-    by_rank = [[each for each in gang.heartbeats(rank) if each.step_ms] for rank in range(RANKS)]
-    for number, step in enumerate(zip(*by_rank, strict=True)):
-        now = NOW + timedelta(seconds=number)
-        for beat in step:
-            job.engine.ingest(PodReport(pod_uid="", pulses=(beat,)), (), host_of(beat.rank), now)
-        job.reconcile(now)
-    status = job.job.status
-    return [(f.kind, *f.ranks) for f in (*status.past_findings, *status.findings)]
-
-
 @pytest.mark.parametrize(
     ("wrap", "loader"),
     [(wrap, False) for wrap in (ddp, ddp_with_a_hook, fsdp, hsdp, tensor_by_fsdp, experts)]
@@ -131,7 +115,7 @@ def test_each_rank_in_turn_is_named_when_it_is_slow_and_no_other_is(gang, wrap, 
 
     gang.run(work, ranks=RANKS)
 
-    assert findings(gang) == [("Compute", rank) for rank in range(RANKS)]
+    assert findings_of(judged(gang, RANKS)) == [("Compute", rank) for rank in range(RANKS)]
 
 
 def test_a_rank_short_of_cpu_counts_what_its_other_threads_wait(gang):
