@@ -3,18 +3,16 @@
 Every route sums in another order than the job's own group, and so gives other bits.
 """
 
-import time
-
 import torch
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline_torch._measure.groups import Group
+from paceline_torch._plugins.routes.vote import first_objection
 
 DETERMINISTIC = "the job asks for deterministic algorithms, and another route would change its bits"
 
 PATIENCE_S = 5.0
-_POLL_S, _MOST_VOTES = 0.01, 3
-_LEAVE, _STAY = "leave", "stay"
+_MOST_VOTES = 3
 
 
 class ExitVote:
@@ -40,17 +38,9 @@ class ExitVote:
             return False
         self._votes_left -= 1
         self._may_vote = False
+        store = PrefixStore(str(self._collectives), self._store)
+        patience_s = min(PATIENCE_S, self._group.timeout(self._device).total_seconds() / 4)
         try:
-            return self._vote(str(self._collectives)) == _LEAVE
+            return not first_objection(store, self._group.ranks, patience_s)
         except RuntimeError:  # the store has gone, which a job that is training does not notice
             return False
-
-    def _vote(self, key: str) -> str:
-        """The first outcome that any rank writes stands."""
-        store = self._store
-        patience_s = min(PATIENCE_S, self._group.timeout(self._device).total_seconds() / 4)
-        is_last = store.add(f"{key}/votes", 1) == self._group.ranks
-        deadline = time.monotonic() + patience_s
-        while not (is_last or store.check([key])) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
-        return store.compare_set(key, "", _LEAVE if is_last else _STAY).decode()

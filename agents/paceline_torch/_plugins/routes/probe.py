@@ -18,7 +18,7 @@ from paceline.wire.records import Link
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._c10d import new_nccl_group
 from paceline_torch._measure.groups import Group
-from paceline_torch._plugins.routes.reordered import free
+from paceline_torch._plugins.routes import communicator
 from paceline_torch._transport.interfaces import Interface, pair_up, usable_interfaces
 from paceline_torch._transport.receiver import Receiver
 from paceline_torch._transport.sender import Sender
@@ -59,6 +59,8 @@ class Probe:
         self._interfaces = usable_interfaces(group.backend(device))
         if not self._interfaces:
             raise DirectiveError(f"unfit: the settings of rank {self._rank} leave it no interface")
+        self.failure = ""
+        """Why a link could not be measured."""
         self._filler = memoryview(mmap.mmap(-1, _FILLER_BYTES))
         with ExitStack() as self._opened:
             self._rounds = [
@@ -76,7 +78,11 @@ class Probe:
             if multipath_mbps and not own.mbps:  # its own interface is dead, and another is not
                 own = _Rate(0, is_limited=True, is_troubled=True)
             if self._is_nccl:
-                own = _Rate(self._over_nccl(pairing) * pairing.rails, True, own.is_troubled)
+                try:
+                    own = _Rate(self._over_nccl(pairing) * pairing.rails, True, own.is_troubled)
+                except communicator.CannotStart as error:  # which says nothing about the link
+                    self.failure = str(error)
+                    continue
             yield Link(
                 peer=pairing.peer,
                 ring_nodes=self._nodes,
@@ -124,13 +130,14 @@ class Probe:
         """An all-reduce of two ranks sends its size each way."""
         ranks, timeout = sorted((self._rank, pairing.peer)), self._group.timeout(self._device)
         backend: Any = new_nccl_group(pairing.store, ranks, timeout)
+        communicator.start(backend, self._device, pairing.store, timeout)
         values = torch.zeros(_NCCL_BYTES, dtype=torch.uint8, device=self._device)
         for part in values[: _NCCL_BYTES // 8], values:  # the first makes the connections
             began = time.monotonic()
             backend.allreduce([part]).wait()
             torch.cuda.synchronize(self._device)
         mbps = 8e-6 * _NCCL_BYTES / (time.monotonic() - began)
-        free(backend)
+        communicator.free(backend)
         return mbps
 
 

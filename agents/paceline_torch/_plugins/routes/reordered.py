@@ -1,25 +1,32 @@
 """The job's own kind of transport, with the ring in another order."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
-from paceline_torch._c10d import interrupt_gloo
+from paceline_torch._c10d import interrupt_gloo, new_gloo_group, new_nccl_group
 from paceline_torch._measure.groups import Group
+from paceline_torch._plugins.routes import communicator
 from paceline_torch._plugins.routes.route import Route
 
 
 class Reordered(Route):
     def __init__(
-        self, group: Group, order: Sequence[int], device: torch.device, backend: Any
+        self, group: Group, order: Sequence[int], device: torch.device, store: Store
     ) -> None:
-        """`order` has the global ranks of `backend`, which is this route's to free."""
+        """All of the group's ranks connect at once. `order` has their global ranks."""
         super().__init__(group, device)
         members = group.members
-        self._backend, self._positions = backend, [members.index(rank) for rank in order]
+        self._positions = [members.index(rank) for rank in order]
+        new_group = new_nccl_group if group.backend(device) == "nccl" else new_gloo_group
+        self._backend, self._store = new_group(store, order, group.timeout(device)), store
+
+    def start(self) -> None:
+        if self._backend.name() == "nccl":
+            timeout = self.group.timeout(self.device)
+            communicator.start(self._backend, self.device, self._store, timeout)
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
         return self._begin("all_reduce", self._backend.allreduce, [tensor], options=options)
@@ -36,8 +43,8 @@ class Reordered(Route):
         interrupt_gloo(self._backend)
 
     def close(self) -> None:
-        free(self._backend)
-        del self._backend
+        communicator.free(self._backend)
+        del self._backend, self._store
 
     def _begin(
         self, operation: str, method: Callable[..., Any], *tensors: Any, options: Any
@@ -48,10 +55,3 @@ class Reordered(Route):
     def _in_order(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = tensor.view(len(self._positions), -1)
         return [parts[position] for position in self._positions]
-
-
-def free(backend: Any) -> None:
-    """gloo's connections go with its last reference. NCCL's communicator must be ended."""
-    if backend.name() == "nccl":
-        with suppress(dist.DistError):  # it has failed, and torch has aborted it
-            (getattr(backend, "shutdown", None) or backend._shutdown)()

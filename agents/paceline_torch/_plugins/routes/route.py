@@ -37,6 +37,9 @@ class Route:
     def reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
         return self.group.own._reduce_scatter_base(output, whole, options)
 
+    def start(self) -> None:
+        """Called on all ranks at the step from which they take the route. Raises CannotStart."""
+
     def begin_step(self, ddp_models: Collection[DistributedDataParallel]) -> None:
         """Called between steps, with the DDP models that take this route."""
 

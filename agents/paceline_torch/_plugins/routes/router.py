@@ -20,9 +20,10 @@ from paceline.wire.records import MAX_LINKS, CollectivesRecord, Link
 from paceline.wire.ring_order import ring_order
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import PREPARED, Change
-from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group, new_gloo_group, new_nccl_group
+from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group
 from paceline_torch._descriptors import check_descriptors
 from paceline_torch._measure.groups import Group
+from paceline_torch._plugins.routes.communicator import CannotStart
 from paceline_torch._plugins.routes.determinism import DETERMINISTIC, ExitVote
 from paceline_torch._plugins.routes.models import (
     Survey,
@@ -228,19 +229,35 @@ class Router:
     def _apply(self, plan: _Plan, directive: Directive) -> None:
         plan.resources.pop_all()
         self._was_aided |= bool(directive.remediation)
-        if plan.setting != self._setting:
-            log.warning("Paceline is moving the collectives to %s.", plan.setting.in_words)
         if plan.replaces_routes:
-            self._setting = plan.setting
-            self._timed_steps_left = TIMED_STEPS if plan.only_timed else -1
-            self._use(plan.routes, plan.stand_ins)
+            self._switch(plan)
         if plan.request:
             self._probed = plan.request.time
             self._links = tuple(self._run(plan.probes))[:MAX_LINKS]
+
+    def _switch(self, plan: _Plan) -> None:
+        setting = plan.setting
+        for route in plan.routes.copy():
+            try:
+                route.start()
+            except CannotStart as error:
+                self._give_up(str(error))
+                plan.routes.remove(route)
+                del plan.stand_ins[route.group]
+                if not plan.routes:
+                    setting = _Setting()
+        if setting != self._setting:
+            log.warning("Paceline is moving the collectives to %s.", setting.in_words)
+        self._setting = setting
+        self._timed_steps_left = TIMED_STEPS if plan.only_timed else -1
+        self._use(plan.routes, plan.stand_ins)
         for route in plan.routes:
             route.begin_step(plan.stand_ins[route.group].ddp_models)
-            if isinstance(route, Reducing):
-                route.measure_latency()
+
+    def _give_up(self, reason: str) -> None:
+        """No other communicator is tried, since each failure may leave a thread behind."""
+        log.warning("%s. Training goes on.", reason)
+        self._obstacle = reason
 
     def _is_survey_stale(self) -> bool:
         if self._routes and not self._survey.obstacle and any_hooks():
@@ -323,15 +340,15 @@ class Router:
             return Sprayed(group, order, device, ballot)
         if names == list(ranks_on):
             return Route(group, device)
-        new_group = new_nccl_group if group.backend(device) == "nccl" else new_gloo_group
-        backend = new_group(ballot.store(group.name), order, group.timeout(device))
-        return Reordered(group, order, device, backend)
+        return Reordered(group, order, device, ballot.store(group.name))
 
     def _run(self, probes: Sequence[tuple[Group, Probe]]) -> Iterator[Link]:
         for group, probe in probes:
             self._probes.callback(probe.close)
             self._await_all(group)
             yield from probe.run(self._step_bytes.get(group, 0))
+            if probe.failure:
+                self._give_up(probe.failure)
 
     def _await_all(self, group: Group) -> None:
         """Ranks behind a slow link end their step late, and its traffic would pass for a fault."""

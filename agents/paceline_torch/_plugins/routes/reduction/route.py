@@ -125,8 +125,8 @@ class Reducing(Route):
         trace, self._trace = self._trace, None
         return trace
 
-    def measure_latency(self) -> None:
-        """On all ranks, between two steps, when the links are idle."""
+    def start(self) -> None:
+        """Measures the ring's latency, while its links are idle."""
         value, times_s = torch.zeros(1, device=self.device), []
         for _ in range(_LATENCY_SAMPLES):
             began = time.perf_counter()
