@@ -3,6 +3,9 @@
 import gc
 import mmap
 import resource
+import signal
+import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from simulated_rings import SimulatedRing
 from torch import nn
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
@@ -27,7 +31,6 @@ from paceline_torch._plugins.routes.router import Router
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
 from rerouting import Training, as_nodes
-from simulated_rings import SimulatedRing
 
 RANKS, WIDTH = 4, 32
 
@@ -343,5 +346,34 @@ def test_a_route_goes_when_its_subgroup_is_destroyed(gang, route):
         successor = Replica()
         assert not router._routes
         assert successor.follow(directive(2, None, multipath=True)).is_rerouted()
+
+    gang.run(work, RANKS)
+
+
+@pytest.mark.parametrize("route", ["multipath", "aggregator"], indirect=True)
+def test_a_signals_handler_may_exit_while_the_rank_waits_for_its_gradients(gang, route):
+    gang.meet_at_the_end = False
+
+    def signal_once_waiting():
+        main = threading.main_thread().ident
+        wait_until(
+            "the backward pass waits",
+            lambda: sys._current_frames()[main].f_code is threading.Condition.wait.__code__,
+            period_s=0.05,
+        )
+        signal.pthread_kill(main, signal.SIGTERM)
+
+    def work(rank):
+        replica = Replica().follow(route)
+        dist.barrier()
+        if rank:
+            wait_until("rank 0 exits", (gang.folder / "exited").exists, period_s=0.05)
+            return
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        loss = replica.model(torch.ones(WIDTH), (0, 1)).sum()
+        threading.Timer(0.1, signal_once_waiting).start()
+        with pytest.raises(SystemExit, match="7"):
+            loss.backward()
+        (gang.folder / "exited").touch()
 
     gang.run(work, RANKS)

@@ -1,5 +1,6 @@
 """A way for one group's collectives to go."""
 
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from paceline_torch._measure.collectives import timed_wait
 from paceline_torch._measure.ddp import as_collective_of
 from paceline_torch._measure.groups import Group
+from paceline_torch._patches import never_compiled
 
 INTERRUPT_S = 5.0
 """How long a thread is given to notice that it has been interrupted."""
@@ -94,3 +96,20 @@ class FutureWork(dist.Work):
 
     def get_future(self) -> Future[torch.Tensor]:
         return self._future
+
+    def wait_before_reducer(self) -> None:
+        """Has the backward pass that is under way wait in Python, before DDP's reducer waits.
+
+        A signal's handler then runs here. After the reducer's own wait it would run inside a call
+        of torch's that turns its `SystemExit` into a `RuntimeError`.
+        """
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        if is_in_backward and threading.current_thread() is threading.main_thread():
+            done = threading.Event()
+            self._future.add_done_callback(lambda _: done.set())
+
+            @never_compiled
+            def wait() -> None:
+                done.wait()
+
+            torch.autograd.Variable._execution_engine.queue_callback(wait)

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._measure.timing import capturing
 from paceline_torch._plugins.routes.determinism import ExitVote
-from paceline_torch._plugins.routes.route import Route
+from paceline_torch._plugins.routes.route import FutureWork, Route
 
 
 class StandIn(dist.ProcessGroup):
@@ -44,7 +44,10 @@ class StandIn(dist.ProcessGroup):
         (tensor,) = tensors
         if self._needs_own_group(tensor):
             return self._own_way.all_reduce(tensor, options)
-        return self._way().all_reduce(tensor, options)
+        work = self._way().all_reduce(tensor, options)
+        if isinstance(work, FutureWork):
+            work.wait_before_reducer()
+        return work
 
     def all_gather_single(self, output: torch.Tensor, part: torch.Tensor, options: Any) -> Any:  # type: ignore[override]
         return self._way().all_gather(output, part, options)
