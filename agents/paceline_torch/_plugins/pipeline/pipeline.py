@@ -72,8 +72,9 @@ class Pipeline:
         layout, sample = self._layout, None
         is_planned = self._plan.order != layout.own_order
         period = _SAMPLE_EVERY_PLANNED_STEPS if is_planned else _SAMPLE_EVERY_STEPS
-        if self._is_sample_due or self._steps < _FIRST_SAMPLES or self._steps % period == 0:
-            sample = Sample(schedules.stages_of(schedule), layout.device)
+        is_decisive = self._is_sample_due or self._steps < _FIRST_SAMPLES
+        if is_decisive or self._steps % period == 0:
+            sample = Sample(schedules.stages_of(schedule), layout.device, may_wait=is_decisive)
         self._steps += 1
 
         trace, collectives = Trace(layout.device), collectives_begun(group_of(schedule))
