@@ -4,6 +4,7 @@ import gc
 import mmap
 import resource
 import signal
+import socket
 import sys
 import threading
 import time
@@ -17,7 +18,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from simulated_rings import SimulatedRing
 from torch import nn
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
@@ -31,6 +31,7 @@ from paceline_torch._plugins.routes.router import Router
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
 from rerouting import Training, as_nodes
+from simulation import DataParallelJob
 
 RANKS, WIDTH = 4, 32
 
@@ -290,15 +291,14 @@ def test_a_rank_that_alone_turns_deterministic_keeps_to_the_route_and_says_so(
 
 
 def test_the_operator_withdraws_a_route_when_the_job_reports_an_obstacle():
-    job = SimulatedRing().run(14)
-    job.slow_path_mbps = 20
-    assert job.run(14).record.multipath
+    job = DataParallelJob().run(14).set(slow_path_mbps=20)
+    assert job.run(14).route.multipath
 
-    job.record = replace(job.record, obstacle=DETERMINISTIC)
+    job.route = replace(job.route, obstacle=DETERMINISTIC)
     job.run(3)
 
     assert job.endings == [("Multipath", "Withdrawn", "Unfit")]
-    assert not job.record.multipath
+    assert not job.route.multipath
 
 
 def resources():
@@ -376,4 +376,23 @@ def test_a_signals_handler_may_exit_while_the_rank_waits_for_its_gradients(gang,
             loss.backward()
         (gang.folder / "exited").touch()
 
+    gang.run(work, RANKS)
+
+
+def test_a_destroyed_groups_store_is_freed_so_that_another_can_take_its_port(gang, route):
+    def work(rank):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            ports = [free.getsockname()[1]]
+        dist.broadcast_object_list(ports)
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{ports[0]}", world_size=RANKS, rank=rank)
+        assert Replica().follow(route).is_rerouted()
+        gc.collect()
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == 0:
+            socket.create_server(("127.0.0.1", ports[0])).close()
+
+    gang.meet_at_the_end = False
     gang.run(work, RANKS)
