@@ -12,7 +12,15 @@ from paceline.engine.in_memory import InMemoryJob
 from paceline.engine.job import JobEngine
 from paceline.telemetry.sources.base import Host
 from paceline.wire.directive import CAPABILITIES, Directive
-from paceline.wire.records import DirectiveState, Heartbeat, Progress, Refusal, StepRecord, Wait
+from paceline.wire.records import (
+    DirectiveState,
+    Heartbeat,
+    Position,
+    Progress,
+    Refusal,
+    StepRecord,
+    Wait,
+)
 from paceline.wire.reports import PodReport
 
 STEPS_TO_FORGET = 90
@@ -166,6 +174,7 @@ class SimulatedJob(InMemoryJob, ABC):
         number, measured = self.step, self._run_step()
         self.now += timedelta(milliseconds=self.step_ms)
         self.step += 1
+        ended_at = (Position("world", self.step),)
         for rank, (waits, parts) in enumerate(measured):
             record = StepRecord(
                 step=number,
@@ -175,7 +184,7 @@ class SimulatedJob(InMemoryJob, ABC):
                 **self._identity(rank),
                 **parts,
             )
-            heartbeat = self._heartbeat(rank, step_ms=self.step_ms, waits=waits)
+            heartbeat = self._heartbeat(rank, step_ms=self.step_ms, waits=waits, positions=ended_at)
             self.report(rank, records=(record,), pulses=(heartbeat,))
 
     def _hear_directive(self):
