@@ -34,7 +34,8 @@ def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link, tmp_path):
         tuple(line for line in job.log(n).splitlines() if "switch" in line) for n in range(4)
     }
     assert [len(lines) for lines in switches] == [2], "all ranks switch at the same two steps"
-    assert job.story == [
+    # These two tell of the lab: its API server has only just learned the kind, or it is busy.
+    assert [reason for reason in job.story if reason not in ("CreateRefused", "ShortOfCpu")] == [
         "Started",
         "BaselineLearned",
         "SlowLink",
