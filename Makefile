@@ -10,7 +10,7 @@ demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torch
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
 test: tools unit  ## Unit, training-process and cluster tests
-	$(BIN)/pytest -m "not slow" tests/pages tests/training tests/frameworks $(IN_PARALLEL)
+	$(BIN)/pytest -m "not slow" tests/pages tests/training tests/transparency tests/frameworks $(IN_PARALLEL)
 	$(BIN)/pytest -m "not slow" e2e
 
 unit: $(READY)  ## The tests that need no torch processes, browser or cluster

@@ -1,0 +1,53 @@
+"""Counts what a process holds: threads, descriptors and memory."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+# Allocators, caches and bounded queues make two like processes differ by this much.
+_SLACK = {"heap bytes": 512 * 1024, "Python's blocks": 600}
+
+
+class _MallocInfo(ctypes.Structure):
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _names.split()]
+
+
+_mallinfo = ctypes.CDLL(None).mallinfo2
+_mallinfo.restype = _MallocInfo
+
+
+def handles():
+    """Threads by name, and descriptors by kind."""
+    held = Counter(f"thread {thread.name}" for thread in threading.enumerate())
+    held["threads"] = len(list(Path("/proc/self/task").iterdir()))
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the listing's own
+            target = str(descriptor.readlink())
+            held["descriptor of a file" if target[0] == "/" else target.partition(":[")[0]] += 1
+    return held
+
+
+def memory():
+    """Bytes are counted before a collection, which a job may not have for hours."""
+    heap = _mallinfo()
+    held = Counter({"heap bytes": heap.uordblks + heap.hblkhd})
+    if torch.cuda.is_initialized():
+        held["device bytes"] = torch.cuda.memory_allocated()
+    return held
+
+
+def objects():
+    gc.collect()
+    return Counter({"Python's blocks": sys.getallocatedblocks()})
+
+
+def excess(ours, stock):
+    """What we hold and the stock job does not."""
+    return dict(Counter(ours) - Counter(stock) - Counter(_SLACK))
