@@ -1,18 +1,17 @@
 """What the ranks measure. The bounds only tell a pause's place, and say nothing of speed."""
 
-import time
-
 from paceline.telemetry.sources.steps import typical_timings
+from pauses import PAUSE_MS, shared_pauses
 from ranks import CheckedTraining
 
-PAUSE_MS = 100
 
+def test_a_slow_stage_shows_in_its_own_operations_and_on_no_link(gang, monkeypatch):
+    pause = shared_pauses(monkeypatch)
 
-def test_a_slow_stage_shows_in_its_own_operations_and_on_no_link(gang):
     def work(rank):
         training = CheckedTraining()
         if rank == 1:
-            training.part.register_forward_hook(lambda *_: time.sleep(PAUSE_MS / 1000))
+            training.part.register_forward_hook(pause)
         training.run(4)
 
     gang.run(work)
@@ -22,11 +21,14 @@ def test_a_slow_stage_shows_in_its_own_operations_and_on_no_link(gang):
     assert max(timings.link_delay_ms) < PAUSE_MS / 4
 
 
-def test_a_peer_that_comes_late_to_each_step_is_not_a_slow_link(gang):
+def test_a_peer_that_comes_late_to_each_step_is_not_a_slow_link(gang, monkeypatch):
+    pause = shared_pauses(monkeypatch)
+
     def work(rank):
         training = CheckedTraining(max_activations=6)
         for _ in range(4):
-            time.sleep(3 * PAUSE_MS / 1000 * (rank == 2))
+            for _ in range(3 if rank == 2 else 0):
+                pause()
             training.run(1)
 
     gang.run(work)

@@ -58,6 +58,16 @@ def test_hiccups_in_some_transfers_make_no_link_slow():
     assert timing((sent, posted, held_up), crossing(1, 0, EARLY)).delay_ms == 1
 
 
+def test_one_hiccup_is_no_lost_bandwidth_if_other_transfers_arrive_close_together():
+    sent = [0, 1, 2, 100, 101, 102, 200, 201]
+    posted = [ms - 300 for ms in sent]
+    arrived = [1, 2, 42, 101, 102, 103, 201, 202]
+
+    delay_ms, gaps = timing((sent, posted, arrived), crossing(1, 0, EARLY))
+
+    assert (delay_ms, max(gaps)) == (1, 1)
+
+
 def test_a_transfer_that_waited_with_a_delegate_still_shows_the_links_delay():
     sent, _, arrived = crossing(60, 0, EARLY)
     asked_for_late = sent, [ms + 780 for ms in arrived], arrived

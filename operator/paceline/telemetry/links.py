@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from operator import sub
 from statistics import mean, median_low
 from typing import NamedTuple
@@ -123,4 +124,8 @@ def _gap_ms(starts: Sequence[float], arrivals: Sequence[float]) -> float:
         for n in range(2, len(arrivals))  # the first arrival may have been noticed late
         if crossings[n] - quickest > (gap := arrivals[n] - arrivals[n - 1]) / 2 + _NOISE_MS
     ]
-    return max(0.0, mean(gaps)) if gaps else 0.0
+    if not gaps:
+        return 0.0
+    # A hiccup looks like a queue too. But no link delivers transfers faster than its own pace.
+    spacings = sorted(later - earlier for earlier, later in pairwise(arrivals))
+    return max(0.0, min(mean(gaps), spacings[len(spacings) // 4]))
