@@ -352,6 +352,64 @@ def test_a_hang_is_traced_through_groups_well_before_they_time_out(job, on_cuda)
     assert job.stall(390, **counts).places == []
     assert job.stall(410, **counts).places == [("Hang", "node2")]
     assert "(all_gather) of process group" in job.status.findings[0].evidence
+    assert bool(job.status.findings[0].likely) == on_cuda, "a host's counts alone are not sure"
+
+
+def on_a_gpu(begun, blocked, lags=True):
+    return progress(world=begun) | {"blocked": blocked, "device_lags": lags}
+
+
+@pytest.mark.parametrize(
+    ("second", "third", "named"),
+    [
+        (on_a_gpu(75, True), on_a_gpu(74, False), ["node2"]),
+        (on_a_gpu(75, True), on_a_gpu(20, False, lags=False), ["node2"]),
+        (on_a_gpu(75, True), on_a_gpu(74, True), []),
+        (on_a_gpu(75, False), on_a_gpu(74, False), []),
+        (on_a_gpu(75, None), on_a_gpu(74, False), []),
+        (on_a_gpu(20, False, lags=False), on_a_gpu(74, False), []),
+    ],
+    ids=["a GPU", "a host", "all wait", "two compute", "one cannot tell", "a host or a GPU"],
+)
+def test_a_host_that_has_stopped_early_to_wait_for_its_gpu_is_never_named(
+    job, second, third, named
+):
+    ranks = on_a_gpu(21, True), second, third, on_a_gpu(75, True)
+
+    job.stall(610, **{f"rank{rank}": news for rank, news in enumerate(ranks)})
+
+    assert job.places == [("Hang", *named)]
+
+
+def test_a_rank_that_falls_silent_while_another_gpu_is_stuck_is_not_named(job):
+    waiting = on_a_gpu(75, True)
+
+    job.stall(610, silent=[1], rank0=waiting, rank2=on_a_gpu(74, False), rank3=waiting)
+
+    assert job.places == [("Hang",)]
+
+
+@pytest.mark.parametrize(
+    "stray", [{"world_size": 1}, {"world_size": 5, "exited": True}], ids=["helper", "goodbye"]
+)
+def test_a_heartbeat_of_another_run_that_is_not_the_jobs_changes_nothing(job, stray):
+    for _ in range(8):
+        job.report(0, heartbeats=[Heartbeat(run="other", rank=0, pid=9, steps_done=3, **stray)])
+        job.train(1, (110, 10, 110, 110))
+
+    assert job.places == [("Compute", "node1")]
+
+
+def test_a_job_that_goes_on_with_fewer_pods_is_still_judged(job):
+    for step in range(1, 60):
+        for rank, ms in enumerate((110, 10, 110) if step > 40 else (10, 10, 10)):
+            waits = (Wait("world", "all_reduce", rank, 3, ms, ms),)
+            timed = {"step_ms": 310 if step > 40 else 210, "waits": waits}
+            beat = Heartbeat(run="1", rank=rank, world_size=3, pid=7, steps_done=step, **timed)
+            job.report(rank, heartbeats=[beat])
+        job.look()
+
+    assert job.places == [("Compute", "node1")]
 
 
 def test_a_rank_whose_device_has_reported_fewer_steps_is_not_blamed_for_a_hang(job):

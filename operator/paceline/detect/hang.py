@@ -53,7 +53,7 @@ def _find_hang(
         for r in telemetry.heartbeats.latest
         if now - r.at > _FROZEN and not r.heartbeat.exited and r.host in telemetry.nics
     ]
-    if frozen and stalled_s >= _FROZEN.total_seconds() / 2:
+    if frozen and stalled_s >= _FROZEN.total_seconds() / 2 and _silence_tells(frozen, alive):
         silent_s = (now - max(r.at for r in frozen)).total_seconds()
         why = f"its process has given no sign of life for {silent_s:.0f} s, though its node reports"
         return _finding(frozen, why, stalled_s, now)
@@ -74,7 +74,20 @@ def _find_hang(
     behind = [received for received in alive if received.heartbeat.rank in lag.ranks]
     if len({received.host.node for received in behind}) > 1 and 2 * len(behind) > len(alive):
         return _finding([], f"most ranks are behind; of the first, {lag.evidence}", stalled_s, now)
-    return _finding(behind, f"it is alive, but {lag.evidence}", stalled_s, now)
+    finding = _finding(behind, f"it is alive, but {lag.evidence}", stalled_s, now)
+    # Ranks that cannot say where their devices are may be hosts that have run ahead of a hung GPU.
+    return finding if _running(alive) is not None else finding.replace(likely=True)
+
+
+def _silence_tells(silent: Sequence[Received], alive: Sequence[Received]) -> bool:
+    """Whether these ranks are the cause of a hang, and may not be silent because of it.
+
+    A host that waits for room in its GPU's queue may hold Python's lock, and so fall silent too.
+    """
+    nodes = {received.host.node for received in silent}
+    if any(r.heartbeat.blocked is False and r.host.node not in nodes for r in alive):
+        return False
+    return len(nodes) == 1 or not any(received.heartbeat.device_lags for received in alive)
 
 
 def _running(alive: Sequence[Received]) -> list[int] | None:
