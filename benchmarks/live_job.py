@@ -5,8 +5,9 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,8 @@ from paceline.pipeline import Problem
 from paceline.wire.channels import MAX_ACTIVATIONS_ENV
 from paceline_lab.detours import detoured_store
 from paceline_lab.paths import EXAMPLE
-from paceline_torch._plugins.pipeline.adoption import watching
+from paceline_torch import _hooks
+from paceline_torch._plugins.pipeline import adoption
 
 sys.path.append(str(EXAMPLE))
 from pacing import PacedStage
@@ -44,28 +46,31 @@ class Measured(NamedTuple):
 
 
 class LiveJob:
-    def __init__(self, pipes: list[Connection]) -> None:
+    """Each arm is a job with ranks of its own. Only one arm runs a step at a time."""
+
+    def __init__(self, pipes: Mapping[str, list[Connection]]) -> None:
         self._pipes = pipes
 
     def step(self, arm: str) -> Measured:
-        began = time.perf_counter()
-        for pipe in self._pipes:
-            pipe.send(arm)
-        if not all(pipe.poll(_STEP_TIMEOUT_S) for pipe in self._pipes):
+        began, pipes = time.perf_counter(), self._pipes[arm]
+        for pipe in pipes:
+            pipe.send("step")
+        if not all(pipe.poll(_STEP_TIMEOUT_S) for pipe in pipes):
             raise TimeoutError(f"a step of {arm} has not ended")
-        ends, activations = zip(*(pipe.recv() for pipe in self._pipes), strict=True)
+        ends, activations = zip(*(pipe.recv() for pipe in pipes), strict=True)
         return Measured((max(ends) - began) * 1000, max(activations))
 
 
 @contextmanager
 def live_job(shape: Problem, arms: Mapping[str, Setup], delays: Path) -> Iterator[LiveJob]:
-    context, pipes, ranks = multiprocessing.get_context("fork"), [], []
-    for rank in range(shape.stages):
+    context, ranks = multiprocessing.get_context("fork"), []
+    pipes: dict[str, list[Connection]] = {arm: [] for arm in arms}
+    for (arm, setup), rank in product(arms.items(), range(shape.stages)):
         ours, theirs = context.Pipe()
-        ranks.append(context.Process(target=_serve, args=(rank, shape, arms, delays, theirs)))
+        ranks.append(context.Process(target=_serve, args=(rank, shape, arm, setup, delays, theirs)))
         ranks[-1].start()
         theirs.close()
-        pipes.append(ours)
+        pipes[arm].append(ours)
     try:
         yield LiveJob(pipes)
     finally:
@@ -75,14 +80,17 @@ def live_job(shape: Problem, arms: Mapping[str, Setup], delays: Path) -> Iterato
 
 
 def _serve(
-    rank: int, shape: Problem, arms: Mapping[str, Setup], delays: Path, pipe: Connection
+    rank: int, shape: Problem, arm: str, setup: Setup, delays: Path, pipe: Connection
 ) -> None:
     torch.set_num_threads(1)
-    store = detoured_store(delays, rank, shape.stages)
+    store = detoured_store(delays, rank, shape.stages, arm)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=shape.stages)
-    trainers = {name: _Trainer(rank, shape, setup) for name, setup in arms.items()}
-    while True:
-        trainer = trainers[pipe.recv()]
+    if setup.environment:  # as instrumenting does
+        os.environ.update(setup.environment)
+        _hooks.install()
+        adoption.install()
+    trainer = _Trainer(rank, shape, setup)
+    while pipe.recv():
         activations = trainer.step()
         pipe.send((time.perf_counter(), activations))
 
@@ -102,17 +110,13 @@ class _Trainer:
             if setup.zero_bubble
             else Schedule1F1B(stage, *arguments)
         )
-        self._environment = setup.environment
         os.environ[MAX_ACTIVATIONS_ENV] = str(shape.max_activations[rank])
 
     def step(self) -> int:
-        """What instrumenting does for every schedule is done here for this one alone."""
-        os.environ.update(self._environment)
         self._peak = 0
         self._optimizer.zero_grad()
         inputs = [self._batch] * self._stage.is_first
-        with watching(self._schedule) if self._environment else nullcontext():
-            self._schedule.step(*inputs, target=self._batch, return_outputs=False)
+        self._schedule.step(*inputs, target=self._batch, return_outputs=False)
         self._optimizer.step()
         return self._peak
 

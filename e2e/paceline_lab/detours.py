@@ -91,8 +91,11 @@ class DetouringStore(Store):
         raise OSError("no port is free for a relay")
 
 
-def detoured_store(delays: Path, rank: int, world_size: int) -> Store:
-    """For `init_process_group`, in a pipeline whose stages are in the order of its ranks."""
+def detoured_store(delays: Path, rank: int, world_size: int, job: str = "job") -> Store:
+    """For `init_process_group`, in a pipeline whose stages are in the order of its ranks.
+
+    Jobs of different names may share one table of delays.
+    """
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ[INTERFACES_ENV] = "lo"
-    meeting = FileStore(str(delays.with_name("store")), world_size)
+    meeting = FileStore(str(delays.with_name(f"{job}.store")), world_size)
     return DetouringStore(meeting, rank, DelayTable(delays))
