@@ -33,6 +33,8 @@ class PipelineJob(SimulatedJob):
         """Of each step, which passes on every rank outside the pipeline."""
         self.directed_penalty_ms = 0.0
         self.cannot_replan = ""
+        self.order_dependence = ""
+        """A reason not to re-plan that a pipeline finds as it runs, and reports with its stage."""
         self.collectives = CollectivesRecord() if replicas > 1 else None
         """What each rank says of its stage's data-parallel group."""
 
@@ -93,7 +95,7 @@ class PipelineJob(SimulatedJob):
         record = self._stage_record(replica, stage, timings, wait_ms)
         parts = {
             "stage": None if self.cannot_replan else record,
-            "cannot_replan": self.cannot_replan,
+            "cannot_replan": self.cannot_replan or self.order_dependence,
             "collectives": self.collectives,
         }
         return RankStep(tuple(waits), parts)

@@ -1,11 +1,11 @@
 """torch's own schedules, adopted in place. A torch is supported when this file passes on it."""
 
 import gc
-import time
 import weakref
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import schedules
@@ -17,6 +17,7 @@ from paceline_torch._agreement import ballot as _ballot
 from paceline_torch._plugins.pipeline import memory
 from paceline_torch._plugins.pipeline import schedules as runtime
 from paceline_torch._report import Reporter
+from pauses import PAUSE_MS, shared_pauses
 from pipelines import (
     MICROBATCHES,
     Job,
@@ -28,7 +29,6 @@ from pipelines import (
 )
 from ranks import STEPS_TO_AGREE, WIDTH, directive, plain_layers, publish
 
-PAUSE_MS = 40
 interleaved = partial(Job, "ScheduleInterleaved1F1B", chunks=2)
 
 JOBS = {
@@ -197,6 +197,48 @@ def test_dropout_on_one_stage_a_rank_draws_the_same_numbers_under_any_order(gang
     assert gang.steps()[-1].directed_order
 
 
+def test_dropout_that_begins_after_the_first_steps_is_seen_before_a_plan_is_taken(gang):
+    job = interleaved(layers=with_dropout)
+
+    def work(_):
+        instrument()
+        training = job.build()
+        for is_training in False, True:
+            for stage in training.stages:
+                stage.submod.train(is_training)
+            training.run(3)
+        send(training, job.orders(1)[0])
+
+    gang.run(work, ranks=2)
+
+    assert not gang.steps()[5].cannot_replan
+    assert "draws random numbers" in gang.steps()[-1].directive.refusal.reason
+    assert not any(step.directed_order for step in gang.steps())
+
+
+@pytest.mark.parametrize("delegated", [(), (0,)], ids=["direct", "delegated"])
+def test_a_step_that_fails_before_it_has_sent_anything_can_be_tried_again(gang, delegated):
+    job = Job()
+
+    def refuse(*_):
+        raise ValueError("a bad batch")
+
+    def fail_once(training):
+        if dist.get_rank() == 0:
+            batch = torch.ones(2 * MICROBATCHES, WIDTH)
+            hook = training.stages[0].submod.register_forward_pre_hook(refuse)
+            with hook, pytest.raises(RuntimeError, match="failed to run forward"):
+                training.schedule.step(batch)
+        training.run(2)
+
+    courses = [(job.orders(1)[0], delegated)]
+    for stock, ours in gang.run(lambda _: with_and_without(job, courses, fail_once), ranks=2):
+        assert ours == stock
+
+    assert gang.steps()[-1].directed_order
+    assert [step.number for step in gang.steps()] == list(range(STEPS_TO_AGREE + 4))
+
+
 def test_a_torch_that_lacks_something_is_declined_whatever_its_number(gang):
     def work(rank):
         instrument()
@@ -286,12 +328,14 @@ def test_a_plan_is_refused_if_the_memory_has_gone_since_it_was_measured(gang):
 
 @pytest.mark.parametrize("slow", range(3))
 @pytest.mark.parametrize("job", [Job(ranks=3), interleaved(ranks=4)], ids=["1F1B", "interleaved"])
-def test_under_the_jobs_own_order_a_slow_rank_shows_on_no_link(gang, job, slow):
+def test_under_the_jobs_own_order_a_slow_rank_shows_on_no_link(gang, monkeypatch, job, slow):
+    pause = shared_pauses(monkeypatch)
+
     def work(rank):
         instrument()
         training = job.build()
         for stage in training.stages if rank == slow else ():
-            stage.submod.register_forward_hook(lambda *_: time.sleep(PAUSE_MS / 1000))
+            stage.submod.register_forward_hook(pause)
         training.run(3)
 
     gang.run(work, ranks=job.ranks)

@@ -143,6 +143,88 @@ def test_a_rank_that_the_job_lacks_is_refused(gang):
     assert "a rank that the job does not have" in reason
 
 
+class BadBatch(Exception):
+    pass
+
+
+def gradients_with_a_retry(gang, failing, with_other_samples):
+    """Each rank's gradient in a rebalanced step that some ranks begin twice, and the right one."""
+
+    def work(rank):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Linear(WIDTH, 1).double())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        first, second = torch.randn(2, 3, 4, 4, WIDTH, dtype=torch.float64)
+
+        def step(batches, fails=False):
+            optimizer.zero_grad()
+            for batch, weight in balanced(batches[rank].unbind(), model):
+                if fails:
+                    raise BadBatch
+                (model(batch).mean() * weight).backward()
+            optimizer.step()
+
+        publish(slow_ranks(1, {0: 4.0}))
+        for _ in range(STEPS_TO_AGREE + 1):
+            step(first)
+        used = first.clone()
+        if with_other_samples:
+            used[failing] = second[failing]
+        if rank in failing:
+            with pytest.raises(BadBatch):
+                step(first, fails=True)
+        step(used)
+        return model.module.weight.grad.flatten().tolist(), used.mean((0, 1, 2)).tolist()
+
+    return gang.run(work)
+
+
+@pytest.mark.parametrize(
+    ("failing", "with_other_samples"),
+    [([0], False), ([1], False), ([1], True), ([0, 1, 2], True)],
+    ids=["the slow rank", "a receiver", "a receiver, with other samples", "all, with others"],
+)
+def test_a_step_that_ranks_begin_again_gives_the_right_gradient(gang, failing, with_other_samples):
+    for ours, right in gradients_with_a_retry(gang, failing, with_other_samples):
+        assert ours == pytest.approx(right, abs=1e-12)
+    assert gang.records()[0][-1].batch.slow_ranks
+
+
+def test_a_rank_that_has_given_samples_away_cannot_drop_them_alone_and_is_told_why(gang):
+    with pytest.raises(AssertionError, match="has begun its step again with other samples"):
+        gradients_with_a_retry(gang, failing=[0], with_other_samples=True)
+
+
+def test_a_job_that_asks_for_deterministic_algorithms_keeps_its_own_samples(gang):
+    def work(_):
+        training = Training("ddp")
+        publish(slow_ranks(1, {0: 4.0}))
+        training.run(STEPS_TO_AGREE + 1)
+        torch.use_deterministic_algorithms(True)
+        publish(slow_ranks(2, {0: 2.0}))
+        training.run(STEPS_TO_AGREE + 1)
+        return training.samples_run
+
+    ran, *_ = gang.run(work)
+    assert ran[STEPS_TO_AGREE] < 16
+    assert set(ran[STEPS_TO_AGREE + 1 :]) == {16}
+    [reason] = refusals(gang)
+    assert "deterministic algorithms" in reason
+
+
+def test_a_model_that_takes_over_from_another_is_rebalanced_in_its_place(gang):
+    def work(_):
+        first, second = Training("ddp"), Training("ddp")
+        publish(slow_ranks(1, {0: 4.0}))
+        first.run(STEPS_TO_AGREE + 1)
+        second.run(4)
+        return second.samples_run[-1], second.worst_error
+
+    (ran, error), *_ = gang.run(work)
+    assert ran < 16
+    assert error < 1e-10
+
+
 def test_outside_a_job_it_is_a_plain_accumulation_loop(gang):
     def work(_):
         del os.environ[TELEMETRY_DIR_ENV]

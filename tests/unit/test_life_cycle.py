@@ -216,6 +216,19 @@ def test_without_room_for_activations_the_remedy_declines_and_says_why():
     assert job.story.count("RemedyDeclined") == 1
 
 
+def test_a_plan_is_withdrawn_once_the_job_does_something_that_depends_on_its_order():
+    job = PipelineJob().run(12)
+    job.delay(2, 60)
+    job.run_until(lambda: job.phases == ["Active"])
+
+    job.order_dependence = "a rank draws random numbers in more than one place"
+    job.run(3)
+
+    assert job.remediations[0].reason == "Unfit"
+    assert job.followed[-1].pipeline_order is None
+    assert job.why_not("ReplanPipeline") == job.order_dependence
+
+
 def test_a_job_on_stock_1f1b_reports_why_it_cannot_be_replanned():
     job = PipelineJob()
     job.cannot_replan = "torch 9 is not supported"

@@ -12,6 +12,8 @@ from paceline.wire.records import MAX_TEXT_LENGTH
 from paceline_torch._agreement.run import Ended, Run
 
 YES = "yes"
+ABSENT = "absent:"
+"""The code with which an outcome begins if some rank has not voted."""
 
 ANSWER_S = 60.0
 # All ranks together ask the store at most this often.
@@ -59,14 +61,14 @@ class Ballot:
         if outcome := self.poll(key, limit_s or ANSWER_S):
             return outcome
         missing = self._ranks - self._store().add(f"{key}/votes", 0)
-        return self.decide(key, f"absent: {missing} of {self._ranks} ranks did not answer in time")
+        return self.decide(key, f"{ABSENT} {missing} of {self._ranks} ranks did not answer in time")
 
     def tell(self, key: str, peer: int, value: str) -> None:
         self.write(f"{key}/{self.rank}-{peer}", value)
 
     def hear(self, key: str, peer: int) -> str:
         if (theirs := self.poll(f"{key}/{peer}-{self.rank}", ANSWER_S)) is None:
-            raise DirectiveError(f"absent: rank {peer} did not answer in time")
+            raise DirectiveError(f"{ABSENT} rank {peer} did not answer in time")
         return theirs
 
     def swap(self, key: str, peer: int, value: str) -> str:

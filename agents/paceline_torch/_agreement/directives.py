@@ -25,7 +25,7 @@ from paceline.pipeline import PlanError
 from paceline.wire.channels import ATTEMPT_ENV, JOB_UID_ENV
 from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
 from paceline.wire.records import DirectiveState, Position, Refusal
-from paceline_torch._agreement.ballot import YES, Ballot
+from paceline_torch._agreement.ballot import ABSENT, YES, Ballot
 from paceline_torch._agreement.run import Ended, Run
 from paceline_torch._failsafe import guarded, is_on
 
@@ -246,9 +246,11 @@ class Agreement:
                 ballot.write(f"step/{attempt}", str(self._next_step + margin))
             step = int(ballot.poll(f"step/{attempt}", math.inf) or 0)
             outcome = self._await_switch(_Switch(step, f"met/{attempt}", directive, change))
-            if outcome != NOT_NOW:
+            if outcome.startswith(ABSENT):
                 waits_in_vain += 1
-            if outcome == YES or waits_in_vain == _MOST_WAITS_IN_VAIN:
+                if waits_in_vain == _MOST_WAITS_IN_VAIN:
+                    break
+            elif outcome != NOT_NOW:
                 break
         return outcome
 

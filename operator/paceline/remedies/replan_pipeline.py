@@ -23,6 +23,7 @@ from paceline.remedies.base import (
     Declined,
     Effects,
     Observation,
+    Reason,
     Remedy,
     Ticket,
     switch_of,
@@ -97,6 +98,8 @@ class ReplanPipeline(Remedy):
             return Observation(Cause.GONE)
         if not steps:
             return Observation(Cause.UNKNOWN)
+        if steps[-1].cannot_replan:  # the job has begun to do something that depends on its order
+            return Observation(obstacle=Reason("Unfit", steps[-1].cannot_replan))
 
         name = remediation.metadata.name
         trial = list(takewhile(lambda step: step.runs_wholly(name), reversed(steps)))
