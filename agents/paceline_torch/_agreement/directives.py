@@ -110,7 +110,7 @@ class Agreement:
         self._switch: _Switch | None = None
 
     def start(self) -> None:
-        if self._run.is_distributed and not self._thread.ident:
+        if self._run.has_store and not self._thread.ident:
             self._thread.start()
 
     def begin_step(self, step: int, positions: tuple[Position, ...]) -> None:
@@ -137,7 +137,10 @@ class Agreement:
     def all_ranks_say(self, key: str) -> bool:
         """Whether all ranks call this with the same key, within about two steps' time."""
         ballot = Ballot(f"{self._name}/since-{self.state.generation}", self._run)
-        return ballot.vote(key, limit_s=self._patience_s()) == YES
+        try:
+            return ballot.vote(key, limit_s=self._patience_s()) == YES
+        except (Ended, dist.DistError):
+            return False
 
     def join(self) -> None:
         """Call it once the run has ended. A thread that is in torch at exit aborts the process."""

@@ -9,6 +9,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
 
 _NAME_KEY = "paceline/run"
+_UNSHARED = "unshared"
 
 
 class Ended(Exception):
@@ -27,13 +28,17 @@ class Run:
         self.rank = dist.get_rank() if self.is_distributed else 0
         self.ranks = dist.get_world_size() if self.is_distributed else 1
         self.ended = threading.Event()
-        self.name = "unshared"
-        """It stays so where the job has no store that works, as under MPI."""
+        self.name = _UNSHARED
         self._drawn_name = secrets.token_hex(6)
         if self.rank == 0:
             # It overwrites the last run's name, in a store that has outlived a restart.
             with suppress(Ended, RuntimeError):
                 self._jobs_store().set(_NAME_KEY, self._drawn_name)
+
+    @property
+    def has_store(self) -> bool:
+        """False for a lone process, and under MPI. It is known once the name has been read."""
+        return self.name != _UNSHARED
 
     def read_name(self) -> None:
         """The answer is final once this rank has communicated with rank 0."""

@@ -1,6 +1,7 @@
 """Finds the process's DDP models, and times their wait for gradients, which happens in C++."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -76,4 +77,9 @@ def _before_gradient_sync() -> None:
 
 
 def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(never_compiled(lambda: callback()))
+    torch.autograd.Variable._execution_engine.queue_callback(partial(_call, callback))
+
+
+@never_compiled
+def _call(callback: Callable[[], None]) -> None:
+    callback()
