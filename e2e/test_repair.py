@@ -18,8 +18,7 @@ def test_a_slow_link_is_named_repaired_and_let_go(job, fault, link, tmp_path):
     (finding,) = status.findings
     assert (finding.kind, finding.stages, finding.nodes) == ("Network", (link, link + 1), ends)
     (remediation,) = job.remediations
-    # A busy machine holds packets for longer than it is told to. A round trip would be 120 ms.
-    assert 54 < remediation.spec.proposal.pipeline.link_delay_ms[link] < 100
+    assert remediation.spec.proposal.pipeline.link_delay_ms[link] == pytest.approx(60, abs=6)
     assert (
         job.recorded_steps(tmp_path)[-1].directed_order == remediation.spec.proposal.pipeline.order
     )

@@ -156,7 +156,7 @@ class Pipelines:
         if not (adoption and adoption.pipeline):
             return Change(lambda: None)
         self.check(directive)  # the job may have changed its schedule since the first check
-        change = adoption.pipeline.prepare(directive, ballot)
+        change = adoption.pipeline.prepare(directive, ballot, lambda: self._runtime.steps_done)
 
         def objection() -> str:
             if adoption is not self._current:

@@ -1,7 +1,7 @@
 """One rank's part in a pipeline whose order and transports can change between steps."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -120,7 +120,8 @@ class Pipeline:
         if rank in directive.delegated_links and layout.index not in layout.neighbours:
             raise DirectiveError(f"malformed: rank {rank} has no link to a later stage")
 
-    def prepare(self, directive: Directive, ballot: Ballot) -> Change:
+    def prepare(self, directive: Directive, ballot: Ballot, step: Callable[[], int]) -> Change:
+        """`step` gives the number of the step that is about to begin."""
         carriers = {link: link.prepare(directive, ballot) for link in self._links}
         plan = self._planned(directive.pipeline_order or self._layout.own_order, carriers)
         own = plan.order == self._layout.own_order
@@ -143,9 +144,8 @@ class Pipeline:
             if not own:
                 self._budget.note_use(plan.order[self._layout.index])
             if is_news:
-                log.warning(
-                    "Paceline is switching to %s plan.", "the job's own" if own else "a new"
-                )
+                whose = "the job's own" if own else "a new"
+                log.warning("Paceline is switching to %s plan at step %d.", whose, step())
 
         def discard() -> None:
             for link, carrier in carriers.items():
