@@ -93,5 +93,6 @@ def _leave_to_parent() -> None:
 
 
 def _report_failure(reason: str) -> None:
+    collectives.waits = None
     if runtime:
         runtime.report_failure(reason)

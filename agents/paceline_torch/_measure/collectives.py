@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from paceline.wire.records import TRANSFERS
 from paceline_torch import _patches
-from paceline_torch._failsafe import guarded, is_on, turn_off
+from paceline_torch._failsafe import guarded, turn_off
 from paceline_torch._measure.groups import Group, all_groups, group_for
 from paceline_torch._measure.waits import Call, Key, Waits
 
@@ -29,7 +29,7 @@ _MOST_WORKS = 4096
 _NO_ARGUMENT = object()
 
 waits: Waits | None = None
-"""Where waits are added up. None before a run's first step."""
+"""Where waits are added up. None before a run's first step, and once Paceline is off."""
 _works: dict[int, Key] = {}
 """By the id of each Work that has not been waited for."""
 _last_key: Key | None = None
@@ -107,7 +107,7 @@ def leave(call: Call | None, key: Key | None, result: object = None) -> None:
 
 def _enter() -> Call | None:
     try:
-        return waits.enter() if waits and is_on() else None
+        return waits.enter() if waits else None
     except Exception as error:
         turn_off(error)
         return None
@@ -118,14 +118,15 @@ def _watch(name: str, key_of: _KeyOf) -> None:
 
 
 def _watched(original: Any, name: str, key_of: _KeyOf) -> Callable[..., Any]:
-    key_of = guarded(key_of)
-
     def watched(self: Any = _NO_ARGUMENT, /, *args: Any, **kwargs: Any) -> Any:
         if self is _NO_ARGUMENT:
             return original(**kwargs)
-        key = key_of(self, *args)
-        call = _enter()
-        result = None
+        key = call = result = None
+        try:  # inline, since this runs thousands of times a step
+            key = key_of(self, *args)
+            call = waits.enter() if waits else None
+        except Exception as error:
+            turn_off(error)
         try:
             result = original(self, *args, **kwargs)
             return result
@@ -176,7 +177,7 @@ def _key_of_collective(method: str, operation: str, torch_group: Any, *args: Any
         group.count_transfer(args[1], sends=method == "send")
     if waits and not waits.holds_up_the_step():
         group.is_used_by_other_threads = True
-    if waits and waits.timing and operation in _ROUND_A_RING:
+    elif waits and waits.timing and operation in _ROUND_A_RING:
         group.count_bytes(max(map(_bytes_in, args[:2]), default=0), operation)
     _last_key = group, operation
     return _last_key

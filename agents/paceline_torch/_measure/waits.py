@@ -35,6 +35,10 @@ class Call(NamedTuple):
     """False if it holds up only a stream beside the one that computes."""
 
 
+_UNTIMED = {stalls_compute: Call(None, stalls_compute) for stalls_compute in (False, True)}
+"""Made once, since a step may have thousands of calls."""
+
+
 class Whereabouts(NamedTuple):
     """What a stalled rank says of itself. The fields are a heartbeat's."""
 
@@ -94,10 +98,12 @@ class Waits:
         stalls_compute = not stream or stream.is_current
         if stream and stalls_compute:
             stream.mark(until_then=Activity.COMPUTING)
-        is_timed = self.timing and self._calls < _MOST_TIMED_CALLS
-        self._calls += 1
         self._is_inside = True
-        return Call(TimingEvent(self._device) if is_timed else None, stalls_compute)
+        if self.timing:
+            self._calls += 1
+            if self._calls < _MOST_TIMED_CALLS:
+                return Call(TimingEvent(self._device), stalls_compute)
+        return _UNTIMED[stalls_compute]
 
     def leave(self, call: Call, key: Key | None, activity: Activity = Activity.WAITING) -> None:
         """`key` is None for a wait that is not known to be any one group's."""
