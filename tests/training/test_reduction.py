@@ -351,6 +351,27 @@ def test_float64_stays_on_the_ring_and_says_so(gang, aggregators):
     assert not gang.steps()[-1].reduction.fits_fixed_point
 
 
+def test_sparse_gradients_stay_on_the_ring_beside_dense_ones_that_do_not(gang, aggregators):
+    endpoint = aggregators.start()
+
+    def work(rank):
+        as_nodes(rank)
+        layers = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 1))
+        model = DistributedDataParallel(layers)
+        observe(optimizer := torch.optim.SGD(model.parameters(), lr=0.01))
+        for step in range(STEPS_TO_AGREE + 7):
+            if step == 3:
+                publish(to_aggregators(1, [endpoint], seats=3))
+            optimizer.zero_grad()
+            model(torch.tensor([rank])).sum().backward()
+            optimizer.step()
+        return digest(model.parameters())
+
+    assert len(set(gang.run(work))) == 1
+    last = gang.steps()[-1].reduction
+    assert (last.mode, last.fits_fixed_point, last.redone) == ("aggregator", False, 0)
+
+
 def test_outside_a_trainingjob_it_is_plain_ddp(gang):
     gang.environment = {}
 
