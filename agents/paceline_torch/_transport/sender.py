@@ -104,7 +104,7 @@ class Sender(EventLoop):
         self._await(lambda: self._posted - self.scheduler.consumed < self._most_messages, timeout_s)
 
     def post(self, data: memoryview) -> None:
-        """After `await_room`. The bytes must not change from now on."""
+        """Queues a message, once `await_room` has returned. Its bytes must not change any more."""
         if not 0 < len(data) <= MAX_MESSAGE_BYTES:
             raise LinkError(f"{self.name} cannot carry a message of {len(data)} bytes")
         self._posts.append(data)
@@ -228,7 +228,7 @@ class Sender(EventLoop):
                 self._news.notify_all()
 
     def _await_events(self, connection: _Connection) -> None:
-        events = selectors.EVENT_READ | selectors.EVENT_WRITE * bool(connection.unsent)
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if connection.unsent else 0)
         if events != connection.events:
             connection.events = events
             self._watch(connection.socket, events, partial(self._guarded, self._serve, connection))

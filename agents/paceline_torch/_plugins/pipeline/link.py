@@ -42,7 +42,7 @@ class Link:
         return "Unreachable" if unreachable else "Off"
 
     def prepare(self, directive: Directive, ballot: Ballot) -> Carrier:
-        """In the background, while the peer does the same. Nothing changes until `switch`."""
+        """Settles on a carrier with the peer, in the background. Nothing changes until `switch`."""
         delegate = self.carrier.delegate
         if self._layout.ranks[self.number] in directive.delegated_links:
             return self.carrier if delegate else self._connect(ballot)
@@ -56,7 +56,7 @@ class Link:
         )
 
     def switch(self, carrier: Carrier) -> None:
-        """Both ends must do so before the same step."""
+        """Puts the carrier in force. Both ends must do so before the same step."""
         before, self.carrier = self.carrier, carrier
         self.discard(before)
 

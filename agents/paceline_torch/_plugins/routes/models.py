@@ -22,7 +22,7 @@ _given = WeakKeyDictionary[DistributedDataParallel, Any]()
 
 @dataclass(frozen=True)
 class Survey:
-    """It keeps no model or group alive, and may be read on any thread."""
+    """What is known of the models. It keeps nothing alive, and any thread may read it."""
 
     groups: tuple[Group, ...] = ()
     """In the same order on all ranks."""
@@ -82,7 +82,7 @@ def use_groups(stand_ins: Mapping[Group, StandIn]) -> None:
 
 
 def fsdp_groups(module: Any) -> list[Any]:
-    """Of parameters."""
+    """The module's FSDP2 parameter groups, if it has any."""
     if not hasattr(module, "_get_fsdp_state"):
         return []
     state = module._get_fsdp_state()

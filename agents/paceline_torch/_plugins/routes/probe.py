@@ -127,7 +127,7 @@ class Probe:
         return _Rate(mbps, is_limited(sender.work_done), is_troubled(sender.work_done))
 
     def _over_nccl(self, pairing: _Pairing) -> float:
-        """An all-reduce of two ranks sends its size each way."""
+        """The link's rate in Mbit/s. An all-reduce of two ranks sends its size each way."""
         ranks, timeout = sorted((self._rank, pairing.peer)), self._group.timeout(self._device)
         backend: Any = new_nccl_group(pairing.store, ranks, timeout)
         communicator.start(backend, self._device, pairing.store, timeout)
@@ -155,7 +155,7 @@ def is_troubled(connections: Sequence[Work]) -> bool:
 
 
 def _rounds(nodes: Sequence[Sequence[int]], rank: int) -> list[tuple[Sequence[int], ...]]:
-    """In each, this rank's node and its partner, if any. An odd ring needs a third."""
+    """For each round, this rank's node and its partner, if any. An odd ring needs three rounds."""
     count = len(nodes)
     rounds: list[tuple[Sequence[int], ...]] = [()] * (1 if count == 2 else 2 + count % 2)
     for link in range(1 if count == 2 else count):

@@ -47,7 +47,7 @@ log = logging.getLogger("paceline")
 INSTRUCTIONS = "avoided_links", "multipath", "probe", "reduction"
 _DESTROYED = "unfit: the job has destroyed its model's process group"
 _FREE_GPU_BYTES = 2**30
-"""For a new communicator, and for a layer's copy in the ring's order."""
+"""Room for a new communicator, and for a layer's copy in the ring's order."""
 
 
 class _Setting(NamedTuple):
@@ -98,7 +98,7 @@ class Router:
         self._prepared = ExitStack()
         """Closes what has been made ready for a directive that is not applied yet."""
         self._node_of: list[str] = []
-        """By rank. It is asked for once."""
+        """Each rank's node. It is gathered once."""
         self._step_bytes, self._ddp_passes = dict[Group, int](), 1
         self._probed, self._links, self._probes = 0, tuple[Link, ...](), ExitStack()
         self._timed_steps_left, self._was_aided = 0, False
@@ -132,7 +132,7 @@ class Router:
         self._probes.close()
         self._tend_routes()
         self._timed_steps_left -= 1
-        if not self._timed_steps_left:  # it only watches the own group, so a rank may stop alone
+        if not self._timed_steps_left:  # timing uses the job's group, so a rank may stop alone
             self._use([], {})
 
     def end_step(self, was_timed: bool) -> ReductionTrace | None:
@@ -315,7 +315,7 @@ class Router:
             check_descriptors(descriptors)
 
     def _groups_across_nodes(self) -> Iterator[tuple[Group, list[list[int]]]]:
-        """With each one's global ranks, node by node."""
+        """The models' groups that span several nodes, each with its global ranks node by node."""
         for group in self._survey.groups:
             by_node = defaultdict[str, list[int]](list)
             for rank in group.members:
@@ -351,13 +351,14 @@ class Router:
                 self._give_up(probe.failure)
 
     def _await_all(self, group: Group) -> None:
-        """Ranks behind a slow link end their step late, and its traffic would pass for a fault."""
+        """Waits for the group's ranks, since a late one's traffic would pass for a slow link."""
         sprayed = (r for r in self._routes if r.group is group and isinstance(r, Sprayed))
         token = torch.zeros(group.ranks, device=self._device)
         next(sprayed, Route(group, self._device)).all_reduce(token, dist.AllreduceOptions()).wait()
         token.cpu()  # on CUDA, the host has not waited yet
 
     def _use(self, routes: list[Route], stand_ins: dict[Group, StandIn]) -> None:
+        """Leads the models to these routes, and closes the ones that they have taken so far."""
         if not (routes or self._routes):
             return
         use_groups(stand_ins)

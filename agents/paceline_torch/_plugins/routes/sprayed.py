@@ -119,7 +119,7 @@ class Sprayed(Route):
         return [parts[position] for position in self._positions]
 
     def _factor(self, options: Any) -> float | None:
-        """By which the sum is multiplied. None for an operation that is no such thing."""
+        """What the sum is multiplied by, or None if the operation is not a scaled sum."""
         operation = options.reduceOp
         if operation == dist.ReduceOp.SUM:
             return 1.0

@@ -29,7 +29,7 @@ class _Outcome(IntEnum):
 
 
 class Aggregation:
-    """It lasts as long as one directive. All ranks must give it the same buckets, in one order."""
+    """Sums the buckets of one directive. All ranks must give it the same ones, in one order."""
 
     def __init__(self, groups: Groups, bits: int, aggregators: Aggregators | None) -> None:
         self.groups, self._aggregators = groups, aggregators

@@ -87,7 +87,7 @@ class Reducing(Route):
         self._under_way: list[Future[torch.Tensor]] = []
 
     def all_reduce(self, tensor: torch.Tensor, options: Any) -> Any:
-        """The way rests only on what all ranks know alike, also those that skip a step."""
+        """Picks the way from what all ranks know alike, also those that have joined."""
         reduction, count = self._reduction, tensor.numel()
         is_trial = bool(reduction and reduction.tries_ring(self._values // self._values_a_step))
         self._values += count
