@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from paceline.pipeline import peak_activations
 from paceline_lab.host import wait_until
 from paceline_lab.paths import EXAMPLE
 from paceline_torch._measure.timing import TimingEvent
 from paceline_torch._plugins.pipeline.delegation import DelegatedTransport
+from paceline_torch._plugins.pipeline.watcher import Watcher
 from paceline_torch._transport.interfaces import INTERFACES_ENV, Interface
 from paceline_torch._transport.sender import Sender
 from pipelines import BOOTSTRAP
@@ -119,3 +121,19 @@ def test_a_transfer_lands_in_a_buffer_that_was_made_in_inference_mode():
     to_itself.close()
 
     assert torch.equal(buffer, sent)
+
+
+def test_at_exit_no_thread_is_left_waiting_for_a_receive(gang):
+    gang.meet_at_the_end = False
+
+    def work(rank):
+        if rank:
+            wait_until("rank 0 exits", (gang.folder / "exited").exists, period_s=0.05)
+            return
+        watcher = Watcher("a watcher")
+        arrival = watcher.submit(dist.irecv(torch.empty(1), 1).wait, dist.group.WORLD)
+        del watcher  # which runs its finalizers, as an exit does
+        assert "pair closure" in str(arrival.exception(timeout=60))
+        (gang.folder / "exited").touch()
+
+    gang.run(work, ranks=2)

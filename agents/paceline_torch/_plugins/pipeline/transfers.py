@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from paceline_torch._background import Background
 from paceline_torch._c10d import timeout_of
 from paceline_torch._failsafe import guarded
 from paceline_torch._measure.collectives import count_transfer, timed_transfer, untimed
 from paceline_torch._measure.timing import SideStream, TimingEvent
 from paceline_torch._plugins.pipeline.delegation import DelegatedTransport
 from paceline_torch._plugins.pipeline.tracing import Receive, Trace
+from paceline_torch._plugins.pipeline.watcher import Watcher
 
 
 class _Work(NamedTuple):
@@ -26,7 +26,7 @@ class _Work(NamedTuple):
 class Transfers:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._watchers: dict[int, Background] = {}
+        self._watchers: dict[int, Watcher] = {}
         self._streams: dict[int, SideStream] = {}
 
     def start(
@@ -83,12 +83,12 @@ class Transfers:
             return arrived, works
 
         if peer not in self._watchers:
-            self._watchers[peer] = Background(f"paceline-link-{peer}")
+            self._watchers[peer] = Watcher(f"paceline-link-{peer}")
         pairs = list(zip(operations, works, strict=True))
         # On gloo only one caller may wait for a receive, so the runtime waits for the watcher.
         incoming = [work for operation, work in pairs if operation.op is dist.irecv]
         outgoing = [work for operation, work in pairs if operation.op is dist.isend]
-        arrived = self._watchers[peer].submit(lambda: self._await(incoming))
+        arrived = self._watchers[peer].submit(lambda: self._await(incoming), operations[0].group)
         return arrived, [*outgoing, _Work(timed_transfer(operations[0].group, arrived.result))]
 
     def _await(self, works: list[Any]) -> TimingEvent:
