@@ -27,6 +27,11 @@ class Run(NamedTuple):
     def weights(self):
         return sorted(re.findall(r"rank \d+ has [1-9]\d* weights \w+", self.output))
 
+    @property
+    def losses(self):
+        """torchtitan's, in training and in validation, from every rank."""
+        return sorted(re.findall(r"(?:step|validation) \d+  loss \S+", self.output))
+
 
 @pytest.fixture
 def torchrun(tmp_path):

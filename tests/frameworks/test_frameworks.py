@@ -25,6 +25,12 @@ def on_cpu(framework, *more):
     return {"ON_CPU": framework, "PYTHONPATH": ":".join(map(str, folders))}
 
 
+def as_it_is(*requirements):
+    """For a framework that runs on a CPU by itself."""
+    folders = ON_CPU, *map(framework_packages, requirements)
+    return {"ON_CPU": "torch", "PYTHONPATH": ":".join(map(str, folders))}
+
+
 def titan(steps, *flags):
     return (
         *("-m", "torchtitan.train", f"--job.config_file={ON_CPU / 'torchtitan.toml'}"),
@@ -50,6 +56,7 @@ def unchanged_and_counted(torchrun, *arguments, ranks=4, **variables):
 
     assert len(plain.weights) == ranks
     assert watched.weights == plain.weights
+    assert watched.losses == plain.losses
     assert watched.steps_done == dict.fromkeys(range(ranks), STEPS)
     assert watched.replay["matches_live"]
     return watched
@@ -108,6 +115,49 @@ def test_torchtitan(torchrun, flags, stage_ranks, replicas):
         assert (step.cannot_replan, step.directed_order) == ("", None)
         assert step.pipeline.measured.stage_ranks == stage_ranks
         assert len(step.pipeline.replicas) == replicas
+
+
+@slow
+@pytest.mark.timeout(1200)
+def test_torchtitan_with_tensor_parallelism_and_inductor(torchrun):
+    """Validation has its blocks compiled again, once Paceline is watching."""
+    flags = [NO_PIPELINE, "--parallelism.tensor_parallel_degree=2", "--compile.enable"]
+    flags += ["--parallelism.disable_loss_parallel"]  # with it, the stock compiled loss fails
+    flags += ["--validation.enable", "--validation.dataset=c4_test", "--validation.seq_len=16"]
+    flags += ["--validation.freq=2", "--validation.steps=1"]
+    # Or the watched job would be handed the graphs that the stock one has compiled.
+    uncached = {"TORCHINDUCTOR_FX_GRAPH_CACHE": 0, "TORCHINDUCTOR_AUTOGRAD_CACHE": 0}
+    variables = on_cpu("torchtitan") | uncached | {"TORCHINDUCTOR_COMPILE_THREADS": 1}
+
+    run = unchanged_and_counted(torchrun, *titan(STEPS, *flags), ranks=2, **variables)
+
+    assert "Compiling each TransformerBlock" in run.output
+    assert {loss.split()[0] for loss in run.losses} == {"step", "validation"}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("stack", "requirements"), [("Lightning", "lightning"), ("Accelerate", "trainer")]
+)
+def test_a_framework_over_ddp(torchrun, stack, requirements):
+    arguments = HERE / "stacks_job.py", stack, STEPS
+
+    run = unchanged_and_counted(torchrun, *arguments, ranks=2, **as_it_is(requirements))
+
+    first, second = (line.split()[-1] for line in run.weights)
+    assert first == second
+
+
+@slow
+@pytest.mark.parametrize("stack", ["FSDP1", "ZeRO-1", "ZeRO-2", "ZeRO-3"])
+def test_a_framework_that_shards(torchrun, stack):
+    arguments = HERE / "stacks_job.py", stack, STEPS
+    variables = as_it_is() if stack == "FSDP1" else on_cpu("deepspeed")
+
+    run = unchanged_and_counted(torchrun, *arguments, ranks=2, **variables)
+
+    first, second = (line.split()[-1] for line in run.weights)
+    assert first != second, "each rank holds a shard"
 
 
 JOBS = {

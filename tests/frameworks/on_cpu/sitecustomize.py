@@ -1,6 +1,7 @@
 """Lets a framework that assumes a GPU run on a CPU, with none of its files changed.
 
-ON_CPU names the framework. This is also the job's own sitecustomize, which Paceline's must run.
+ON_CPU names the framework, or is "torch" for one that needs no help. This is also the job's own
+sitecustomize, which Paceline's must run.
 """
 
 import atexit
@@ -50,7 +51,8 @@ def slow_down_each_rank_in_turn(healthy_steps, slow_steps):
 
 # torchrun itself has no LOCAL_RANK, and a rank's helpers inherit no ON_CPU.
 if "LOCAL_RANK" in os.environ and (framework := os.environ.pop("ON_CPU", None)):
-    importlib.import_module(f"{framework}_on_cpu")
+    if framework != "torch":
+        importlib.import_module(f"{framework}_on_cpu")
     print_weights_at_exit()
     if "SLOW_STEPS" in os.environ:
         slow_down_each_rank_in_turn(int(os.environ["HEALTHY_STEPS"]), int(os.environ["SLOW_STEPS"]))

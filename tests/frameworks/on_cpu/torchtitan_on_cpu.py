@@ -40,6 +40,13 @@ def _pose_as_an_accelerator():
     utils.set_pg_timeouts = lambda **_: None  # it passes a GPU's number to a barrier
 
 
+def _wait_for_eager_collectives_at_once():
+    """torch 2.13 sends a gradient astray if a compiled block's input is still being gathered."""
+    from torch.distributed import _functional_collectives as collectives
+
+    collectives._maybe_wrap_tensor = collectives.wait_tensor
+
+
 def _shrink():
     from datasets import Dataset
     from torchtitan.hf_datasets.text_datasets import DATASETS
@@ -74,13 +81,20 @@ def _print_step(_processor, step, loss, *_, **__):
     _most_held = 0
 
 
+def _print_validation(_processor, loss, step, **_):
+    sys.stdout.write(f"validation {step - 1}  loss {loss!r}\n")
+
+
 def _report_steps():
     from torchtitan.components.metrics import MetricsProcessor
 
     MetricsProcessor.log = _print_step
+    MetricsProcessor.log_validation = _print_validation
 
 
 _pose_as_an_accelerator()
+if "--compile.enable" in sys.argv:
+    _wait_for_eager_collectives_at_once()
 _shrink()
 _report_steps()
 PipelineStage.forward_one_chunk = _paced(PipelineStage.forward_one_chunk, _FORWARD_S)
