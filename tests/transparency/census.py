@@ -25,8 +25,13 @@ _mallinfo.restype = _MallocInfo
 
 def handles():
     """Threads by name, and descriptors by kind."""
-    held = Counter(f"thread {thread.name}" for thread in threading.enumerate())
-    held["threads"] = len(list(Path("/proc/self/task").iterdir()))
+    # Python also lists a dummy for a thread of torch's in which a line was logged.
+    names = (thread.name for thread in threading.enumerate())
+    held = Counter(f"thread {name}" for name in names if not name.startswith("Dummy-"))
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            held[f"native thread {(task / 'comm').read_text().strip()}"] += 1
+    del held["native thread emulated-stream"]  # on a real GPU it is no thread, and torch pools them
     for descriptor in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # the listing's own
             target = str(descriptor.readlink())

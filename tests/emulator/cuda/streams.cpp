@@ -33,6 +33,7 @@ Streams& streams() {
 }
 
 void run_tasks(cudaStream_t stream) {
+  pthread_setname_np(pthread_self(), "emulated-stream");  // for tests that count threads
   Lock lock = lock_streams();
   while (true) {
     stream->has_work.wait(lock, [&] { return !stream->queue.empty(); });
