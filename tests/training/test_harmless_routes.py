@@ -245,6 +245,26 @@ def test_a_built_in_hook_that_is_registered_under_a_route_outlives_it(gang, rout
     assert "communication hook" in gang.steps()[-1].collectives.obstacle
 
 
+def test_so_does_one_on_a_model_whose_weights_are_float16(gang, route):
+    def work(rank):
+        as_nodes(rank)
+        model = DistributedDataParallel(nn.Linear(WIDTH, 1, bias=False).half())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        observe(optimizer)
+        publish(route)
+        for step in range(STEPS_TO_AGREE + 3):
+            if step == STEPS_TO_AGREE + 1:
+                model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+            optimizer.zero_grad()
+            model(torch.full((WIDTH,), float(rank)).half()).sum().backward()
+            optimizer.step()
+        return set(model.module.weight.grad.flatten().tolist())
+
+    assert gang.run(work, RANKS) == [{1.5}] * RANKS
+    assert gang.steps()[STEPS_TO_AGREE - 1].directive.instructions
+    assert "Paceline is moving the collectives" in gang.log(0)
+
+
 def test_a_job_is_not_rerouted_if_any_rank_asks_for_deterministic_algorithms(gang, route):
     def work(rank):
         torch.use_deterministic_algorithms(rank == 2)

@@ -19,12 +19,23 @@ _WATCHED_WEIGHTS = 3
 """At each end of a model. Any gradient shows that a backward pass runs, but some may get none."""
 
 ddp_models = WeakSet[DistributedDataParallel]()
+hooked_models = WeakSet[DistributedDataParallel]()
+"""Those that had a communication hook at their last forward pass."""
 _gradient_bytes = WeakKeyDictionary[Group, int]()
 """For each of the models' groups."""
 _backward_pass = -1
 
 
+def has_hook(model: DistributedDataParallel) -> bool:
+    """Whether the model has a communication hook. It deadlocks inside a backward pass."""
+    return bool(model._get_ddp_logging_data().get("comm_hook"))
+
+
 def watch_model(model: DistributedDataParallel) -> None:
+    """Call it before each forward pass."""
+    is_in_backward = torch._C._current_graph_task_id() != -1  # as under activation checkpointing
+    if hasattr(model, "reducer") and not is_in_backward and has_hook(model):
+        hooked_models.add(model)
     if model in ddp_models:
         return
     ddp_models.add(model)

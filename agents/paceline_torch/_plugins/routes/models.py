@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._c10d import is_destroyed
-from paceline_torch._measure.ddp import ddp_models
+from paceline_torch._measure.ddp import ddp_models, has_hook
 from paceline_torch._measure.groups import Group, group_for
 from paceline_torch._plugins.routes.stand_in import StandIn
 
@@ -44,7 +44,7 @@ def has_ended(group: Group) -> bool:
 
 
 def any_hooks() -> bool:
-    return any(hasattr(model, "reducer") and _has_hook(model) for model in list(ddp_models))
+    return any(hasattr(model, "reducer") and has_hook(model) for model in list(ddp_models))
 
 
 def survey_models() -> Survey:
@@ -53,7 +53,7 @@ def survey_models() -> Survey:
     own = (getattr(group, "stands_in_for", group) for group in used)
     groups = {group_for(group) for group in own if not is_destroyed(group)}
     obstacle, values = "", 0
-    if any(not hasattr(model, "reducer") or _has_hook(model) for model in ddp):
+    if any(not hasattr(model, "reducer") or has_hook(model) for model in ddp):
         obstacle = "the model has a communication hook of its own"
     elif any(map(_has_own_collectives, fsdp)):
         obstacle = "the model gives FSDP collectives of its own"
@@ -74,8 +74,8 @@ def use_groups(stand_ins: Mapping[Group, StandIn]) -> None:
             group = chosen(model.process_group)
             model.reducer._update_process_group(group)
             if isinstance(group, StandIn):
-                group.serve(model)
-            if not _has_hook(model):
+                group.ddp_models.add(model)
+            if not has_hook(model):
                 _given[model] = group
     for mesh_info, name, group in list(_mesh_groups(_all_fsdp_groups())):
         setattr(mesh_info, name, chosen(group))
@@ -105,10 +105,6 @@ def _mesh_groups(fsdp: list[Any]) -> Iterator[tuple[Any, str, Any]]:
         for name in _MESH_GROUPS:
             if (group := getattr(parameters.mesh_info, name, None)) is not None:
                 yield parameters.mesh_info, name, group
-
-
-def _has_hook(model: DistributedDataParallel) -> bool:
-    return bool(model._get_ddp_logging_data().get("comm_hook"))
 
 
 def _has_own_collectives(parameters: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline_torch._measure.ddp import hooked_models
 from paceline_torch._measure.timing import capturing
 from paceline_torch._plugins.routes.determinism import ExitVote
 from paceline_torch._plugins.routes.route import FutureWork, Route
@@ -18,7 +19,6 @@ class StandIn(dist.ProcessGroup):
     def __init__(self, route: Route, exit_vote: ExitVote) -> None:
         self.stands_in_for = route.group.own
         self.ddp_models = WeakSet[DistributedDataParallel]()
-        self._ddp_dtypes: set[torch.dtype] = set()
         self._route, self._own_way = route, Route(route.group, route.device)
         self.exit_vote: ExitVote | None = exit_vote
         """None once it has retired."""
@@ -30,11 +30,6 @@ class StandIn(dist.ProcessGroup):
 
     def __hash__(self) -> int:
         return hash(self.stands_in_for)
-
-    def serve(self, model: DistributedDataParallel) -> None:
-        """Notes that the model's reducer has been given this group."""
-        self.ddp_models.add(model)
-        self._ddp_dtypes |= {weight.dtype for weight in model._module_parameters}
 
     def retire(self) -> None:
         """Lets go of the route. Whoever still calls is served by the job's own group."""
@@ -70,8 +65,7 @@ class StandIn(dist.ProcessGroup):
         if not tensor.is_floating_point():
             return True
         # A bucket from DDP's built-in FP16 hook, which takes no future that Python has made.
-        is_half = tensor.dtype is torch.float16
-        return is_half and bool(self._ddp_dtypes) and torch.float16 not in self._ddp_dtypes
+        return tensor.dtype is torch.float16 and not hooked_models.isdisjoint(self.ddp_models)
 
     def _way(self) -> Route:
         """The route for the next collective."""
