@@ -7,13 +7,13 @@ The arguments are torchtitan's. Rank 0 prints each step's loss in full. To give 
 From that step on, that rank's GPU is busy for so many seconds more a step, and its host is not.
 """
 
+import itertools
 import os
 import random
 import runpy
 
 import torch
 from datasets import Dataset
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchtitan.components.metrics import MetricsProcessor
 from torchtitan.hf_datasets.text_datasets import DATASETS
 from torchtitan.models.llama3 import Transformer, llama3_args
@@ -40,19 +40,14 @@ def print_losses():
 
 
 def add_fault(first_step, seconds):
-    steps_done = 0
+    steps = itertools.count()  # a step has one forward pass
     forward = Transformer.forward
 
-    def count_step(*_):
-        nonlocal steps_done
-        steps_done += 1
-
     def faulty_forward(*args, **kwargs):
-        if steps_done >= first_step:
+        if next(steps) >= first_step:
             torch.cuda._sleep(int(seconds * CYCLES_PER_S))
         return forward(*args, **kwargs)
 
-    register_optimizer_step_post_hook(count_step)
     Transformer.forward = faulty_forward
 
 
