@@ -7,7 +7,10 @@ from transparency.programs import SETTLE, STATEFUL_LAYERS, SUMMING_IN_ANOTHER_OR
 def may_decline(program, index):
     """Of the `direct` action at that index."""
     actions = program.actions
-    meanwhile = {action.name for action in actions[index : actions.index(SETTLE, index)]}
+    until_settled = [action.name for action in actions[: actions.index(SETTLE, index)]]
+    if "replay_graph" in until_settled and programs.CHECKPOINT not in actions[index].remedies:
+        return True  # the graph holds the collectives as they were when it was captured
+    meanwhile = set(until_settled[index:])
     if meanwhile & {"join", "reinitialize"}:
         return True
     return any(_has_grounds(program, remedy, index) for remedy in actions[index].remedies)
