@@ -212,6 +212,30 @@ def test_a_job_that_asks_for_deterministic_algorithms_keeps_its_own_samples(gang
     assert "deterministic algorithms" in reason
 
 
+def test_a_job_that_enters_join_under_a_plan_runs_its_own_samples(gang):
+    def work(rank):
+        model, ran = DistributedDataParallel(nn.Linear(WIDTH, 1)), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+        def train(steps):
+            for _ in range(steps):
+                ran.append(0)
+                for batch, weight in balanced(torch.ones(4, 4, WIDTH).unbind(), model):
+                    (model(batch).mean() * weight).backward()
+                    ran[-1] += len(batch)
+                optimizer.step()
+
+        publish(slow_ranks(1, {0: 4.0}))
+        train(STEPS_TO_AGREE + 1)
+        with model.join():
+            train(3 - rank)
+        return ran[STEPS_TO_AGREE:]
+
+    (under_the_plan, *joined), *_ = gang.run(work)
+    assert under_the_plan < 16
+    assert joined == [16] * 3
+
+
 def test_a_model_that_takes_over_from_another_is_rebalanced_in_its_place(gang):
     def work(_):
         first, second = Training("ddp"), Training("ddp")

@@ -100,7 +100,8 @@ class Balancer:
         elif record:
             self._trace = BatchTrace(record)
 
-        if not exchange:
+        # All ranks enter join() together, and one that has joined trades no offers.
+        if not exchange or parallelism.is_joinable(self._model()):
             deal = Deal.unmoved(microbatches, weigh, sizes)
         elif tried and not self._runtime.all_ranks_say(f"abandoned/{exchange.deals}"):
             deal = tried.again(microbatches, weigh, sizes)
@@ -198,7 +199,7 @@ class Balancer:
                 obstacle = "a step's microbatches differ in their keys or types"
         except samples.NotByRow as error:
             obstacle = obstacle or str(error)
-        if model is not None and parallelism.is_joinable(model):
+        if parallelism.is_joinable(model):
             obstacle = _JOINS
         if torch.are_deterministic_algorithms_enabled():
             obstacle = _DETERMINISTIC

@@ -20,7 +20,7 @@ def without_sync(model: nn.Module) -> AbstractContextManager[object]:
     return inner.no_sync() if isinstance(inner, DistributedDataParallel) else nullcontext()
 
 
-def is_joinable(model: nn.Module) -> bool:
+def is_joinable(model: nn.Module | None) -> bool:
     return isinstance(model, DistributedDataParallel) and model._join_config.enable
 
 
