@@ -1,7 +1,6 @@
-"""Every check on CUDA and NCCL. One GPU will do, as each rank poses as a host of its own.
+"""The training library on CUDA and NCCL. One GPU will do, as each rank poses as a host of its own.
 
-`make test-gpu` runs this file on a machine that may have little but torch, so it reads the ranks'
-records as plain JSON.
+`tests/cuda` has the tests that ask the engine for findings, and those of the emulator's rules.
 """
 
 import json
@@ -11,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 
 import rerouting
@@ -148,6 +148,22 @@ def test_a_training_step_can_still_be_captured_in_a_cuda_graph(on_gpu):
         return model.bias.tolist() != before
 
     assert on_gpu.run(work, ranks=1) == [True]
+    assert on_gpu.log(0) == ""
+
+
+def test_an_optimizer_that_ddp_runs_inside_the_backward_pass_blocks_nothing(on_gpu):
+    def work(_):
+        instrument()
+        for _ in range(2):
+            layer = nn.Linear(WIDTH, WIDTH, device=DEVICE)
+            _apply_optimizer_in_backward(torch.optim.SGD, layer.parameters(), {"lr": 0.1})
+            model = DistributedDataParallel(layer)
+            for _ in range(3):
+                model(torch.ones(2, WIDTH, device=DEVICE)).sum().backward()
+
+    on_gpu.run(work, ranks=2)
+
+    assert written(on_gpu, 0)[-1]["collectives"]["obstacle"]
     assert on_gpu.log(0) == ""
 
 

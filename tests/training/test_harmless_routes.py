@@ -265,6 +265,32 @@ def test_so_does_one_on_a_model_whose_weights_are_float16(gang, route):
     assert "Paceline is moving the collectives" in gang.log(0)
 
 
+def test_an_optimizer_that_steps_in_a_communication_hook_is_counted_and_blocks_nothing(gang):
+    """Such a hook runs while DDP's reducer holds its lock, on one of gloo's threads."""
+
+    def work(rank):
+        as_nodes(rank)
+        observe()
+        for _ in range(2):
+            model = DistributedDataParallel(nn.Linear(WIDTH, 1))
+
+            def hook(optimizer, bucket):
+                def update(summed):
+                    optimizer.step()
+                    return summed.value()[0]
+
+                return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(update)
+
+            model.register_comm_hook(torch.optim.SGD(model.parameters(), lr=0), hook)
+            for _ in range(4):
+                model(torch.ones(WIDTH)).sum().backward()
+
+    gang.run(work, ranks=2)
+
+    assert gang.heartbeats(0)[-1].steps_done >= 7
+    assert gang.log(0) == ""
+
+
 def test_a_job_is_not_rerouted_if_any_rank_asks_for_deterministic_algorithms(gang, route):
     def work(rank):
         torch.use_deterministic_algorithms(rank == 2)

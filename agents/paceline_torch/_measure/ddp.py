@@ -1,5 +1,6 @@
 """Finds the process's DDP models, and times their wait for gradients, which happens in C++."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ hooked_models = WeakSet[DistributedDataParallel]()
 _gradient_bytes = WeakKeyDictionary[Group, int]()
 """For each of the models' groups."""
 _backward_pass = -1
+_forward_thread: int | None = None
 
 
 def has_hook(model: DistributedDataParallel) -> bool:
@@ -31,10 +33,19 @@ def has_hook(model: DistributedDataParallel) -> bool:
     return bool(model._get_ddp_logging_data().get("comm_hook"))
 
 
+def is_inside_backward() -> bool:
+    """Whether a backward pass is calling, also from a communication hook on a thread of gloo's."""
+    is_other_thread = _forward_thread not in (None, threading.get_ident())
+    return is_other_thread or torch._C._current_graph_task_id() != -1
+
+
 def watch_model(model: DistributedDataParallel) -> None:
     """Call it before each forward pass."""
-    is_in_backward = torch._C._current_graph_task_id() != -1  # as under activation checkpointing
-    if hasattr(model, "reducer") and not is_in_backward and has_hook(model):
+    global _forward_thread
+    if torch._C._current_graph_task_id() != -1:  # it runs again, under activation checkpointing
+        return
+    _forward_thread = threading.get_ident()
+    if hasattr(model, "reducer") and has_hook(model):
         hooked_models.add(model)
     if model in ddp_models:
         return

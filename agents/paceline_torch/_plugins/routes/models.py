@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline_torch._c10d import is_destroyed
-from paceline_torch._measure.ddp import ddp_models, has_hook
+from paceline_torch._measure.ddp import ddp_models, has_hook, hooked_models
 from paceline_torch._measure.groups import Group, group_for
 from paceline_torch._plugins.routes.stand_in import StandIn
 
@@ -44,7 +44,7 @@ def has_ended(group: Group) -> bool:
 
 
 def any_hooks() -> bool:
-    return any(hasattr(model, "reducer") and has_hook(model) for model in list(ddp_models))
+    return bool(hooked_models)
 
 
 def survey_models() -> Survey:
@@ -53,7 +53,7 @@ def survey_models() -> Survey:
     own = (getattr(group, "stands_in_for", group) for group in used)
     groups = {group_for(group) for group in own if not is_destroyed(group)}
     obstacle, values = "", 0
-    if any(not hasattr(model, "reducer") or has_hook(model) for model in ddp):
+    if any(not hasattr(model, "reducer") or model in hooked_models for model in ddp):
         obstacle = "the model has a communication hook of its own"
     elif any(map(_has_own_collectives, fsdp)):
         obstacle = "the model gives FSDP collectives of its own"

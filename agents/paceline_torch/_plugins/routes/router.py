@@ -22,6 +22,7 @@ from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import PREPARED, Change
 from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group
 from paceline_torch._descriptors import check_descriptors
+from paceline_torch._measure.ddp import is_inside_backward
 from paceline_torch._measure.groups import Group
 from paceline_torch._plugins.routes.communicator import CannotStart
 from paceline_torch._plugins.routes.determinism import DETERMINISTIC, ExitVote
@@ -46,6 +47,7 @@ log = logging.getLogger("paceline")
 
 INSTRUCTIONS = "avoided_links", "multipath", "probe", "reduction"
 _DESTROYED = "unfit: the job has destroyed its model's process group"
+_INSIDE_BACKWARD = "the optimizer steps inside the backward pass"
 _FREE_GPU_BYTES = 2**30
 """Room for a new communicator, and for a layer's copy in the ring's order."""
 
@@ -125,8 +127,9 @@ class Router:
             self._models, self._survey = count_models(), survey_models()
         for group in self._survey.groups:
             group.sent_bytes = group.ddp_passes = 0
-        if torch._C._current_graph_task_id() != -1:
-            self._obstacle = "the optimizer steps inside the backward pass"
+        if is_inside_backward():  # DDP's reducer may hold its lock, and is using its group
+            self._obstacle = _INSIDE_BACKWARD
+            return
         if torch.are_deterministic_algorithms_enabled():
             self._obstacle = DETERMINISTIC
         self._probes.close()
@@ -173,7 +176,8 @@ class Router:
         except BaseException:
             plan.resources.close()
             raise
-        return Change(partial(self._apply, plan, directive), plan.resources.close)
+        apply = partial(self._apply, plan, directive)
+        return Change(apply, plan.resources.close, partial(self._objection, plan))
 
     def close(self) -> None:
         """Lets go of all routes and probes at once, and waits for no other rank."""
@@ -225,6 +229,10 @@ class Router:
                 plan.probes.append((group, probe))
         if any(map(has_ended, groups)):  # meanwhile, so `close` may have missed some of these
             raise DirectiveError(_DESTROYED)
+
+    def _objection(self, plan: _Plan) -> str:
+        has_work = plan.routes or plan.probes or (plan.replaces_routes and self._routes)
+        return f"unfit: {_INSIDE_BACKWARD}" if has_work and is_inside_backward() else ""
 
     def _apply(self, plan: _Plan, directive: Directive) -> None:
         plan.resources.pop_all()
