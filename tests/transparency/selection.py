@@ -23,6 +23,7 @@ MEETINGS = {
     "small gradients under InNetworkReduction",
     "retry under ReplanPipeline",
     "retry under RebalanceBatch",
+    "join under RebalanceBatch",
     "reinitialize under Multipath",
     "check_growth after probe",
     "ReplanPipeline alone",
