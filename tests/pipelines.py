@@ -131,7 +131,6 @@ def with_and_without(job, courses, between=lambda training: None):
         training = job.build().run(1)
         for generation, (order, delegated) in enumerate(courses, 1):
             send(directive(generation, order, delegated_links=delegated))
-            dist.barrier()  # pipelines that share no gradients would run on before it is there
             between(training.run(STEPS_TO_AGREE + 1))
         return training.numbers
 

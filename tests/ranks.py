@@ -163,6 +163,7 @@ def publish(text, name=None):
         file = file.with_name(name or file.name)
         file.with_suffix(".draft").write_text(text)
         file.with_suffix(".draft").replace(file)
+    dist.barrier()  # or a rank could begin its step before the directive is there
 
 
 def anyone(own):

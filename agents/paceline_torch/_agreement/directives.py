@@ -245,7 +245,7 @@ class Agreement:
         ballot, waits_in_vain = self._ballot, 0
         for attempt in range(_MOST_TRIES):
             if ballot.rank == 0:
-                margin = change.steps_of_notice + 2**attempt - 1
+                margin = max(change.steps_of_notice, 2**attempt - 1)
                 ballot.write(f"step/{attempt}", str(self._next_step + margin))
             step = int(ballot.poll(f"step/{attempt}", math.inf) or 0)
             outcome = self._await_switch(_Switch(step, f"met/{attempt}", directive, change))
