@@ -16,7 +16,7 @@ test: tools unit  ## Unit, training-process and cluster tests
 unit: $(READY)  ## The tests that need no torch processes, browser or cluster
 	$(BIN)/pytest tests/unit $(IN_PARALLEL)
 
-test-frameworks: $(READY)  ## Trainer, torchtitan and megatron-core, and other Pythons and torches
+test-frameworks: $(READY)  ## Trainer, torchtitan, DeepSpeed and others, and other Pythons and torches
 	$(BIN)/pytest tests/frameworks
 
 test-cuda:  ## Every check on CUDA and NCCL, on an emulated GPU, in an environment of its own
