@@ -91,5 +91,5 @@ def test_a_replayed_capture_gets_the_same_finding_live_as_offline(kubectl, captu
     assert live.nodes == tuple(job.nodes()[rank] for rank in live.ranks)
     assert (live.first_step, live.last_step) == (offline["first_step"], offline["last_step"])
     assert (bool(live.likely), live.loss) == (offline["likely"], offline["loss"])
-    job.wait_for_event("Recovered")  # events are written after the status
+    job.wait_for_event(live.reason)  # events are written after the status
     assert sum(reason.startswith("Slow") for reason in job.story) == 1
