@@ -42,6 +42,7 @@ def on_gpu(gang, gpus):
     import torch
 
     def enter(rank):
+        os.environ["RANK"] = str(rank)
         os.environ["CUDA_VISIBLE_DEVICES"] = str(rank % gpus)
         # NCCL refuses two ranks on one GPU of one host.
         os.environ["NCCL_HOSTID"] = f"host-{rank}"

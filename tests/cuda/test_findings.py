@@ -1,5 +1,6 @@
 """What the engine finds and proposes, from ranks whose hosts run ahead of their GPUs."""
 
+import os
 import threading
 import time
 
@@ -14,7 +15,7 @@ from judging import after_a_long_stall, findings_of, judged, stalled_heartbeats
 from paceline_lab.host import wait_until
 from paceline_torch import _heartbeat, balanced
 from paceline_torch._measure import waits
-from pipelines import instrument
+from pipelines import Job, instrument
 from ranks import STEPS_TO_AGREE, WIDTH, directive, publish
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
@@ -220,3 +221,32 @@ def test_a_slow_gpu_is_named_and_its_samples_are_to_be_moved(on_gpu, emulated, g
     for own in on_gpu.records():  # none of a GPU's own work is taken for a wait
         ((_, count, total_ms),) = own[10].batch.pieces
         assert total_ms / count > 0.9 * 2 * 50
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chunks", "fault", "found"),
+    [
+        ("ScheduleInterleaved1F1B", 2, "GPU", ("Compute", 1)),
+        ("Schedule1F1B", 1, "link", ("Network", 1, 2)),
+    ],
+)
+def test_in_a_pipeline_whose_transfers_queue_no_healthy_link_is_named(
+    on_gpu, emulated, schedule, chunks, fault, found
+):
+    if not emulated:
+        pytest.skip("it needs a link that can be slowed, and a GPU for each of four ranks")
+    job = Job(schedule, 4, chunks, lambda _: nn.Sequential(Block()), device="cuda")
+
+    def work(rank):
+        instrument()
+        Block.busy_s = 0.03
+        training = job.build().run(12)
+        if fault == "link" and rank in (1, 2):
+            os.environ.update(EMULATED_SLOW_PEER=str(3 - rank), EMULATED_SLOW_SEND_S="0.08")
+        if fault == "GPU" and rank == 1:
+            Block.busy_s = 0.09
+        training.run(7)
+
+    on_gpu.run(work, ranks=4)
+
+    assert findings_of(judged(on_gpu, 4)) == [found]

@@ -1,5 +1,6 @@
 """What a pipeline's rank says of each step in its record."""
 
+from itertools import chain
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -29,7 +30,9 @@ class PipelinePart(NamedTuple):
     @property
     def reached(self) -> bool:
         links = self.stage.trace.traffic.values() if self.stage else ()
-        return all(link.received[-1].arrived.result().reached for link in links if link.received)
+        arrivals = (link.received[-1].arrived.result() for link in links if link.received)
+        sends = (link.sent[-1] for link in links if link.sent)
+        return all(mark.reached for mark in chain(arrivals, sends))
 
     def fields(self, began: TimingEvent) -> dict[str, Any]:
         stage = _stage_record(self.stage) if self.stage else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import OpType  # type: ignore[attr-defined]
 
 from paceline_torch._c10d import timeout_of
 from paceline_torch._failsafe import guarded
@@ -23,11 +24,30 @@ class _Work(NamedTuple):
     wait: Callable[[], object]
 
 
+class _Batch:
+    """The P2POps that torch starts together."""
+
+    def __init__(self, operations: list[Any]) -> None:
+        self.operations = operations
+        self.group = operations[0].group
+        self.sends = [operation for operation in operations if operation.op is dist.isend]
+        self.receives = [operation for operation in operations if operation.op is dist.irecv]
+
+    def note(
+        self, trace: Trace | None, began: TimingEvent, arrived: Future[TimingEvent] | None
+    ) -> None:
+        if trace and self.sends:
+            trace.note_send(self.sends[0].peer, [send.tensor for send in self.sends], began)
+        if trace and self.receives and arrived:
+            trace.traffic[self.receives[0].peer].received.append(Receive(began, arrived))
+
+
 class Transfers:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._watchers: dict[int, Watcher] = {}
-        self._streams: dict[int, SideStream] = {}
+        self._streams: dict[int | None, SideStream] = {}
+        """One for each NCCL communicator: by peer, or under None for the group's own."""
 
     def start(
         self,
@@ -37,59 +57,75 @@ class Transfers:
         as_torch_would: Callable[[], list[Any]],
     ) -> list[Any]:
         """A batch holds one microbatch's send, or one's receive; under 1F1B's loop, one of each."""
-        sends = [operation for operation in operations if operation.op is dist.isend]
-        receives = [operation for operation in operations if operation.op is dist.irecv]
-        now = trace and trace.mark()
-        if trace and now and sends:
-            trace.note_send(sends[0].peer, [send.tensor for send in sends], now)
-
-        group = operations[0].group
+        batch = _Batch(operations)
         if delegate := delegates.get(operations[0].peer):
-            tensors, now = [operation.tensor for operation in operations], TimingEvent(self._device)
-            for operation in operations:
-                count_transfer(group, operation.peer, sends=bool(sends))
-            timeout_s = timeout_of(group, self._device).total_seconds()
-            if sends:
-                return [_Work(timed_transfer(group, delegate.send(tensors, now, timeout_s)))]
-            arrived = delegate.expect(tensors, now, timeout_s)
-            works: list[Any] = [_Work(timed_transfer(group, arrived.result))]
-        else:
-            works = as_torch_would()
-            if not (
-                now and receives and (watched := self._watch(receives[0].peer, operations, works))
-            ):
-                return works
-            arrived, works = watched
-        if trace:
-            trace.traffic[receives[0].peer].received.append(Receive(now, arrived))
-        return works
+            return self._delegate(batch, delegate, trace)
+        now = trace.mark() if trace else None
+        works = as_torch_would()
+        if not (trace and now):
+            return works
+        if self._device.type == "cuda":
+            self._follow_on_nccl(batch, works, trace, now)
+            return works
+        return self._follow_on_gloo(batch, works, trace, now) or works
+
+    def _delegate(
+        self, batch: _Batch, delegate: DelegatedTransport, trace: Trace | None
+    ) -> list[Any]:
+        group, now = batch.group, TimingEvent(self._device)
+        tensors = [operation.tensor for operation in batch.operations]
+        for operation in batch.operations:
+            count_transfer(group, operation.peer, sends=bool(batch.sends))
+        timeout_s = timeout_of(group, self._device).total_seconds()
+        if batch.sends:
+            batch.note(trace, now, arrived=None)
+            return [_Work(timed_transfer(group, delegate.send(tensors, now, timeout_s)))]
+        arrived = delegate.expect(tensors, now, timeout_s)
+        batch.note(trace, now, arrived)
+        return [_Work(timed_transfer(group, arrived.result))]
 
     @guarded
-    def _watch(
-        self, peer: int, operations: list[Any], works: list[Any]
-    ) -> tuple[Future[TimingEvent], list[Any]] | None:
-        """When a receive arrives, and what the runtime is to wait for.
+    def _follow_on_nccl(
+        self, batch: _Batch, works: list[Any], trace: Trace, now: TimingEvent
+    ) -> None:
+        """A stream of Paceline's own waits for each batch in turn, and so reads the clock.
 
-        The rank is often computing by then, so another thread or stream must read the clock.
+        A communicator runs one batch at a time. So a batch begins only when the one before has
+        ended, and timing it from `now` would blame this link for a wait on another.
         """
-        if self._device.type == "cuda":
-            if "1" in map(os.environ.get, ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")):
-                return None  # then waiting would hold up the host
-            if peer not in self._streams:
-                self._streams[peer] = SideStream(self._device)
-            arrived = Future[TimingEvent]()
-            with self._streams[peer].entered(), untimed():
-                arrived.set_result(self._await(works))
-            return arrived, works
+        if "1" in map(os.environ.get, ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")):
+            return  # then waiting would hold up the host
+        # torch gives each pair a communicator only for single transfers, and without `device_id=`.
+        is_coalesced = works[0]._get_op_type() == OpType.COALESCED.value
+        peer = None if is_coalesced or batch.group.bound_device_id else batch.operations[0].peer
+        if peer not in self._streams:
+            self._streams[peer] = SideStream(self._device)
+        with self._streams[peer].after(now), untimed():
+            began, arrived = TimingEvent(self._device), Future[TimingEvent]()
+            arrived.set_result(self._await(works))
+        batch.note(trace, began, arrived)
 
+    @guarded
+    def _follow_on_gloo(
+        self, batch: _Batch, works: list[Any], trace: Trace, now: TimingEvent
+    ) -> list[Any]:
+        """Returns what the runtime is to wait for.
+
+        The rank is often computing when a receive arrives, so another thread reads the clock. Only
+        one caller may wait for a receive, so the runtime waits for that thread.
+        """
+        if not batch.receives:
+            batch.note(trace, now, arrived=None)
+            return works
+        peer = batch.receives[0].peer
         if peer not in self._watchers:
             self._watchers[peer] = Watcher(f"paceline-link-{peer}")
-        pairs = list(zip(operations, works, strict=True))
-        # On gloo only one caller may wait for a receive, so the runtime waits for the watcher.
+        pairs = list(zip(batch.operations, works, strict=True))
         incoming = [work for operation, work in pairs if operation.op is dist.irecv]
         outgoing = [work for operation, work in pairs if operation.op is dist.isend]
-        arrived = self._watchers[peer].submit(lambda: self._await(incoming), operations[0].group)
-        return arrived, [*outgoing, _Work(timed_transfer(operations[0].group, arrived.result))]
+        arrived = self._watchers[peer].submit(lambda: self._await(incoming), batch.group)
+        batch.note(trace, now, arrived)
+        return [*outgoing, _Work(timed_transfer(batch.group, arrived.result))]
 
     def _await(self, works: list[Any]) -> TimingEvent:
         for work in works:
