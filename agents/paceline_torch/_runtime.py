@@ -57,7 +57,9 @@ class Runtime:
 
         self._finder = StepFinder()
         self._schedule_has_stepped = False
+        """Whether a schedule has ended a step since the optimizer's last update."""
         self.is_in_schedule = False
+        """Whether a pipeline's step is under way, in which no optimizer may end a step."""
         self.has_explicit_steps = False
         """Whether an optimizer or a schedule has been seen, so that no weaker sign is needed."""
 
@@ -190,6 +192,7 @@ class Runtime:
         return Change(apply, discard, objection, notice)
 
     def all_ranks_say(self, key: str) -> bool:
+        """Whether all ranks call this with the same key, within about two steps' time."""
         return self._agreement.all_ranks_say(key)
 
     def note_lapsed(self, instructions: Collection[str]) -> None:
