@@ -20,6 +20,8 @@ class DataParallelJob(SimulatedJob):
 
     def __init__(self, ranks=4, ranks_a_node=1, **settings):
         super().__init__(ranks, ranks_a_node)
+        self.spines = 1
+        """How many times one connection's rate many connections get."""
         self.nodes = ranks // ranks_a_node
         self.compute_ms = 50
         """Of a healthy rank's own samples."""
@@ -159,7 +161,8 @@ class DataParallelJob(SimulatedJob):
         return min(link_mbps, self.slow_path_mbps or link_mbps)
 
     def _multipath_mbps(self, a, b):
-        return min(self.slow_links.get(frozenset((a, b)), self.link_mbps), MULTIPATH_MOST_MBPS)
+        link_mbps = self.slow_links.get(frozenset((a, b)), self.link_mbps)
+        return min(self.spines * link_mbps, MULTIPATH_MOST_MBPS)
 
     def _probe(self, rank):
         """Its links to those of its neighbours in the job's own ring that are on other nodes."""

@@ -60,6 +60,13 @@ def test_both_are_declined_with_the_reason_where_no_route_helps(fault, nodes, pl
     assert "would not beat the job's own transport" in job.why_not(MULTIPATH)
 
 
+def test_multipath_is_not_switched_on_and_off_for_a_fabric_that_is_slow_throughout():
+    job = spoilt({"link_mbps": 20, "spines": 3}, steps=60)
+
+    assert (places(job), job.remediations) == ([("Fabric", ())], [])
+    assert "all links are equally slow" in job.why_not(MULTIPATH)
+
+
 def test_multipath_is_not_proposed_where_the_jobs_own_transport_is_faster_even_now():
     job = spoilt({"slow_path_mbps": 100_000}, link_mbps=400_000, bucket_bytes=(2 * 10**10 // 3,))
 

@@ -79,6 +79,9 @@ class _Reroute(Remedy):
             return Declined(
                 f"it would not beat the job's own transport by {context.policy.least_gain}"
             )
+        if finding.extent is Extent.FABRIC:
+            # Once rerouted, only probes show the fault, and a healthy fabric's links are alike too.
+            return Declined("all links are equally slow, so nothing would show when that has ended")
         return Proposal(
             summary=option.summary,
             findings=(finding,),
