@@ -64,7 +64,7 @@ def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
     )
     delay, quickest = max(0.0, samples[len(samples) // 4]), max(0.0, there - offset)
 
-    gaps = Gaps(*(_queue_gap_ms(w, direct * delay) or direct * _carry_ms(w, delay) for w in ways))
+    gaps = Gaps(*(_direct_gap_ms(w, delay) if direct else _queue_gap_ms(w, 0.0) for w in ways))
     if any(gaps):
         # The later transfers have queued, for a time that depends on the plan.
         return LinkTiming(min(max(delay, max(gaps)), max(quickest, sum(gaps) / 2)), gaps)
@@ -74,6 +74,16 @@ def _from_transfers(near: LinkEnd, far: LinkEnd, direct: bool) -> LinkTiming:
 def _transfers(sender: LinkEnd, receiver: LinkEnd, offset: float) -> list[_Transfer]:
     sent = [ms + offset for ms in sender.sent_ms]
     return list(zip(sent, receiver.posted_ms, receiver.arrived_ms, strict=True))
+
+
+def _direct_gap_ms(transfers: list[_Transfer], latency_ms: float) -> float:
+    """A hiccup looks like a queue too, but a link delivers nothing faster than its own pace.
+
+    A delegate may, since it sends several transfers at once.
+    """
+    spacings = sorted(later[2] - earlier[2] for earlier, later in pairwise(transfers))
+    pace_ms = max(0.0, spacings[len(spacings) // 4]) if spacings else 0.0
+    return min(_queue_gap_ms(transfers, latency_ms), pace_ms) or _carry_ms(transfers, latency_ms)
 
 
 def _queue_gap_ms(transfers: list[_Transfer], handshake_ms: float) -> float:
@@ -124,8 +134,4 @@ def _gap_ms(starts: Sequence[float], arrivals: Sequence[float]) -> float:
         for n in range(2, len(arrivals))  # the first arrival may have been noticed late
         if crossings[n] - quickest > (gap := arrivals[n] - arrivals[n - 1]) / 2 + _NOISE_MS
     ]
-    if not gaps:
-        return 0.0
-    # A hiccup looks like a queue too. But no link delivers transfers faster than its own pace.
-    spacings = sorted(later - earlier for earlier, later in pairwise(arrivals))
-    return max(0.0, min(mean(gaps), spacings[len(spacings) // 4]))
+    return max(0.0, mean(gaps)) if gaps else 0.0
