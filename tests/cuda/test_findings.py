@@ -161,6 +161,7 @@ def test_each_replay_of_a_captured_step_is_a_step_and_no_route_is_taken_under_it
     def work(rank):
         rerouting.as_nodes(rank)
         instrument()
+        Block.busy_s = 0.1  # or a host that is a millisecond late would really be a straggler
         replay = captured(ddp)
         publish(directive(1, None, multipath=True))
         for _ in range(STEPS_TO_AGREE + 5):
