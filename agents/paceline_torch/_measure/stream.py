@@ -38,6 +38,7 @@ class ComputeStream:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._marks = deque[_Mark]()
+        self._spare_events: list[Any] = []
         self._stream = torch.cuda.current_stream(device)
 
     def follow_current(self) -> None:
@@ -45,6 +46,11 @@ class ComputeStream:
         if not self.is_current:
             self._stream = torch.cuda.current_stream(self._device)
             self._marks.clear()
+
+    def forget_reached(self) -> None:
+        """Call it between steps, so that the marks take no more room than the device's lag."""
+        while self._marks and self._marks[0].event.query():
+            self._spare_events.append(self._marks.popleft().event)
 
     def is_same_as(self, stream: Any) -> bool:
         return bool(stream.cuda_stream == self._stream.cuda_stream)
@@ -56,8 +62,9 @@ class ComputeStream:
 
     def mark(self, until_then: Activity) -> None:
         """Do not call it during a capture. Its events are reused and not timed, so it is cheap."""
-        is_full = len(self._marks) >= _MOST_MARKS
-        event = self._marks.popleft().event if is_full else torch.cuda.Event()
+        if len(self._marks) >= _MOST_MARKS:
+            self._spare_events.append(self._marks.popleft().event)
+        event = self._spare_events.pop() if self._spare_events else torch.cuda.Event()
         event.record(self._stream)
         self._marks.append(_Mark(event, until_then))
 

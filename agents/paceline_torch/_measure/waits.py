@@ -135,6 +135,7 @@ class Waits:
             group.seen = group.begun
         if self._stream:
             self._stream.follow_current()
+            self._stream.forget_reached()
         self.step = StepWaits(whole=self.timing)
         self._calls = 0
         self._is_inside = False
