@@ -7,8 +7,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline_torch._plugins.routes.models import fsdp_groups
-
 
 def unwrapped(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)  # torch.compile's wrapper
@@ -29,7 +27,17 @@ def data_parallel_groups(model: nn.Module) -> list[Any]:
     if isinstance(model, DistributedDataParallel):
         whole = model.process_group.size() == dist.get_world_size()
         return [model.process_group] * whole
-    meshes = {group.mesh_info.mesh for part in model.modules() for group in fsdp_groups(part)}
+    meshes = {group.mesh_info.mesh for part in model.modules() for group in _fsdp_groups(part)}
     if any(mesh.size() != dist.get_world_size() for mesh in meshes):
         return []
     return [group for mesh in meshes for group in mesh.get_all_groups()]
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    """The module's FSDP2 parameter groups, if it has any."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return list(filter(None, [state._fsdp_param_group]))
