@@ -7,7 +7,8 @@ from paceline.api import Fabric
 from paceline.remedies.base import Placement
 from paceline.wire.batch_plan import plan_batch
 from paceline.wire.directive import TIMED_STEPS
-from paceline.wire.records import BatchRecord, CollectivesRecord, Link, ReductionRecord, Wait
+from paceline.wire.links import Link
+from paceline.wire.records import BatchRecord, CollectivesRecord, ReductionRecord, Wait
 from paceline.wire.ring_order import ring_order
 from simulation.job import RankStep, SimulatedJob
 

@@ -13,7 +13,7 @@ from paceline.policy.probing import due_probe
 from paceline.remedies import effects_of
 from paceline.telemetry.steps import Step
 from paceline.telemetry.store import Telemetry
-from paceline.wire.directive import Directive, DirectiveError
+from paceline.wire.directive import INSTRUCTIONS, Directive, DirectiveError
 
 
 def next_directive(
@@ -40,7 +40,8 @@ def next_directive(
         own = effects_of(remediation, partial(inputs.ticket, job)).instructions
         if not (latest and own.keys() - set(latest.capabilities)):
             fields |= own
-            owners |= {name: remediation.metadata.name for name, value in own.items() if value}
+            given = (name for name in INSTRUCTIONS if own.get(name))
+            owners |= dict.fromkeys(given, remediation.metadata.name)
     fields |= _attribution(owners, latest, current)
     if latest and (probe := due_probe(job, remediations, latest, inputs, now)):
         fields["probe"] = probe

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from paceline.wire.records import MAX_AVOIDED_LINKS, CollectivesRecord, Link
+from paceline.wire.links import Link
+from paceline.wire.records import MAX_AVOIDED_LINKS, CollectivesRecord
 
 _SLOW_AT = 0.4
 """Of the usual link's rate."""

@@ -7,6 +7,7 @@ from ipaddress import IPv4Address
 from typing import Any, Literal, TypeVar
 
 from paceline.wire.batch_plan import SlowRanks
+from paceline.wire.reconnect import Reconnection
 from paceline.wire.records import (
     MAX_AVOIDED_LINKS,
     MAX_COUNT,
@@ -18,6 +19,7 @@ from paceline.wire.records import (
 VERSION = 1
 MAX_DIRECTIVE_BYTES = 128 * 1024
 MAX_AGGREGATORS = 32
+MAX_GROUPS = 256
 MAX_SEATS = 256
 MAX_SHARE = 100
 MAX_SLOW_RANKS, MAX_SLOWNESS = 64, 100
@@ -28,12 +30,13 @@ INSTRUCTIONS = (
     "multipath",
     "pipeline_order",
     "probe",
+    "reconnect",
     "reduction",
     "slow_ranks",
 )
 """The fields that ask something of the ranks."""
 
-CAPABILITIES = (*INSTRUCTIONS, "remediations")
+CAPABILITIES = (*INSTRUCTIONS, "groups", "remediations")
 """The fields that today's ranks report to understand. Ranks refuse a directive with any other."""
 
 STEPS_BEFORE_TRIAL = 6
@@ -75,7 +78,9 @@ class ProbeRequest:
     time: int
     """When it was due, in Unix seconds. Ranks answer each time once."""
     links: bool = False
-    """Measure the links of the data-parallel rings."""
+    """Measure the links that the process groups use between nodes."""
+    groups: tuple[str, ...] = ()
+    """The names of those to measure. If there are none, all that the job's steps use."""
     buckets: bool = False
     """Time DDP's buckets for `TIMED_STEPS`."""
 
@@ -99,9 +104,12 @@ class Directive:
     slow_ranks: SlowRanks = ()
     """Those that give some of their samples to the others."""
     avoided_links: tuple[tuple[int, int], ...] = ()
-    """Pairs of ranks whose nodes are not to be neighbours in any data-parallel ring."""
+    """Pairs of ranks whose nodes are not to be neighbours in the ring of any of `groups`."""
     multipath: bool = False
-    """Whether data-parallel collectives are sprayed over many connections."""
+    """Whether the collectives of `groups` are sprayed over many connections."""
+    reconnect: Reconnection | None = None
+    groups: tuple[str, ...] = ()
+    """The names of the process groups to reroute. If there are none, all that the steps use."""
     probe: ProbeRequest | None = None
 
     def in_force_from(self, step: int, before: DirectiveState) -> DirectiveState:
@@ -174,6 +182,10 @@ class Directive:
             slow_ranks=_slow_ranks(fields.get("slow_ranks", [])),
             avoided_links=_avoided_links(fields.get("avoided_links", [])),
             multipath=_field(fields, "multipath", bool) if "multipath" in fields else False,
+            reconnect=_reconnection(_field(fields, "reconnect", dict))
+            if fields.get("reconnect") is not None
+            else None,
+            groups=_groups(fields.get("groups", [])),
             probe=_probe(_field(fields, "probe", dict))
             if fields.get("probe") is not None
             else None,
@@ -208,7 +220,23 @@ def _avoided_links(pairs: object) -> tuple[tuple[int, int], ...]:
 
 def _probe(fields: dict[str, Any]) -> ProbeRequest:
     links, buckets = (_field(fields, name, bool) for name in ("links", "buckets"))
-    return ProbeRequest(time=_field(fields, "time", int), links=links, buckets=buckets)
+    groups = _groups(fields.get("groups", []))
+    return ProbeRequest(
+        time=_field(fields, "time", int), links=links, groups=groups, buckets=buckets
+    )
+
+
+def _groups(names: object) -> tuple[str, ...]:
+    if not isinstance(names, list) or len(names) > MAX_GROUPS:
+        raise DirectiveError(f"malformed: groups must be a list of at most {MAX_GROUPS}")
+    if not all(isinstance(name, str) and len(name) <= MAX_TEXT_LENGTH for name in names):
+        raise DirectiveError("malformed: groups must hold the names of process groups")
+    return tuple(names)
+
+
+def _reconnection(fields: dict[str, Any]) -> Reconnection:
+    names = Reconnection.__dataclass_fields__
+    return Reconnection(**{name: _field(fields, name, int) for name in names})
 
 
 def _slow_ranks(pairs: object) -> SlowRanks:

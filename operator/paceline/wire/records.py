@@ -8,6 +8,9 @@ import json
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from paceline.wire.links import Link
+from paceline.wire.reconnect import Draw
+
 MAX_RECORD_BYTES = 16 * 1024
 MAX_TEXT_LENGTH = 256
 MAX_STAGES = 64
@@ -19,6 +22,8 @@ MAX_COUNT, MAX_SAMPLES = 2**53, 2**24
 MAX_WAITS, MAX_PROGRESS, MAX_POSITIONS = 64, 128, 4
 MAX_LINKS = MAX_AVOIDED_LINKS = 16
 MAX_INSTRUCTIONS = 32
+MAX_ROUTED_GROUPS = 8
+"""Of one rank."""
 
 TRANSFERS = "send and recv"
 """The one operation under which a group's transfers are timed."""
@@ -183,29 +188,16 @@ class BatchRecord:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
 
 
-class Link(NamedTuple):
-    """What a rank has measured towards a neighbour in one of its rings, on another node."""
-
-    peer: int
-    ring_nodes: int
-    step_bytes: int
-    """What the ring sends over it in a step."""
-    mbps: float
-    """By the job's own interface, or by NCCL."""
-    multipath_mbps: float | None
-    """By all interfaces. Only a node's first rank in the ring measures that."""
-    is_limited: bool
-    """The network held it to that rate, and not a lack of CPU."""
-    is_troubled: bool
-    """Some connections were far slower than the others, or lost packets."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class CollectivesRecord:
-    """Which way a rank's DDP or FSDP2 collectives went in one step."""
+    """Which way a rank's collectives went in one step."""
 
     obstacle: str = ""
-    """Why they can take no other."""
+    """Why the job can be neither probed nor rerouted."""
+    keeps_bits: bool = False
+    """The job asks for deterministic algorithms, so its sums must keep their order."""
+    unmovable: tuple[tuple[str, str], ...] = ()
+    """Each process group that can take no other route, with the reason. It can be probed."""
     is_reducible: bool = False
     """The job is one DDP model over all ranks."""
     was_aided: bool = False
@@ -215,10 +207,15 @@ class CollectivesRecord:
     probe: int = 0
     """The time of the last request that was answered, and what was found."""
     links: tuple[Link, ...] = ()
+    draws: tuple[Draw, ...] = ()
+    """What the last request for fresh connections has found, for each of this rank's groups."""
 
     def __post_init__(self) -> None:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
         _check_range("links", 0, MAX_LINKS, len(self.links), len(self.avoided_links))
+        _check_range("groups", 0, MAX_ROUTED_GROUPS, len(self.unmovable), len(self.draws))
+        texts = (text for pair in self.unmovable for text in pair)
+        _check_range("text length", 0, MAX_TEXT_LENGTH, *map(len, texts))
         _check_range("probe", 0, MAX_COUNT, self.probe)
         for link in self.links:
             _check_range("counts", 0, MAX_COUNT, link.peer, link.ring_nodes, link.step_bytes)

@@ -14,7 +14,7 @@ import torch
 from torch._C._distributed_c10d import Store
 
 from paceline.wire.directive import DirectiveError
-from paceline.wire.records import Link
+from paceline.wire.links import Link
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._c10d import new_nccl_group
 from paceline_torch._measure.groups import Group

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, ProbeRequest, Reduction
-from paceline.wire.records import MAX_LINKS, CollectivesRecord, Link
+from paceline.wire.links import Link
+from paceline.wire.records import MAX_LINKS, CollectivesRecord
 from paceline.wire.ring_order import ring_order
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import PREPARED, Change
