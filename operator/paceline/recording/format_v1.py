@@ -12,6 +12,7 @@ from datetime import datetime
 import msgspec
 
 from paceline.api.base import Manifest
+from paceline.wire.reconnect import NO_DRAWS, ReconnectRecord
 from paceline.wire.records import (
     FIRST_CAPABILITIES,
     Delegation,
@@ -92,6 +93,7 @@ class CollectivesStep(msgspec.Struct, omit_defaults=True):
     avoided_links: tuple[tuple[int, int], ...] = ()
     probed: int = 0
     probe: ProbeResult | None = None
+    reconnect: ReconnectRecord = NO_DRAWS
 
 
 class Step(msgspec.Struct, omit_defaults=True):

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from paceline.telemetry.draws import join_draws
 from paceline.wire.links import Link
+from paceline.wire.reconnect import NO_DRAWS, ReconnectRecord
 from paceline.wire.records import MAX_AVOIDED_LINKS, CollectivesRecord
 
 _SLOW_AT = 0.4
@@ -45,6 +47,7 @@ class CollectivesStep:
     """The time of the last request that all ranks have answered."""
     probe: ProbeResult | None = None
     """None if that one measured no link."""
+    reconnect: ReconnectRecord = NO_DRAWS
 
     @property
     def is_rerouted(self) -> bool:
@@ -67,6 +70,7 @@ def join_collectives(by_rank: Mapping[int, CollectivesRecord | None]) -> Collect
         avoided_links=first.avoided_links,
         probed=probed,
         probe=_summary(probed, links) if links else None,
+        reconnect=join_draws([record.reconnect for record in every]),
     )
 
 

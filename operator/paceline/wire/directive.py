@@ -235,8 +235,13 @@ def _groups(names: object) -> tuple[str, ...]:
 
 
 def _reconnection(fields: dict[str, Any]) -> Reconnection:
-    names = Reconnection.__dataclass_fields__
-    return Reconnection(**{name: _field(fields, name, int) for name in names})
+    names = "number", "candidates", "budget_ms", "healthy_percent"
+    numbers = {name: _field(fields, name, int) for name in names}
+    groups = _groups(fields.get("groups", []))
+    try:
+        return Reconnection(groups=groups, **numbers)
+    except ValueError as error:
+        raise DirectiveError(f"malformed: {error}") from None
 
 
 def _slow_ranks(pairs: object) -> SlowRanks:

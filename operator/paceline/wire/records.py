@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from paceline.wire.links import Link
-from paceline.wire.reconnect import Draw
+from paceline.wire.reconnect import NO_DRAWS, ReconnectRecord
 
 MAX_RECORD_BYTES = 16 * 1024
 MAX_TEXT_LENGTH = 256
@@ -207,13 +207,12 @@ class CollectivesRecord:
     probe: int = 0
     """The time of the last request that was answered, and what was found."""
     links: tuple[Link, ...] = ()
-    draws: tuple[Draw, ...] = ()
-    """What the last request for fresh connections has found, for each of this rank's groups."""
+    reconnect: ReconnectRecord = NO_DRAWS
 
     def __post_init__(self) -> None:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
         _check_range("links", 0, MAX_LINKS, len(self.links), len(self.avoided_links))
-        _check_range("groups", 0, MAX_ROUTED_GROUPS, len(self.unmovable), len(self.draws))
+        _check_range("groups", 0, MAX_ROUTED_GROUPS, len(self.unmovable))
         texts = (text for pair in self.unmovable for text in pair)
         _check_range("text length", 0, MAX_TEXT_LENGTH, *map(len, texts))
         _check_range("probe", 0, MAX_COUNT, self.probe)
