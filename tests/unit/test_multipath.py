@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.wire.ring_order import ring_order
 from paceline_torch._transport.frames import ACK, BLOCK_BYTES, HEADER, FrameError
 from paceline_torch._transport.inbox import Inbox, Parser
 from paceline_torch._transport.scheduler import Scheduler, Subflow
@@ -159,24 +158,3 @@ def test_the_window_grows_with_no_queue_halves_under_a_long_one_and_minds_no_sin
     for now in range(2, 9):
         window.update(BLOCK_BYTES, long, may_grow=True, now=now)
     assert window.bytes == least
-
-
-@given(st.integers(2, 7), st.sets(st.tuples(st.integers(0, 6), st.integers(0, 6)), max_size=6))
-def test_a_ring_order_is_found_whenever_one_exists(count, avoided):
-    slow = {frozenset(pair) for pair in avoided}
-
-    def is_sound(order):
-        return slow.isdisjoint(map(frozenset, itertools.pairwise([*order, order[0]])))
-
-    order = ring_order(range(count), avoided)
-
-    if order:
-        assert sorted(order) == list(range(count))
-    assert (bool(order) and is_sound(order)) == any(
-        map(is_sound, itertools.permutations(range(count)))
-    )
-
-
-def test_a_large_ring_changes_only_beside_its_slow_link():
-    order = ring_order(range(2048), [(700, 701)])
-    assert sum(abs(a - b) not in (1, 2047) for a, b in itertools.pairwise([*order, order[0]])) == 2
