@@ -12,7 +12,7 @@ from datetime import datetime
 from paceline.api.diagnosis import Extent, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.base import Candidate, Detection, Detector, Prior, unchanged
-from paceline.telemetry.collectives import ProbeResult, SlowLink
+from paceline.telemetry.probes import ProbeResult, SlowLink
 from paceline.telemetry.sources.base import Host
 from paceline.telemetry.store import Telemetry
 

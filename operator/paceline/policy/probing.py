@@ -34,7 +34,11 @@ def due_probe(
     on_trial = any(remediation.phase.on_trial for remediation in remediations)
     if not route or route.obstacle or on_trial or pause(inputs, now) or not status.baseline:
         return None
-    faults = [f.since for f in status.findings if f.kind is FindingKind.NETWORK and not f.path]
+    faults = [
+        f.since
+        for f in status.findings
+        if f.kind is FindingKind.NETWORK and not (f.path or f.stages)
+    ]
     links = bool(faults) and may_act(RemedyName.REORDER_RING, RemedyName.MULTIPATH)
     buckets = (
         route.is_reducible

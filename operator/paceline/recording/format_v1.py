@@ -12,6 +12,7 @@ from datetime import datetime
 import msgspec
 
 from paceline.api.base import Manifest
+from paceline.wire.links import Use
 from paceline.wire.reconnect import NO_DRAWS, ReconnectRecord
 from paceline.wire.records import (
     FIRST_CAPABILITIES,
@@ -68,14 +69,27 @@ class BatchStep(msgspec.Struct):
     compute_ms: float
 
 
-class SlowLink(msgspec.Struct):
+class SlowLink(msgspec.Struct, omit_defaults=True):
     ranks: tuple[int, int]
     ring_nodes: int
     mbps: float
     step_ms: float
+    group: str = ""
+    use: Use = "ring"
+    backend: str = ""
+    usual_mbps: float | None = None
+    stands_out: bool = False
 
 
-class ProbeResult(msgspec.Struct):
+class TroubledLink(msgspec.Struct):
+    ranks: tuple[int, int]
+    group: str
+    use: Use
+    connections: int
+    slow_connections: int
+
+
+class ProbeResult(msgspec.Struct, omit_defaults=True):
     time: int
     usual_mbps: float
     least_mbps: float
@@ -83,10 +97,13 @@ class ProbeResult(msgspec.Struct):
     multipath_ms: float | None
     is_troubled: bool
     slow_links: tuple[SlowLink, ...]
+    troubled_links: tuple[TroubledLink, ...] = ()
 
 
 class CollectivesStep(msgspec.Struct, omit_defaults=True):
     obstacle: str = ""
+    keeps_bits: bool = False
+    unmovable: tuple[tuple[str, str], ...] = ()
     is_reducible: bool = False
     was_aided: bool = False
     multipath: bool = False

@@ -25,7 +25,7 @@ from paceline.remedies.base import (
     switch_of,
     trial_of,
 )
-from paceline.telemetry.collectives import ProbeResult
+from paceline.telemetry.probes import ProbeResult
 
 NOT_DATA_PARALLEL = "the job reports no DDP or FSDP2 model outside a pipeline"
 _LEAST_RING_NODES = 4
@@ -55,7 +55,11 @@ class _Reroute(Remedy):
         self, context: Context, history: Sequence[Remediation]
     ) -> Proposal | Declined | None:
         latest, baseline, pace = context.steps[-1], context.job.status.baseline, context.pace
-        slow = (f for f in context.unanswered if f.kind is FindingKind.NETWORK and not f.path)
+        slow = (
+            f
+            for f in context.unanswered
+            if f.kind is FindingKind.NETWORK and not (f.path or f.stages)
+        )
         finding, route = next(slow, None), latest.collectives
         if not (finding and route and baseline and pace) or any(not r.phase.ended for r in history):
             return None

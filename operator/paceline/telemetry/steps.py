@@ -1,7 +1,7 @@
 """One training step as all ranks saw it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from statistics import median
@@ -127,8 +127,17 @@ class Step:
         return self.directed_order == order and delegates
 
 
-def join(records: Sequence[StepRecord]) -> Step:
-    """Join every rank's record of one step. Raises ValueError if they contradict each other."""
+def join(
+    records: Sequence[StepRecord],
+    node_of: Mapping[int, str] | None = None,
+    before: Step | None = None,
+) -> Step:
+    """Join every rank's record of one step. Raises ValueError if they contradict each other.
+
+    Args:
+        node_of: The machine of each rank.
+        before: An earlier step of the same run.
+    """
     first = records[0]
     if len({(record.directive.generation, record.directive.since_step) for record in records}) > 1:
         raise ValueError("the ranks disagree on the directive in force")
@@ -136,8 +145,11 @@ def join(records: Sequence[StepRecord]) -> Step:
     directive = next((r.directive for r in records if r.directive.refusal), first.directive)
     stages = {record.rank: record.stage for record in records if record.stage}
     batches = [r.batch for r in sorted(records, key=lambda r: r.rank) if r.batch]
-    collectives = {record.rank: record.collectives for record in records}
-    # No remedy acts on a pipeline's data-parallel groups, so their records are left out.
+    collectives = join_collectives(
+        {record.rank: record.collectives for record in records},
+        node_of or {},
+        before.collectives if before else None,
+    )
     is_pipeline = bool(stages) or any(record.cannot_replan for record in records)
     return Step(
         number=first.step,
@@ -148,7 +160,7 @@ def join(records: Sequence[StepRecord]) -> Step:
         cannot_replan=next((r.cannot_replan for r in records if r.cannot_replan), ""),
         reduction=_join_reductions([r.reduction for r in records]),
         batch=join_batches(batches) if len(batches) == len(records) and not is_pipeline else None,
-        collectives=None if is_pipeline else join_collectives(collectives),
+        collectives=collectives,
         capabilities=tuple(
             sorted(frozenset.intersection(*map(frozenset, {r.capabilities for r in records})))
         ),

@@ -219,6 +219,9 @@ class CollectivesRecord:
         for link in self.links:
             _check_range("counts", 0, MAX_COUNT, link.peer, link.ring_nodes, link.step_bytes)
             _check_range("rates", 0, _MAX_MBPS, link.mbps, link.multipath_mbps or 0)
+            _check_range("counts", 0, MAX_COUNT, link.rails, link.connections)
+            _check_range("slow connections", 0, link.connections, link.slow_connections)
+            _check_range("text length", 0, MAX_TEXT_LENGTH, len(link.group), len(link.backend))
 
     def with_probe_of(self, other: "CollectivesRecord") -> "CollectivesRecord":
         return (

@@ -66,8 +66,12 @@ class StepSource:
             return None
 
         self._partial = {n: partial for n, partial in self._partial.items() if n > record.step}
-        step = join([record for record, _ in ranks.values()])
         hosts = {rank: host for rank, (_, host) in ranks.items()}
+        step = join(
+            [record for record, _ in ranks.values()],
+            node_of={rank: host.node for rank, host in hosts.items()},
+            before=self._steps[-1] if self._continues(record.run, record.world_size) else None,
+        )
         joined = JoinedStep(step, record.run, now, None if hosts == self.hosts else hosts)
         self.adopt(joined)
         return joined
