@@ -26,7 +26,9 @@ from paceline.wire.channels import ATTEMPT_ENV, JOB_UID_ENV
 from paceline.wire.directive import MAX_DIRECTIVE_BYTES, Directive, DirectiveError
 from paceline.wire.records import DirectiveState, Position, Refusal
 from paceline_torch._agreement.ballot import ABSENT, YES, Ballot
+from paceline_torch._agreement.polling import background_period_s
 from paceline_torch._agreement.run import Ended, Run
+from paceline_torch._agreement.sweeper import Sweeper
 from paceline_torch._failsafe import guarded, is_on
 
 log = logging.getLogger("paceline")
@@ -41,6 +43,7 @@ _EXIT_GRACE_S = 5.0
 # At the named step, a rank waits for the others for two steps' time, within these limits.
 _LEAST_WAIT_S, _MOST_WAIT_S = 2.0, 60.0
 _MOST_TRIES, _MOST_WAITS_IN_VAIN = 12, 2
+_HARMLESS_WAIT_S = 0.05
 
 
 class Change(NamedTuple):
@@ -99,10 +102,18 @@ class Agreement:
         self._file = file
         self._directed = directed
         self._when_idle = when_idle
-        self._ballot = Ballot(name, run)
         self._last_text = b""
         self._began_at = deque[float](maxlen=3)
         self._thread = threading.Thread(target=self._serve, name="paceline-agreement", daemon=True)
+
+        self._number = 0
+        """Of the directive under discussion. Each has a ballot of its own."""
+        self._ballot = Ballot(name, str(self._number), run, self._thread)
+        self._questions = Ballot(name, "since-0", run)
+        """For `all_ranks_say`, until the next switch."""
+        self._spent_keys: list[str] = []
+        """Those of the questions before the last switch."""
+        self._sweeper = Sweeper(name, run)
 
         self._lock = threading.Lock()
         self._next_step = 0
@@ -129,6 +140,7 @@ class Agreement:
         try:
             with suppress(Ended):
                 if self._vote_to_switch(switch, step, positions) == YES:
+                    self._begin_new_questions(switch.directive.generation)
                     switch.change.apply()
                     self.state = switch.directive.in_force_from(step, self.state)
         finally:
@@ -136,9 +148,8 @@ class Agreement:
 
     def all_ranks_say(self, key: str) -> bool:
         """Whether all ranks call this with the same key, within about two steps' time."""
-        ballot = Ballot(f"{self._name}/since-{self.state.generation}", self._run)
         try:
-            return ballot.vote(key, limit_s=self._patience_s()) == YES
+            return self._questions.vote(key, limit_s=self._patience_s()) == YES
         except (Ended, dist.DistError):
             return False
 
@@ -158,6 +169,11 @@ class Agreement:
         objection = switch.change.objection() if is_even else NOT_NOW
         return ballot.vote(switch.key, objection, self._patience_s())
 
+    def _begin_new_questions(self, generation: int) -> None:
+        """All ranks have met, so none can still come to a question that was asked before."""
+        self._spent_keys += self._questions.written_keys()
+        self._questions = Ballot(self._name, f"since-{generation}", self._run)
+
     def _patience_s(self) -> float:
         return min(_LEAST_WAIT_S + 2 * self._step_s(), _MOST_WAIT_S)
 
@@ -166,18 +182,25 @@ class Agreement:
 
     @guarded
     def _serve(self) -> None:
-        ballot = self._ballot
+        run = self._run
         try:
-            while is_on() and not self._run.ended.is_set():
+            while is_on() and not run.ended.is_set():
                 self._when_idle()
-                if text := self._share_news() if ballot.rank == 0 else ballot.read("directive"):
+                self._sweeper.sweep()
+                if text := self._share_news() if run.rank == 0 else self._ballot.read("directive"):
                     self._settle(text)
-                    ballot.number += 1
+                    self._begin_new_ballot()
                 else:
                     pause_s = min(self._step_s(), _IDLE_PERIOD_S)
-                    self._run.ended.wait(max(pause_s, 4 * ballot.period_s))
+                    run.ended.wait(max(pause_s, 4 * background_period_s(run.ranks)))
         except (Ended, dist.DistError) as error:  # the store goes when the job ends
             log.debug("No longer following directives: %r", error)
+
+    def _begin_new_ballot(self) -> None:
+        self._sweeper.leave(self._number, self._ballot.written_keys() + self._spent_keys)
+        self._spent_keys = []
+        self._number += 1
+        self._ballot = Ballot(self._name, str(self._number), self._run, self._thread)
 
     def _share_news(self) -> str | None:
         """The pod's annotation, as the kubelet projects it, if it has changed."""
@@ -245,7 +268,7 @@ class Agreement:
         ballot, waits_in_vain = self._ballot, 0
         for attempt in range(_MOST_TRIES):
             if ballot.rank == 0:
-                margin = max(change.steps_of_notice, 2**attempt - 1)
+                margin = max(change.steps_of_notice, (self._steps_to_hear() + 1) * 2**attempt - 1)
                 ballot.write(f"step/{attempt}", str(self._next_step + margin))
             step = int(ballot.poll(f"step/{attempt}", math.inf) or 0)
             outcome = self._await_switch(_Switch(step, f"met/{attempt}", directive, change))
@@ -256,6 +279,14 @@ class Agreement:
             elif outcome != NOT_NOW:
                 break
         return outcome
+
+    def _steps_to_hear(self) -> int:
+        """How many steps pass until all ranks have heard which step is named.
+
+        A rank that hears of it too late keeps the others waiting there until it does.
+        """
+        hearing_s = 2 * background_period_s(self._run.ranks)
+        return math.ceil(hearing_s / self._step_s()) if hearing_s > _HARMLESS_WAIT_S else 0
 
     def _await_switch(self, switch: _Switch) -> str:
         with self._lock:

@@ -11,9 +11,18 @@ from torch.distributed import distributed_c10d
 _NAME_KEY = "paceline/run"
 _UNSHARED = "unshared"
 
+_latest_has_ended = threading.Event()
+"""The event of the process's latest run."""
+
 
 class Ended(Exception):
     """The run is over, so there is nobody left to agree with."""
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, but raises Ended as soon as the process's run is over."""
+    if _latest_has_ended.wait(seconds):
+        raise Ended
 
 
 class Run:
@@ -24,10 +33,11 @@ class Run:
     """
 
     def __init__(self) -> None:
+        global _latest_has_ended
         self.is_distributed = dist.is_initialized()
         self.rank = dist.get_rank() if self.is_distributed else 0
         self.ranks = dist.get_world_size() if self.is_distributed else 1
-        self.ended = threading.Event()
+        self.ended = _latest_has_ended = threading.Event()
         self.name = _UNSHARED
         self._drawn_name = secrets.token_hex(6)
         if self.rank == 0:

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from torch._C._distributed_c10d import Store
 
 from paceline.wire.records import MAX_TEXT_LENGTH
+from paceline_torch._agreement.polling import Poller, read
 
-_POLL_S = 0.01
 _YES = "yes"
+_OUTCOME, _VOTES, _LEFT = "outcome", "votes", "left"
 
 
 def first_objection(
@@ -16,21 +18,32 @@ def first_objection(
 ) -> str:
     """Returns the same on every rank that votes: "" if all agree in time, or else one objection.
 
+    The last rank to learn the outcome deletes the vote's keys. They stay until every rank has come.
+
     Args:
-        store: Used for no other vote.
+        store: Used for no other vote, and only once by each rank.
         own: This rank's objection, "" for none, or None while it does not know yet.
     """
+    outcome = _outcome(store, ranks, patience_s, own)
+    with suppress(RuntimeError):  # the outcome holds, whatever becomes of the store
+        if store.add(_LEFT, 1) == ranks:
+            for key in _OUTCOME, _VOTES, _LEFT:
+                store.delete_key(key)
+    return "" if outcome == _YES else outcome
 
+
+def _outcome(store: Store, ranks: int, patience_s: float, own: Callable[[], str | None]) -> str:
     def decide(outcome: str) -> str:
         """The first outcome that any rank writes stands."""
-        decided = store.compare_set("outcome", "", outcome[:MAX_TEXT_LENGTH]).decode()
-        return "" if decided == _YES else decided
+        return store.compare_set(_OUTCOME, "", outcome[:MAX_TEXT_LENGTH]).decode()
 
-    deadline, has_voted = time.monotonic() + patience_s, False
-    while not store.check(["outcome"]) and time.monotonic() < deadline:
+    poller, has_voted = Poller(ranks, patience_s, is_urgent=True), False
+    while not poller.is_over:
         if not has_voted and (objection := own()) is not None:
             has_voted = True
-            if objection or store.add("votes", 1) == ranks:
+            if objection or store.add(_VOTES, 1) == ranks:
                 return decide(objection or _YES)
-        time.sleep(_POLL_S)
+        time.sleep(poller.next_pause_s())
+        if outcome := read(store, _OUTCOME):
+            return outcome.decode()
     return decide(f"not all ranks were ready within {patience_s:g} s")
