@@ -8,9 +8,14 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from paceline_torch._c10d import interrupt_gloo, new_gloo_group
+from paceline_torch._c10d import interrupt_gloo, new_gloo_group, ring_neighbours
+from paceline_torch._tree import Tree
 
-_FAN_IN = 4
+
+def peers_of_leader(leaders: Sequence[int], rank: int) -> set[int]:
+    """The other leaders that it talks to: its neighbours in their ring and in their tree."""
+    tree = Tree(leaders.index(rank), len(leaders))
+    return ring_neighbours(leaders, rank) | {leaders[seat] for seat in tree.neighbours}
 
 
 class Groups:
@@ -18,16 +23,17 @@ class Groups:
 
     def __init__(self, nodes: Sequence[Sequence[int]], store: Store, timeout: timedelta) -> None:
         """A collective call. `nodes` has all of the job's ranks."""
-
-        def group(name: str, ranks: Sequence[int]) -> Any:
-            return new_gloo_group(PrefixStore(name, store), ranks, timeout)
-
         leaders, own = [ranks[0] for ranks in nodes], dist.get_rank()
         beside = next(ranks for ranks in nodes if own in ranks)
         self.nodes, self.seat = len(nodes), leaders.index(own) if own in leaders else None
         self._timeout = timeout
-        self._leaders = group("leaders", leaders)
-        self._local = group(f"node-{beside[0]}", beside) if len(beside) > 1 else None
+        self._leaders: Any = None
+        self._local: Any = None
+        if self.seat is not None:
+            peers = peers_of_leader(leaders, own)
+            self._leaders = new_gloo_group(PrefixStore("leaders", store), leaders, timeout, peers)
+        if len(beside) > 1:
+            self._local = new_gloo_group(PrefixStore(f"node-{beside[0]}", store), beside, timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -51,22 +57,8 @@ class Groups:
             self._local.broadcast(tensor, 0).wait()
 
     def greatest_of_leaders(self, tensor: torch.Tensor) -> None:
-        """Up a tree and down again. For so few bytes, a ring would be all latency."""
         assert self.seat is not None, "only leaders take part"
-        group, first = self._leaders, self.seat * _FAN_IN + 1
-        children = range(first, min(first + _FAN_IN, self.nodes))
-        theirs = [torch.empty_like(tensor) for _ in children]
-        arrivals = [group.recv([part], c, 0) for part, c in zip(theirs, children, strict=True)]
-        for part, arrival in zip(theirs, arrivals, strict=True):
-            arrival.wait(self._timeout)
-            torch.maximum(tensor, part, out=tensor)
-        if self.seat:
-            parent, greatest = (self.seat - 1) // _FAN_IN, torch.empty_like(tensor)
-            for work in group.recv([greatest], parent, 0), group.send([tensor], parent, 0):
-                work.wait(self._timeout)
-            tensor.copy_(greatest)
-        for departure in [group.send([tensor], child, 0) for child in children]:
-            departure.wait(self._timeout)
+        Tree(self.seat, self.nodes).take_greatest(self._leaders, tensor, self._timeout)
 
     def all_say(self, own: bool) -> bool:
         objections = torch.tensor([0 if own else 1], device="cpu")
