@@ -359,6 +359,42 @@ spec:
                     type: object
                     description: Spray data-parallel collectives over many connections. By default, as
                       `replanPipeline`.
+                  reconnect:
+                    properties:
+                      mode:
+                        anyOf: *id001
+                        default: Auto
+                        description: '`Off` proposes nothing. `Observe` only proposes. `Approve` waits
+                          for the Remediation''s `spec.approved`. `Auto` acts. `Off` and `Observe` also
+                          withdraw a remedy in force.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      cooldown:
+                        default: 0s
+                        description: How long after one ends the next must wait, unless it takes over
+                          from that one.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id002
+                      budget:
+                        properties:
+                          actions:
+                            default: 20
+                            description: How often it may be started on one job.
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
+                          per:
+                            default: 1h
+                            description: Within any stretch of this length.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id003
+                        type: object
+                        default: {}
+                        description: A limit for each job.
+                    type: object
+                    description: Move a process group to fresh connections, and so to other paths. By
+                      default, the stricter of `replanPipeline` and `reorderRing`, and held by their guards.
                   evacuate:
                     properties:
                       mode:
@@ -463,9 +499,10 @@ spec:
                         - RebalanceBatch
                         - ReorderRing
                         - Multipath
+                        - Reconnect
                         - Evacuate
                         type: string
-                      maxItems: 7
+                      maxItems: 8
                       type: array
                   required:
                   - name

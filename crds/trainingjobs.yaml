@@ -351,6 +351,7 @@ spec:
                 - RebalanceBatch
                 - ReorderRing
                 - Multipath
+                - Reconnect
                 - Evacuate
                 type: string
                 description: The latest remedy in force.

@@ -15,6 +15,7 @@ spec:
     rebalanceBatch: {mode: Auto}
     reorderRing: {mode: Auto}
     multipath: {mode: Auto}
+    reconnect: {mode: Auto}
     evacuate:
       mode: Auto
       restartCost: 2m

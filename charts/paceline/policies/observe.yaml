@@ -11,4 +11,5 @@ spec:
     rebalanceBatch: {mode: Observe}
     reorderRing: {mode: Observe}
     multipath: {mode: Observe}
+    reconnect: {mode: Observe}
     evacuate: {mode: Observe}

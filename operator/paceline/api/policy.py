@@ -1,5 +1,6 @@
 """StragglerPolicy: when a job counts as slow, and what may be done about it."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from paceline.api.base import Column, Model, Resource, rule, validated_by
-from paceline.api.units import Duration, Percentage, share
+from paceline.api.units import Duration, Percentage, share, span
 
 DEFAULT_POLICY, OBSERVING_POLICY = "default", "observe"
 MAX_PERSISTENCE_STEPS = 50
@@ -20,10 +21,17 @@ class RemedyName(StrEnum):
     REBALANCE_BATCH = "RebalanceBatch"
     REORDER_RING = "ReorderRing"
     MULTIPATH = "Multipath"
+    RECONNECT = "Reconnect"
     EVACUATE = "Evacuate"
 
 
+_KIN_OF_RECONNECT = RemedyName.REPLAN_PIPELINE, RemedyName.REORDER_RING
+"""Like these, it acts on a pipeline's links and gives a group new connections."""
+
+
 class Mode(StrEnum):
+    """From the strictest to the boldest."""
+
     OFF = "Off"
     OBSERVE = "Observe"
     APPROVE = "Approve"
@@ -61,6 +69,17 @@ class RemedyPolicy(Model):
     """A limit for each job."""
 
 
+def _strictest(policies: Sequence[RemedyPolicy]) -> RemedyPolicy:
+    def starts_a_second(budget: Budget) -> float:
+        return budget.actions / max(span(budget.per).total_seconds(), 1)
+
+    return RemedyPolicy(
+        mode=min((policy.mode for policy in policies), key=list(Mode).index),
+        cooldown=max((policy.cooldown for policy in policies), key=span),
+        budget=min((policy.budget for policy in policies), key=starts_a_second),
+    )
+
+
 class EvacuationBudget(Budget):
     actions: int = Field(default=2, ge=0, le=1000)
     """How often it may be started on one job."""
@@ -96,11 +115,16 @@ class Remedies(Model):
     """Reorder a data-parallel ring to avoid a slow link. By default, as `replanPipeline`."""
     multipath: RemedyPolicy | None = None
     """Spray data-parallel collectives over many connections. By default, as `replanPipeline`."""
+    reconnect: RemedyPolicy | None = None
+    """Move a process group to fresh connections, and so to other paths. By default, the stricter
+    of `replanPipeline` and `reorderRing`, and held by their guards."""
     evacuate: EvacuationPolicy = EvacuationPolicy()
     """Take a checkpoint, and start a new attempt away from the culprit."""
 
     def of(self, remedy: RemedyName) -> RemedyPolicy:
         # A policy that only observed before a remedy existed must not let that one act.
+        if remedy is RemedyName.RECONNECT and not self.reconnect:
+            return _strictest([self.of(kin) for kin in _KIN_OF_RECONNECT])
         policy: RemedyPolicy = getattr(self, remedy.name.lower()) or self.replan_pipeline
         return policy
 
@@ -178,6 +202,12 @@ class StragglerPolicySpec(Model):
     @property
     def slowdown_share(self) -> float:
         return share(self.slowdown_threshold)
+
+    def guards_of(self, remedy: RemedyName) -> list[Guard]:
+        names = [remedy]
+        if remedy is RemedyName.RECONNECT and not self.remedies.reconnect:
+            names += _KIN_OF_RECONNECT
+        return [guard for guard in self.guards if any(map(guard.covers, names))]
 
     def admits(self, namespace: str) -> bool:
         return not self.namespaces or any(fnmatchcase(namespace, p) for p in self.namespaces)

@@ -80,6 +80,19 @@ class RoutePlan(Model):
     """Whether the collectives go over Paceline's transport."""
 
 
+class ReconnectPlan(Model):
+    groups: tuple[str, ...] = ()
+    """The process groups that draw fresh connections. If there are none, all that the steps use."""
+    odds_percent: int
+    """The chance that one set of fresh connections misses every slow path."""
+    candidates: int
+    """How many sets each group may try."""
+    budget_seconds: int
+    """How long training may stand still for that."""
+    healthy_percent: int
+    """A set that takes this much of the present time, or less, ends the search."""
+
+
 class EvacuationPlan(Model):
     nodes: tuple[str, ...]
     """Those to leave."""
@@ -110,6 +123,8 @@ class Proposal(Model):
     """The plan, for `RebalanceBatch`."""
     route: RoutePlan | None = None
     """The plan, for `ReorderRing` and `Multipath`."""
+    reconnect: ReconnectPlan | None = None
+    """The plan, for `Reconnect`."""
     evacuation: EvacuationPlan | None = None
     """The plan, for `Evacuate`."""
     fabric: str | None = None

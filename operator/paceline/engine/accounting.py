@@ -10,7 +10,7 @@ from paceline.api.remediation import SLOWER, Remediation, RemediationPhase
 from paceline.remedies import REMEDIES
 
 _REAL_MOVE = 0.05
-# Once a job has left a node, nothing shows how long the fault there would have lasted.
+# Once a job has left a node or a path, nothing shows how long the fault there would have lasted.
 _UNMEASURED_CREDIT = timedelta(hours=1)
 
 
@@ -31,7 +31,7 @@ def time_account(
             continue
         if any(f.quiet_since and remediation.answers(f) for f in status.findings):
             continue
-        if REMEDIES[remediation.spec.remedy].restarts:
+        if REMEDIES[remediation.spec.remedy].hides_cause:
             if (horizon := state.last_transition_time + _UNMEASURED_CREDIT) <= now:
                 continue
             horizons.append(horizon)

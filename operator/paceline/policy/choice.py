@@ -13,7 +13,7 @@ from paceline.remedies import REMEDIES
 from paceline.remedies.base import Context, Declined
 
 _HORIZON_S = 3600
-_FOR_REMOVING_THE_CAUSE = 1.5
+_FOR_REMOVING_THE_CAUSE, _FOR_A_GAMBLE = 1.5, 2 / 3
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,22 @@ def worth(name: RemedyName, proposal: Proposal) -> float:
     before, after = proposal.degraded_step_ms, proposal.predicted_step_ms
     gain = 1 - after / before if before and after else 1.0
     cost = proposal.evacuation.cost_seconds / _HORIZON_S if proposal.evacuation else 0.0
-    return gain * (_FOR_REMOVING_THE_CAUSE if REMEDIES[name].removes_cause else 1) - cost
+    if REMEDIES[name].removes_cause:
+        gain *= _FOR_REMOVING_THE_CAUSE
+    if REMEDIES[name].is_gamble:
+        gain *= _FOR_A_GAMBLE
+    return gain - cost
 
 
 def choose(context: Context, history: Sequence[Remediation], inputs: JobInputs) -> Choice:
-    states, offers = {}, {}
+    states, offers, prospects = {}, {}, {}
     for name, remedy in REMEDIES.items():
         if context.pace or not remedy.instructions:  # else what was last said of it stands
-            states[name], offer = _consider(name, context, history, inputs.mode(name))
-            if offer:
-                offers[name] = offer
+            states[name], answer = _consider(name, context, history, inputs.mode(name))
+            if isinstance(answer, Proposal):
+                offers[name] = answer
+            elif answer and answer.prospect and inputs.mode(name) is Mode.AUTO:
+                prospects[name] = worth(name, answer.prospect)
 
     def defer(name: RemedyName, reason: str) -> None:
         states[name] = states[name].replace(reason=reason)
@@ -50,6 +56,10 @@ def choose(context: Context, history: Sequence[Remediation], inputs: JobInputs) 
         ahead = change_on_trial(name, others) or next((r for r in others if r.unjudged), None)
         if ahead and not REMEDIES[name].shared:
             defer(name, f"one change is verified at a time, and {ahead.metadata.name} is first")
+    for awaited, prospect in prospects.items():
+        for name in list(offers):
+            if worth(name, offers[name]) < prospect and not REMEDIES[name].shared:
+                defer(name, f"{awaited} may do better, and waits for a measurement")
     if not offers:
         return Choice(states)
     best = max(offers, key=lambda name: (not REMEDIES[name].restarts, worth(name, offers[name])))
@@ -61,7 +71,7 @@ def choose(context: Context, history: Sequence[Remediation], inputs: JobInputs) 
 
 def _consider(
     name: RemedyName, context: Context, history: Sequence[Remediation], mode: Mode | None
-) -> tuple[RemedyAvailability, Proposal | None]:
+) -> tuple[RemedyAvailability, Proposal | Declined | None]:
     remedy = REMEDIES[name]
     unknown = any(set(remedy.instructions) - set(step.capabilities) for step in context.steps[-1:])
     too_old = "the job's training library is too old for it" if unknown else None
@@ -70,7 +80,7 @@ def _consider(
         return RemedyAvailability(name=name, available=False, reason=reason), None
     answer = remedy.propose(context, [r for r in history if r.spec.remedy is name])
     if isinstance(answer, Declined):
-        return RemedyAvailability(name=name, available=True, reason=answer.reason), None
+        return RemedyAvailability(name=name, available=True, reason=answer.reason), answer
     return RemedyAvailability(name=name, available=True), answer
 
 

@@ -39,8 +39,8 @@ def hold(
 
 
 def awaits_guards(name: RemedyName, inputs: JobInputs) -> bool:
-    guards = inputs.policy.guards if inputs.policy else ()
-    return any(guard.covers(name) and guard.query not in inputs.cluster.guards for guard in guards)
+    guards = inputs.policy.guards_of(name) if inputs.policy else ()
+    return any(guard.query not in inputs.cluster.guards for guard in guards)
 
 
 def change_on_trial(name: RemedyName, history: Sequence[Remediation]) -> Remediation | None:
@@ -66,7 +66,7 @@ def _brakes(
         yield "Paused", why
     if inputs.cluster.breaker:
         yield "BreakerOpen", f"the fleet's breaker is open: {inputs.cluster.breaker}"
-    for guard in (guard for guard in policy.guards if guard.covers(name)):
+    for guard in policy.guards_of(name):
         reading = inputs.cluster.guards.get(guard.query)
         if reading and reading.answer is Answer.SERIES:
             yield "GuardFiring", f"the guard {guard.name} fires"

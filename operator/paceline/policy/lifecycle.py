@@ -79,6 +79,11 @@ def advance(
             restarts = REMEDIES[remediation.spec.remedy].restarts
             if remediation.phase.on_trial and not (_is_shared(remediation) or restarts):
                 after[index] = _moved(remediations[index], superseded, now)
+
+    for index, remediation in enumerate(after):
+        if successor := _successor(remediation, after):
+            replaced = _withdrawn("Replaced", f"{successor.metadata.name} has taken its place")
+            after[index] = _moved(remediations[index], replaced, now)
     return tuple(after)
 
 
@@ -248,6 +253,14 @@ def _moved(remediation: Remediation, to: _Transition | None, now: datetime) -> R
         result=to.result or (old.result if old else None),
     )
     return remediation if status == old else remediation.replace(status=status)
+
+
+def _successor(remediation: Remediation, every: Sequence[Remediation]) -> Remediation | None:
+    name = remediation.spec.remedy
+    if not (REMEDIES[name].hands_over and remediation.phase is Phase.ACTIVE):
+        return None
+    later = (r for r in every if r.spec.remedy is name and r.number > remediation.number)
+    return next((r for r in later if r.phase is Phase.ACTIVE), None)
 
 
 def _is_shared(remediation: Remediation) -> bool:

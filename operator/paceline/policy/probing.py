@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from paceline.api.diagnosis import FindingKind
+from paceline.api.diagnosis import Finding, FindingKind, Loss
 from paceline.api.job import TrainingJob
 from paceline.api.policy import Mode, RemedyName
 from paceline.api.remediation import Remediation
@@ -34,12 +34,8 @@ def due_probe(
     on_trial = any(remediation.phase.on_trial for remediation in remediations)
     if not route or route.obstacle or on_trial or pause(inputs, now) or not status.baseline:
         return None
-    faults = [
-        f.since
-        for f in status.findings
-        if f.kind is FindingKind.NETWORK and not (f.path or f.stages)
-    ]
-    links = bool(faults) and may_act(RemedyName.REORDER_RING, RemedyName.MULTIPATH)
+    faults = [f.since for f in status.findings if may_act(*_remedies_that_need_a_probe(f))]
+    links = bool(faults)
     buckets = (
         route.is_reducible
         and not (route.is_rerouted or why_not_offered(inputs.placement))
@@ -52,6 +48,14 @@ def due_probe(
     began = int(max((status.start_time or _EPOCH, *faults, *endings)).timestamp())
     time = began + _last_due_s(now.timestamp() - began)
     return ProbeRequest(time=time, links=links, buckets=buckets) if time > route.probed else None
+
+
+def _remedies_that_need_a_probe(finding: Finding) -> tuple[RemedyName, ...]:
+    if finding.kind is not FindingKind.NETWORK or finding.path:
+        return ()
+    if finding.stages:  # a pipeline has placed it already
+        return (RemedyName.RECONNECT,) if finding.loss is Loss.BANDWIDTH else ()
+    return RemedyName.REORDER_RING, RemedyName.MULTIPATH, RemedyName.RECONNECT
 
 
 def _last_due_s(age_s: float) -> int:

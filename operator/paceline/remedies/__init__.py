@@ -5,6 +5,7 @@ from paceline.api.remediation import Remediation
 from paceline.remedies.base import Effects, Remedy, Ticket
 from paceline.remedies.evacuate import Evacuate
 from paceline.remedies.rebalance_batch import RebalanceBatch
+from paceline.remedies.reconnect import Reconnect
 from paceline.remedies.reduction.remedy import InNetworkReduction
 from paceline.remedies.replan_pipeline import ReplanPipeline
 from paceline.remedies.reroute import Multipath, ReorderRing
@@ -17,6 +18,7 @@ REMEDIES: dict[RemedyName, Remedy] = {
     RemedyName.REBALANCE_BATCH: RebalanceBatch(),
     RemedyName.REORDER_RING: ReorderRing(),
     RemedyName.MULTIPATH: Multipath(),
+    RemedyName.RECONNECT: Reconnect(),
     RemedyName.EVACUATE: Evacuate(),
 }
 

@@ -97,6 +97,8 @@ class Context:
 @dataclass(frozen=True)
 class Declined:
     reason: str
+    prospect: Proposal | None = None
+    """What it may propose within a few steps. Remedies that promise less wait for that."""
 
 
 class Reason(NamedTuple):
@@ -168,6 +170,12 @@ class Remedy(ABC):
     instructions: tuple[str, ...] = ()
     """Those that it sends to the ranks. It then needs their step records, and their capability."""
     removes_cause = False
+    is_gamble = False
+    """It may find nothing better, so a sure remedy that promises nearly as much goes first."""
+    hands_over = False
+    """One that is verified stays in force until a later one of its kind is verified."""
+    hides_cause = False
+    """Once it is in force, nothing shows how long its fault lasts."""
     shared = False
     """It moves other jobs too. So it waits for no other trial, and no job's steps can undo it."""
     restarts = False

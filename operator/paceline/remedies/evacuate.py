@@ -62,7 +62,7 @@ def culprits(findings: Sequence[Finding]) -> list[Finding]:
 
 
 class Evacuate(Remedy):
-    removes_cause = restarts = True
+    removes_cause = hides_cause = restarts = True
 
     def request(self, proposal: Proposal) -> str:
         asks = _plan(proposal).checkpoint

@@ -78,6 +78,7 @@ spec:
                 - RebalanceBatch
                 - ReorderRing
                 - Multipath
+                - Reconnect
                 - Evacuate
                 type: string
                 description: The remedy.
@@ -370,6 +371,35 @@ spec:
                         type: boolean
                     type: object
                     description: The plan, for `ReorderRing` and `Multipath`.
+                  reconnect:
+                    properties:
+                      groups:
+                        default: []
+                        description: The process groups that draw fresh connections. If there are none,
+                          all that the steps use.
+                        items:
+                          type: string
+                        type: array
+                      oddsPercent:
+                        description: The chance that one set of fresh connections misses every slow path.
+                        type: integer
+                      candidates:
+                        description: How many sets each group may try.
+                        type: integer
+                      budgetSeconds:
+                        description: How long training may stand still for that.
+                        type: integer
+                      healthyPercent:
+                        description: A set that takes this much of the present time, or less, ends the
+                          search.
+                        type: integer
+                    required:
+                    - oddsPercent
+                    - candidates
+                    - budgetSeconds
+                    - healthyPercent
+                    type: object
+                    description: The plan, for `Reconnect`.
                   evacuation:
                     properties:
                       nodes:
