@@ -35,7 +35,7 @@ e2e-kind: $(READY)  ## Those that any cluster can run, on kind, from the Dockerf
 	e2e/kind/run
 
 bench-%: $(READY)  ## Run benchmarks/NAME.py, and write build/bench/NAME.json
-	$(BIN)/python benchmarks/$*.py
+	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)
 
 check: $(READY)  ## Lint, format, types and layers
 	$(BIN)/ruff check

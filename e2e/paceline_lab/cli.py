@@ -179,6 +179,17 @@ def throttle(
 
 
 @fault.command()
+def uplink(
+    node: Annotated[str, typer.Argument(help="As node-2.")],
+    spine: Annotated[int, typer.Argument(min=1, max=len(SPINES), help="The spine's number.")],
+    megabits: Annotated[float, typer.Argument(min=0.1, max=100_000, help="A second, each way.")],
+) -> None:
+    """Limit one node's link to one spine, in each direction."""
+    faults.throttle_uplink(_running_site(), faults.node_named(node), Spine(spine), megabits)
+    _say(f"{node} and {Spine(spine).name} now exchange at most {megabits:g} Mbit/s.")
+
+
+@fault.command()
 def pair(
     node: Annotated[str, typer.Argument(help="One end, as node-3.")],
     other_node: Annotated[str, typer.Argument(help="The other end.")],

@@ -24,9 +24,11 @@ def framework_packages(name: str) -> Path:
     return folder
 
 
-def add_torchtitan(spec: Manifest) -> None:
-    """To a TrainingJob on the lab, whose image has only torch."""
-    (variable,) = (
-        v for v in spec["template"]["spec"]["containers"][0]["env"] if v["name"] == "PYTHONPATH"
-    )
-    variable["value"] += f":{framework_packages('torchtitan')}"
+def add_framework(name: str, spec: Manifest) -> None:
+    """Gives a TrainingJob on the lab a framework's packages, and its shims for a CPU.
+
+    The lab's image has only torch. The shims must be among the job's files in /app.
+    """
+    variables = {"ON_CPU": name, "PYTHONPATH": f"/app:{framework_packages(name)}"}
+    trainer = spec["template"]["spec"]["containers"][0]
+    trainer["env"] += [{"name": key, "value": value} for key, value in variables.items()]

@@ -54,8 +54,15 @@ def throttle(site: Site, node: Node, megabits: float, spines: Iterable[Spine] = 
     _limit(site, node.name, uplinks, megabits)
 
 
-def throttle_pair(site: Site, a: Node, b: Node, megabits: float | None) -> None:
-    """Limit what two nodes' pods send each other, on each link. None ends all their limits."""
+def throttle_uplink(site: Site, node: Node, spine: Spine, megabits: float) -> None:
+    """Limit one node's link to one spine, both ways."""
+    _check_has_uplinks(site)
+    _limit(site, node.name, [spine.name], megabits)
+    _limit(site, spine.name, [node.name], megabits)
+
+
+def throttle_pair(site: Site, a: Node, b: Node, megabits: float) -> None:
+    """Limit what two nodes' pods send each other, on each link."""
     if a == b:
         raise LabError("a pair needs two different nodes")
     for node, peer in (a, b), (b, a):
@@ -65,7 +72,7 @@ def throttle_pair(site: Site, a: Node, b: Node, megabits: float | None) -> None:
             f"qdisc add dev {link} root handle 1: htb\n"
             f"class add dev {link} classid 1:1 htb rate {megabits}mbit burst 32kb quantum {MTU}\n"
             f"filter add dev {link} protocol ip u32 match ip dst {peer.pod_subnet} flowid 1:1\n"
-            for link in (links if megabits else ())
+            for link in links
         )
         run(*site.inside(node.name), "tc", "-batch", "-", stdin=script)
 
@@ -84,8 +91,15 @@ def throttle_links(site: Site, megabits: float) -> None:
 
 
 def clear_throttles(site: Site) -> None:
-    for host in [node.name for node in NODES] + [spine.name for spine in SPINES]:
-        _unlimit(site, host)
+    clear_node_throttles(site)
+    for spine in SPINES:
+        _unlimit(site, spine.name)
+
+
+def clear_node_throttles(site: Site) -> None:
+    """End the limits on what nodes send, and leave those of the spines' ports."""
+    for node in NODES:
+        _unlimit(site, node.name)
 
 
 def spoil(site: Site, spine: Spine, *, loss: float = 0, marks: float = 0) -> None:
@@ -107,8 +121,7 @@ def spoil(site: Site, spine: Spine, *, loss: float = 0, marks: float = 0) -> Non
 
 
 def cut(site: Site, node: Node, spine: Spine) -> None:
-    if site.has_leaves:
-        raise LabError("behind leaves, a node has no link to a spine. Try `fault spine N --dead`.")
+    _check_has_uplinks(site)
     site.ip(node.name, f"link set {spine.name} down")
 
 
@@ -142,6 +155,11 @@ def node_named(name: str) -> Node:
         if name in (node.name, str(node.number)):
             return node
     raise LabError(f"there is no node {name}; the nodes are {', '.join(n.name for n in NODES)}")
+
+
+def _check_has_uplinks(site: Site) -> None:
+    if site.has_leaves:
+        raise LabError("behind leaves, a node has no link to a spine. Try `fault spine N`.")
 
 
 def _limit(site: Site, host: str, links: Iterable[str], megabits: float) -> None:

@@ -32,6 +32,18 @@ def busiest_spine(site: Site, bytes_before: dict[Spine, int]) -> Spine:
     return max(SPINES, key=lambda spine: now[spine] - bytes_before[spine])
 
 
+def uplink_bytes(site: Site, node: Node) -> dict[Spine, int]:
+    """What a node has sent to each spine."""
+    links = _ip(site, node.name, "-stats", "link", "show", "type", "veth")
+    sent = {link["ifname"]: link["stats64"]["tx"]["bytes"] for link in links}
+    return {spine: sent[spine.name] for spine in SPINES}
+
+
+def busiest_uplink(site: Site, node: Node, bytes_before: dict[Spine, int]) -> Spine:
+    now = uplink_bytes(site, node)
+    return max(SPINES, key=lambda spine: now[spine] - bytes_before[spine])
+
+
 def lay_out(site: Site, node: Node, peer: Node, spines: Sequence[Spine]) -> None:
     """Divide the hashes of one node's flows to another evenly. One order gives one placement."""
     members = [str(spine.number) for spine in spines]

@@ -85,6 +85,13 @@ def cluster_testbed(
         raise LabError(
             "this scenario needs a checkout, whose tests let the framework run on a CPU."
         )
+    with demo_cluster(view) as site:
+        yield start_job(site, view, "training", flags, edit)
+
+
+@contextmanager
+def demo_cluster(view: View) -> Iterator[Site]:
+    """A lab with Paceline installed, and no job yet."""
     site = Site(paths.cache_folder() / f"demo-{os.getpid()}")
     startup.prepare_host(site.folder)
     view.introduce("on a real Kubernetes cluster")
@@ -99,7 +106,7 @@ def cluster_testbed(
             view.tell(f"Limiting the spines' ports to {SPINE_MEGABITS} Mbit/s.")
             for spine in SPINES:
                 faults.throttle_spine(site, spine, SPINE_MEGABITS)
-        yield start_job(site, view, "training", flags, edit)
+        yield site
 
 
 def start_job(

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from paceline.api.base import Manifest
 from paceline_lab import paths
-from paceline_lab.frameworks import add_torchtitan
+from paceline_lab.frameworks import add_framework
 
 SLOW_FABRIC_MEGABITS = 200
 SPINE_MEGABITS, SLOW_MEGABITS = 200, 20
@@ -40,7 +41,7 @@ TORCHTITAN = replace(
     job="unmodified torchtitan, with Interleaved1F1B and FSDP,",
     example=paths.FRAMEWORK_TESTS / "on_cpu",
     slow_link=(1, 3),
-    prepare=add_torchtitan,
+    prepare=partial(add_framework, "torchtitan"),
 )
 PATHS = Script(
     job="an unmodified PyTorch all-reduce",

@@ -48,10 +48,13 @@ class View:
         with self._live:
             yield
 
-    def show(self, run: Run) -> None:
+    def tell_events(self, run: Run) -> None:
         for event in run.job.events[self._events_told :]:
             self._tell("paceline", event.message, "yellow" if event.warning else "")
         self._events_told = len(run.job.events)
+
+    def show(self, run: Run) -> None:
+        self.tell_events(run)
         # Drawing costs CPU that the job is short of, so it waits for news.
         if self._shown != (news := (run.current_step, run.job, run.fault_is_on)):
             self._shown = news

@@ -14,8 +14,6 @@ patches:
         path: /spec/template/spec/containers/0/command
         value: [torchrun, -m, torchtitan.train, --job.config_file=/app/torchtitan.toml,
                 --model.hf_assets_path=/app, --job.dump_folder=/scratch]
-      - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: PYTHONPATH, value: /app}}
-      - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: ON_CPU, value: torchtitan}}
       - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: FORWARD_MS, value: "20"}}
       - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: HOME, value: /scratch}}
       - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: USER, value: trainer}}
