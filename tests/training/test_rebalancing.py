@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline.wire import batch_plan
 from paceline.wire.channels import TELEMETRY_DIR_ENV
 from paceline_torch import balanced
 from ranks import STEPS_TO_AGREE, WIDTH, plain_layers, publish
@@ -45,6 +46,32 @@ def test_a_transformers_loss_curve_is_the_same_through_many_rebalances(gang, par
         settled = by_step[turn * (STEPS_TO_AGREE + 1)]
         assert {rank for rank in range(RANKS) if settled[rank] < 16} <= fault.keys()
         assert (min(settled) < 16) is bool(fault) or len(fault) == RANKS - 1
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_in_a_job_larger_than_a_team_only_teams_trade_and_the_gradient_is_the_same(
+    gang, monkeypatch, parallel
+):
+    monkeypatch.setattr(batch_plan, "MOST_TEAM_RANKS", 3)
+    faults = {1: 4.0}, {6: 8.0, 2: 3.0}
+    ranks = 7
+
+    def work(_):
+        training, ran = Training(parallel), []
+        training.run(1)
+        for generation, fault in enumerate(faults, 1):
+            publish(slow_ranks(generation, fault))
+            training.run(STEPS_TO_AGREE)
+            ran.append(training.samples_run[-1])
+        training.run(1, sizes=lambda rank: (4, 4, 4, 1 + rank % 3))
+        return *ran, training.worst_error
+
+    first, second, errors = zip(*gang.run(work, ranks), strict=True)
+    assert max(errors) < 1e-10
+    for ran, fault, helpers in (first, faults[0], {2, 3}), (second, faults[1], {0, 1, 3, 4}):
+        assert sum(ran) == 16 * ranks
+        assert {rank for rank in range(ranks) if ran[rank] < 16} == fault.keys()
+        assert {rank for rank in range(ranks) if ran[rank] > 16} == helpers
 
 
 def test_ranks_with_unequal_batches_keep_their_own_weights(gang):

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paceline.wire.batch_plan import SlowRanks, plan_batch
+from paceline.wire.batch_plan import SlowRanks, Team, form_teams, team_of
 from paceline.wire.directive import Directive, DirectiveError
 from paceline.wire.records import MAX_MICROBATCHES, MAX_TEXT_LENGTH, BatchRecord
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import Change
-from paceline_torch._c10d import timeout_of
+from paceline_torch._c10d import check_gloo_group, timeout_of
 from paceline_torch._failsafe import guarded
 from paceline_torch._measure.collectives import timed_wait
 from paceline_torch._measure.groups import Group, all_groups, group_for
@@ -25,7 +25,7 @@ from paceline_torch._measure.timing import capturing
 from paceline_torch._observe import turn_on
 from paceline_torch._plugins.batches import parallelism, samples
 from paceline_torch._plugins.batches.deals import Deal, MovedDeal, Weigh
-from paceline_torch._plugins.batches.exchange import Exchange, Offer
+from paceline_torch._plugins.batches.exchange import Exchange, Offer, peers_of
 from paceline_torch._plugins.batches.telemetry import BatchTrace
 from paceline_torch._runtime import Runtime
 
@@ -47,6 +47,7 @@ class Balancer:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._slow_ranks: SlowRanks = ()
+        self._teams: list[Team] = []
         self._exchange: Exchange | None = None
 
         self._model: Callable[[], nn.Module | None] = lambda: None
@@ -135,12 +136,18 @@ class Balancer:
             raise DirectiveError(f"unfit: {_DETERMINISTIC}")
         if any(rank >= dist.get_world_size() for rank, _ in directive.slow_ranks):
             raise DirectiveError("unfit: it names a rank that the job does not have")
+        rank, ranks = self._runtime.run.rank, self._runtime.run.ranks
+        teams = form_teams(ranks, directive.slow_ranks)
+        if teams and not self._is_connected_for(teams):
+            check_gloo_group(ranks, len(peers_of(rank, ranks, team_of(rank, teams))))
 
     def prepare(self, directive: Directive, ballot: Ballot) -> Change:
-        exchange = None
-        if directive.slow_ranks:
+        teams = form_teams(ballot.ranks, directive.slow_ranks)
+        exchange = self._exchange if teams else None
+        if teams and not self._is_connected_for(teams):
+            team = team_of(ballot.rank, teams)
             try:
-                exchange = self._exchange or Exchange(ballot.store("samples"), self._timeout())
+                exchange = Exchange(ballot.store("samples"), team, self._timeout())
             except RuntimeError as error:
                 raise DirectiveError(f"unreachable: {str(error).splitlines()[0]}") from None
 
@@ -149,7 +156,7 @@ class Balancer:
                 log.warning("Paceline is moving samples off a slow rank.")
             elif self._exchange and not exchange:
                 log.warning("Paceline is giving ranks their own samples.")
-            self._slow_ranks, self._exchange = directive.slow_ranks, exchange
+            self._slow_ranks, self._teams, self._exchange = directive.slow_ranks, teams, exchange
 
         return Change(apply)
 
@@ -174,17 +181,21 @@ class Balancer:
         self._obstacle = "" if self._groups else _NOT_DATA_PARALLEL
         self._lockstep = None
 
+    def _is_connected_for(self, teams: Sequence[Team]) -> bool:
+        """Whether the same ranks would trade samples as now. All ranks give the same answer."""
+        wanted = {(team.ranks, team.slow) for team in teams}
+        return wanted == {(team.ranks, team.slow) for team in self._teams}
+
     def _move(
         self, exchange: Exchange, offer: Offer, microbatches: Sequence[Any], weigh: Weigh
     ) -> MovedDeal | None:
         """None, on all ranks, if any rank's samples cannot be moved in this step."""
         exchange.timeout = self._timeout()
-        offers = timed_wait(lambda: exchange.offers(offer), "rebalancing")
-        if not all(each.sizes and each.structure == offer.structure for each in offers):
-            return None
-        lockstep = any(each.lockstep for each in offers)
-        plan = plan_batch(tuple(each.sizes for each in offers), self._slow_ranks, lockstep)
         rank = self._runtime.run.rank
+        team = team_of(rank, self._teams)
+        plan = timed_wait(lambda: exchange.plan(offer, team), "rebalancing")
+        if not plan:
+            return None
         return MovedDeal.by_plan(plan, exchange, rank, microbatches, weigh, offer.sizes)
 
     def _timeout(self) -> timedelta:

@@ -1,13 +1,13 @@
 """Which samples a rank runs in one call of `balanced()`, and how it comes by other ranks'."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from paceline.wire.batch_plan import Piece, Plan
+from paceline.wire.batch_plan import Piece
 from paceline_torch._measure.collectives import timed_wait
 from paceline_torch._plugins.batches import samples
 from paceline_torch._plugins.batches.exchange import Exchange
@@ -62,14 +62,14 @@ class MovedDeal(Deal):
     @classmethod
     def by_plan(
         cls,
-        plan: Plan,
+        plan: Mapping[int, Sequence[Piece]],
         exchange: Exchange,
         rank: int,
         microbatches: Sequence[Any],
         weigh: Weigh,
         sizes: Sequence[int],
     ) -> "MovedDeal":
-        """A collective call, in which the samples travel."""
+        """The samples travel. All ranks of a team call it, with the team's plan."""
         deal = cls([], exchange, rank, plan[rank], microbatches, sizes)
 
         def packed(piece: Piece) -> list[object]:
@@ -78,7 +78,7 @@ class MovedDeal(Deal):
             return [weigh(batch), [t.to("cpu", copy=True) for t in samples.tensors_of(batch)]]
 
         outgoing = defaultdict(list)
-        for receiver, pieces in enumerate(plan):
+        for receiver, pieces in plan.items():
             for piece in pieces:
                 if piece.rank == rank != receiver:
                     outgoing[receiver].append(packed(piece))
