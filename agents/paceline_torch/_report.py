@@ -68,6 +68,7 @@ class Reporter:
             step_ms=step_ms,
             ended_us=self._ended_us,
             waits=measured.waits.read(),
+            stall_ms=measured.waits.stall_ms(),
             cpu_wait_ms=round(measured.cpu_wait_ms, 3),
         )
 

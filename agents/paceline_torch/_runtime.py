@@ -184,6 +184,9 @@ class Runtime:
         def apply() -> None:
             for change in changes:
                 change.apply()
+            # Ranks end a probe at different moments, and wait for the last in the step after it.
+            if directive.probe and directive.probe.links and self._meter:
+                self._meter.leave_step_untimed()
 
         def objection() -> str:
             return next(filter(None, (change.objection() for change in changes)), "")

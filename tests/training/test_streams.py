@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from paceline_lab.host import wait_until
-from paceline_torch._plugins.routes.probe import is_limited, is_troubled
+from paceline_torch._plugins.routes.probe_tcp import rate_of
 from paceline_torch._transport.frames import LinkError
 from paceline_torch._transport.interfaces import Interface, pair_up
 from paceline_torch._transport.receiver import MOST_CONNECTIONS, Receiver
@@ -146,4 +146,5 @@ def test_like_interfaces_are_paired_and_an_odd_one_with_the_peers_first():
     ids=["uneven hashes", "slow link", "slow path", "dead path", "short of CPU", "no connection"],
 )
 def test_a_probe_judges_a_link_by_its_connections(connections, limited, troubled):
-    assert (is_limited(connections), is_troubled(connections)) == (limited, troubled)
+    rate = rate_of(1, connections, elapsed_s=0.2)
+    assert (rate.is_limited, rate.is_troubled) == (limited, troubled)

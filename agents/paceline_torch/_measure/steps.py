@@ -12,7 +12,7 @@ from paceline_torch._measure.waits import StepWaits, Waits
 
 class MeasuredStep(NamedTuple):
     began: TimingEvent | None
-    """None for a first step, whose start was not seen."""
+    """None for a first step, whose start was not seen, and for one that is left untimed."""
     ended: TimingEvent
     queued_us: int
     """When the host got to its end, on the wall clock. The device gets there later."""
@@ -50,6 +50,10 @@ class StepMeter:
         self._began = TimingEvent(self.device)
         self.waits.begin_step()
         self._cpu_wait.end_step()
+
+    def leave_step_untimed(self) -> None:
+        """The step under way will be reported with no time, and so cannot pass for a slow one."""
+        self._began = None
 
 
 def training_device(weight: torch.Tensor | None) -> torch.device:

@@ -69,6 +69,11 @@ class StepWaits:
             waits.append(Wait(*place, round(sum(times), 3), round(max(times), 3)))
         return tuple(waits)
 
+    def stall_ms(self) -> float | None:
+        if not self.whole:
+            return None
+        return round(sum(ended.ms_since(began) for began, ended in self.stalls), 3)
+
 
 class Waits:
     def __init__(self, device: torch.device) -> None:

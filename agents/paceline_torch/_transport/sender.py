@@ -87,6 +87,9 @@ class Sender(EventLoop):
         self._review_at = 0.0
         self.work_done = deque[Work](maxlen=_MOST_REMEMBERED)
         """By the latest connections on the first route that have ended."""
+        self.acknowledged_bytes = 0
+        """What the peer's kernel has taken over all connections that have ended."""
+        self._says_farewell = True
         self.failed_over = False
         """The first route has fallen silent while another worked."""
         self._thread.start()
@@ -123,6 +126,11 @@ class Sender(EventLoop):
             return is_drained or self.failure == PEER_HAS_LEFT
 
         self._await(is_through, timeout_s)
+
+    def reset(self) -> None:
+        """Like `abort`, and what the kernel still holds is not sent."""
+        self._says_farewell = False
+        self.abort()
 
     def _await(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
         """Waits through any outage until the time-out, but not for a peer that has left."""
@@ -266,16 +274,18 @@ class Sender(EventLoop):
         self._hang_up(connection.socket)
 
     def _note_work(self, connection: _Connection) -> None:
+        age_s = time.monotonic() - connection.dialled_at
+        work = sockets.work_of(connection.socket, age_s, connection.handshake_s)
+        self.acknowledged_bytes += work.acknowledged_bytes
         if connection.route is self._routes[0]:
-            age_s = time.monotonic() - connection.dialled_at
-            self.work_done.append(sockets.work_of(connection.socket, age_s, connection.handshake_s))
+            self.work_done.append(work)
 
     def _shut_down(self) -> None:
         for connection in self._connections:
             self._note_work(connection)
             with connection.socket as own, contextlib.suppress(OSError):
                 # Unlike a reset, a farewell tells the peer that no new connection will come.
-                if connection.subflow and not connection.unsent:
+                if self._says_farewell and connection.subflow and not connection.unsent:
                     own.send(HEADER.pack(*FAREWELL))
                 else:
                     sockets.discard_unsent(own)

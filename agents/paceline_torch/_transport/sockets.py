@@ -20,8 +20,8 @@ SILENCE_S = 4
 
 # From Linux's tcp_info: rtt, total_retrans, min_rtt, delivered_ce and dsack_dups.
 _SIGNALS = struct.Struct("68xI28xI44xI44xI16xI")
-# And bytes_acked and busy_time.
-_WORK = struct.Struct("120xQ40xQ")
+# And snd_mss, sacked, bytes_acked, busy_time and rwnd_limited.
+_WORK = struct.Struct("16xI8xI88xQ40xQQ")
 
 
 @dataclass(frozen=True)
@@ -136,14 +136,18 @@ class Work(NamedTuple):
     """What a connection has done, by the kernel's count, which no lack of CPU distorts."""
 
     acknowledged_bytes: int
+    """Those beyond a lost packet included."""
     busy_s: float
-    """With something unacknowledged, its handshake included."""
+    """With something unacknowledged, from the handshake on, and not held up by a slow reader."""
 
 
 def work_of(own: socket.socket, age_s: float, handshake_s: float) -> Work:
     """The kernel's busy time leaves out the handshake, which is long behind a full queue."""
-    acknowledged, busy_us = _unpack_info(own, _WORK)
-    return Work(acknowledged, handshake_s + busy_us / 1e6 if acknowledged else age_s)
+    segment_bytes, selected, acknowledged, busy_us, unread_us = _unpack_info(own, _WORK)
+    if not acknowledged:
+        return Work(0, age_s)
+    busy_s = handshake_s + (busy_us - unread_us) / 1e6
+    return Work(acknowledged + selected * segment_bytes, busy_s)
 
 
 def _unpack_info(own: socket.socket, fields: struct.Struct) -> tuple[int, ...]:

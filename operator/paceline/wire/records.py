@@ -370,6 +370,8 @@ class Heartbeat:
     """When that step ended, on the host's clock. It tells Inspector's records apart by step."""
     waits: tuple[Wait, ...] | None = None
     """That step's. None if they were not timed, or if some could not be seen."""
+    stall_ms: float | None = None
+    """How long its computing stood still in that step. On CUDA, waits may overlap computing."""
     cpu_wait_ms: float = 0.0
     """How long the rank was ready to run in that step, and had no CPU."""
     progress: tuple[Progress, ...] = ()
@@ -400,6 +402,7 @@ class Heartbeat:
             and 0 <= (self.sync_ms or 0) <= _MAX_MS
             and 0 <= self.stalled_s <= _MAX_MS
             and 0 <= self.ended_us <= MAX_COUNT
+            and 0 <= (self.stall_ms or 0) <= _MAX_MS
             and 0 <= self.cpu_wait_ms <= _MAX_MS
             and len(self.waits or ()) <= MAX_WAITS
             and len(self.progress) <= MAX_PROGRESS

@@ -1,52 +1,51 @@
-"""Measures the links of a group's ring, a pair of nodes at a time, while training stands still.
+"""Measures the links that one process group uses between nodes, while training stands still.
 
-Many connections are used, so that one slow path among many does not pass for a slow link.
+It needs only the group's members, and so serves any framework. A rank has at most two links in
+the ring, four more in NCCL's trees, and four for transfers, whatever the size of the job.
 """
 
 import mmap
-import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from statistics import median
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 import torch
 from torch._C._distributed_c10d import Store
 
 from paceline.wire.directive import DirectiveError
-from paceline.wire.links import Link
-from paceline_torch._agreement.ballot import Ballot
-from paceline_torch._c10d import new_nccl_group
+from paceline.wire.links import Link, rounded_rate
+from paceline_torch._agreement.ballot import ABSENT, ANSWER_S, Ballot
 from paceline_torch._measure.groups import Group
-from paceline_torch._plugins.routes import communicator
-from paceline_torch._transport.interfaces import Interface, pair_up, usable_interfaces
-from paceline_torch._transport.receiver import Receiver
-from paceline_torch._transport.sender import Sender
-from paceline_torch._transport.sockets import Offer, Work
+from paceline_torch._plugins.routes import probe_nccl
+from paceline_torch._plugins.routes.communicator import CannotStart
+from paceline_torch._plugins.routes.probe_rounds import Ends, collective_links, transfer_links
+from paceline_torch._plugins.routes.probe_tcp import FILLER_BYTES, TcpGauge, TcpRate
+from paceline_torch._transport.interfaces import usable_interfaces
+from paceline_torch._transport.sockets import Offer
 
-ROUND_S, _WARM_UP_S = 0.2, 0.04
-_FILLER_BYTES, _FILLERS = 2**24, 64
-_NCCL_BYTES = 2**24
-_LIMITED_S, _STUCK_S, _FAR_SLOWER = 0.65 * ROUND_S, 0.4 * ROUND_S, 0.25
-
-
-class _Rate(NamedTuple):
-    mbps: float
-    is_limited: bool = True
-    is_troubled: bool = False
+_MOST_TRANSFER_PEERS = 4
+_SHARE_OF_THE_RINGS_BYTES = {"ring": 1.0, "tree": 0.25, "transfers": 0.0}
+"""A ring sends an all-reduce's bytes twice over each link, and each tree sends half of them."""
+_NOT_MEASURED = TcpRate(mbps=0.0, is_limited=False, connections=0, slow_connections=0)
 
 
-class _Stream(NamedTuple):
-    interfaces: Sequence[Interface]
-    offer: Offer
+@dataclass
+class _Pairing:
+    """What is ready for measuring one link."""
 
-
-class _Pairing(NamedTuple):
-    peer: int
-    streams: list[_Stream]
-    """Over the job's own interface, and then over all, if there are more."""
+    ends: Ends
+    key: str
+    """The same at both ends."""
     store: Store
-    rails: int
+    gauges: list[TcpGauge] = field(default_factory=list)
+    """One over the job's own interface. For a link of the ring, then one over all interfaces."""
+    offers: list[Offer] = field(default_factory=list)
+    """Where the peer's gauges listen."""
+
+    @property
+    def peer(self) -> int:
+        return self.ends.theirs[0]
 
 
 class Probe:
@@ -54,114 +53,124 @@ class Probe:
         self, group: Group, nodes: Sequence[Sequence[int]], device: torch.device, ballot: Ballot
     ) -> None:
         """All of the group's ranks prepare at once. `nodes` has their global ranks."""
-        self._group, self._nodes, self._device = group, len(nodes), device
-        self._is_nccl, self._rank = group.backend(device) == "nccl", ballot.rank
-        self._interfaces = usable_interfaces(group.backend(device))
+        self._group, self._node_count, self._device = group, len(nodes), device
+        self._backend, self._rank = group.backend(device), ballot.rank
+        self._interfaces = usable_interfaces(self._backend)
         if not self._interfaces:
             raise DirectiveError(f"unfit: the settings of rank {self._rank} leave it no interface")
         self.failure = ""
         """Why a link could not be measured."""
-        self._filler = memoryview(mmap.mmap(-1, _FILLER_BYTES))
+        self._filler = memoryview(mmap.mmap(-1, FILLER_BYTES))
         with ExitStack() as self._opened:
-            self._rounds = [
-                ends and self._pair(ends, ballot) for ends in _rounds(nodes, ballot.rank)
-            ]
+            self._pairings = [self._listen(ends, ballot) for ends in self._links(nodes, ballot)]
+            for pairing in self._pairings:
+                _hear_offers(pairing, ballot)
             self._opened = self._opened.pop_all()
 
     def run(self, step_bytes: int) -> Iterator[Link]:
-        for pairing in self._rounds:
-            if not pairing:
-                time.sleep(ROUND_S)
-                continue
-            own, *others = [self._over_tcp(stream) for stream in pairing.streams] or [_Rate(0)]
-            multipath_mbps = others[0].mbps if others else own.mbps
-            if multipath_mbps and not own.mbps:  # its own interface is dead, and another is not
-                own = _Rate(0, is_limited=True, is_troubled=True)
-            if self._is_nccl:
+        """Measures each link. `step_bytes` is what the group sends round its ring in a step."""
+        # NCCL comes last, since its starts take uneven times, and the two ends would drift apart.
+        over_tcp = [self._over_tcp(pairing) for pairing in self._pairings]
+        for pairing, rates in zip(self._pairings, over_tcp, strict=True):
+            link = self._link(pairing.ends, step_bytes, rates)
+            if self._backend == "nccl":
                 try:
-                    own = _Rate(self._over_nccl(pairing) * pairing.rails, True, own.is_troubled)
-                except communicator.CannotStart as error:  # which says nothing about the link
+                    mbps, is_limited = self._over_nccl(pairing)
+                except CannotStart as error:  # which says nothing about the link
                     self.failure = str(error)
                     continue
-            yield Link(
-                peer=pairing.peer,
-                ring_nodes=self._nodes,
-                step_bytes=step_bytes,
-                mbps=round(own.mbps, 1),
-                multipath_mbps=round(multipath_mbps, 1) if pairing.streams else None,
-                is_limited=own.is_limited,
-                is_troubled=own.is_troubled,
-            )
+                link = link._replace(mbps=rounded_rate(mbps), is_limited=is_limited)
+            if self._rank == pairing.ends.own[0]:
+                yield link
 
     def close(self) -> None:
         """Frees the sockets and the memory. The peers must have measured too by now."""
         self._opened.close()
-        self._rounds, self._filler = [], memoryview(b"")
+        self._pairings, self._filler = [], memoryview(b"")
 
-    def _pair(self, ends: Sequence[Sequence[int]], ballot: Ballot) -> _Pairing | None:
-        """NCCL uses every GPU's NIC. TCP leaves a node by its first rank."""
-        own, theirs = ends
-        rails, rail = min(map(len, ends)), own.index(self._rank)
-        if rail >= (rails if self._is_nccl else 1):
-            return None
-        peer, key = theirs[rail], f"probe/{self._group.name}"
-        store = ballot.store(f"{key}/{sorted((self._rank, peer))}")
-        streams, interfaces, filler = list[_Stream](), self._interfaces, self._filler
-        for number, used in enumerate(() if rail else (interfaces[:1], interfaces)):
-            receiver = Receiver(key, used, _FILLERS, lambda _: filler, lambda: None)
-            self._opened.callback(receiver.abort)
-            offer = Offer.decode(ballot.swap(f"{key}/{number}", peer, receiver.offer.encode()))
-            if not streams or len(pair_up(used, [each for each, _ in offer.listeners])) > 1:
-                streams.append(_Stream(used, offer))
-        return _Pairing(peer, streams, store, rails)
+    def _links(self, nodes: Sequence[Sequence[int]], ballot: Ballot) -> list[Ends]:
+        """Those that this rank helps to measure. NCCL takes all of a node's ranks, and TCP one."""
+        group, is_nccl = self._group, self._backend == "nccl"
+        own_node = next(ranks for ranks in nodes if self._rank in ranks)
+        links = transfer_links(self._rank, self._transfer_peers(own_node, ballot))
+        has_only_transfers = bool(group.transfers) and not group.latest_operation
+        is_ring_idle = ballot.decide(f"probe/{group.name}/idle", str(has_only_transfers)) == "True"
+        if is_ring_idle or not (is_nccl or self._rank == own_node[0]):
+            return links
+        return [*collective_links(nodes, self._rank, trees=is_nccl), *links]
 
-    def _over_tcp(self, stream: _Stream) -> _Rate:
-        sender = Sender("a probe", stream.interfaces, stream.offer, _FILLERS)
-        for _ in range(_FILLERS):
-            sender.post(self._filler)
-        time.sleep(_WARM_UP_S)
-        began, before = time.monotonic(), sender.scheduler.delivered_bytes
-        time.sleep(ROUND_S - _WARM_UP_S)
-        mbps = 8e-6 * (sender.scheduler.delivered_bytes - before) / (time.monotonic() - began)
-        sender.abort()
-        return _Rate(mbps, is_limited(sender.work_done), is_troubled(sender.work_done))
+    def _transfer_peers(self, own_node: Sequence[int], ballot: Ballot) -> list[int]:
+        """The ranks on other nodes with which this one trades most, if they count it in too."""
+        group, members = self._group, self._group.members
+        transfers = Counter[int]()
+        for (sender, receiver), begun in dict(group.transfers).items():
+            peer = members[receiver if sender == group.position else sender]
+            if peer not in own_node:
+                transfers[peer] += begun
+        peers = [peer for peer, _ in transfers.most_common(_MOST_TRANSFER_PEERS)]
 
-    def _over_nccl(self, pairing: _Pairing) -> float:
-        """The link's rate in Mbit/s. An all-reduce of two ranks sends its size each way."""
-        ranks, timeout = sorted((self._rank, pairing.peer)), self._group.timeout(self._device)
-        backend: Any = new_nccl_group(pairing.store, ranks, timeout)
-        communicator.start(backend, self._device, pairing.store, timeout)
-        values = torch.zeros(_NCCL_BYTES, dtype=torch.uint8, device=self._device)
-        for part in values[: _NCCL_BYTES // 8], values:  # the first makes the connections
-            began = time.monotonic()
-            backend.allreduce([part]).wait()
-            torch.cuda.synchronize(self._device)
-        mbps = 8e-6 * _NCCL_BYTES / (time.monotonic() - began)
-        communicator.free(backend)
-        return mbps
+        key = f"probe/{group.name}/peers"
+        ballot.write(f"{key}/{self._rank}", " ".join(map(str, peers)) or "none")
+
+        def counts_this_rank(peer: int) -> bool:
+            if (theirs := ballot.poll(f"{key}/{peer}", ANSWER_S)) is None:
+                raise DirectiveError(f"{ABSENT} rank {peer} did not answer in time")
+            return str(self._rank) in theirs.split()
+
+        return list(filter(counts_this_rank, peers))
+
+    def _listen(self, ends: Ends, ballot: Ballot) -> _Pairing:
+        """Opens this end's gauges, and tells the peer of them. Only NCCL measures a tree's link."""
+        low, high = sorted((ends.own[0], ends.theirs[0]))
+        key = f"probe/{self._group.name}/{ends.use}/{low}-{high}"
+        pairing = _Pairing(ends, key, ballot.store(key))
+        if self._rank != ends.own[0] or ends.use == "tree":
+            return pairing
+        choices = [self._interfaces[:1]]
+        if ends.use == "ring":
+            choices.append(self._interfaces)
+        for interfaces in choices:
+            gauge = TcpGauge(interfaces, self._filler)
+            self._opened.callback(gauge.close)
+            pairing.gauges.append(gauge)
+        ballot.tell(key, pairing.peer, "\n".join(gauge.offer.encode() for gauge in pairing.gauges))
+        return pairing
+
+    def _over_tcp(self, pairing: _Pairing) -> list[TcpRate]:
+        """By the job's own interface, and then by all, if either end has more."""
+        goes_first, rates = self._rank < pairing.peer, list[TcpRate]()
+        for gauge, offer in zip(pairing.gauges, pairing.offers, strict=True):
+            if not rates or len(gauge.offer.listeners) > 1 or len(offer.listeners) > 1:
+                rates.append(gauge.measure(offer, goes_first))
+        return rates
+
+    def _over_nccl(self, pairing: _Pairing) -> probe_nccl.NcclRate:
+        first_end, second_end = sorted((list(pairing.ends.own), list(pairing.ends.theirs)))
+        timeout = self._group.timeout(self._device)
+        return probe_nccl.measure_link(first_end + second_end, self._device, pairing.store, timeout)
+
+    def _link(self, ends: Ends, step_bytes: int, rates: Sequence[TcpRate]) -> Link:
+        """The link as TCP has found it."""
+        own, by_all = (rates[0], rates[-1]) if rates else (_NOT_MEASURED, _NOT_MEASURED)
+        is_own_interface_dead = by_all.mbps > 0 and not own.mbps
+        return Link(
+            peer=ends.theirs[0],
+            ring_nodes=self._node_count,
+            step_bytes=round(step_bytes * _SHARE_OF_THE_RINGS_BYTES[ends.use]),
+            mbps=rounded_rate(own.mbps),
+            multipath_mbps=rounded_rate(by_all.mbps) if ends.use == "ring" else None,
+            is_limited=own.is_limited or is_own_interface_dead,
+            is_troubled=own.is_troubled or is_own_interface_dead,
+            group=self._group.name,
+            use=ends.use,
+            backend=self._backend,
+            rails=min(len(ends.own), len(ends.theirs)) if self._backend == "nccl" else 1,
+            connections=own.connections,
+            slow_connections=own.slow_connections,
+        )
 
 
-def is_limited(connections: Sequence[Work]) -> bool:
-    """A rank that is short of CPU sends slowly too, but then its connections lie idle."""
-    return bool(connections) and median(each.busy_s for each in connections) > _LIMITED_S
-
-
-def is_troubled(connections: Sequence[Work]) -> bool:
-    """Whether several have been busy for long, and far slower than the usual one."""
-    rates = [each.acknowledged_bytes / each.busy_s for each in connections if each.busy_s]
-    least = _FAR_SLOWER * median(rates or [0])
-    stuck = (each for each in connections if each.busy_s > _STUCK_S)
-    return sum(each.acknowledged_bytes < least * each.busy_s for each in stuck) > 1
-
-
-def _rounds(nodes: Sequence[Sequence[int]], rank: int) -> list[tuple[Sequence[int], ...]]:
-    """For each round, this rank's node and its partner, if any. An odd ring needs three rounds."""
-    count = len(nodes)
-    rounds: list[tuple[Sequence[int], ...]] = [()] * (1 if count == 2 else 2 + count % 2)
-    for link in range(1 if count == 2 else count):
-        a, b = nodes[link], nodes[(link + 1) % count]
-        if rank in a or rank in b:
-            rounds[2 if count % 2 and link == count - 1 else link % 2] = (
-                (a, b) if rank in a else (b, a)
-            )
-    return rounds
+def _hear_offers(pairing: _Pairing, ballot: Ballot) -> None:
+    if pairing.gauges:
+        lines = ballot.hear(pairing.key, pairing.peer).splitlines()
+        pairing.offers = [Offer.decode(line) for line in lines]

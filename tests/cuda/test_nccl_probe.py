@@ -1,0 +1,54 @@
+"""A probe's short-lived communicators, on the links of NCCL's ring and trees."""
+
+import os
+
+import pytest
+
+from paceline.telemetry.probes import compare_links
+from paceline.wire.directive import ProbeRequest
+from ranks import directive
+from rerouting import Training, as_nodes
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+
+PROBE = ProbeRequest(time=7, links=True)
+
+
+def test_a_nodes_gpus_measure_the_ring_and_the_trees_together(on_gpu):
+    def work(rank):
+        os.environ["GROUP_RANK"] = str(rank % 4)
+        training = Training("ddp", "cuda")
+        training.follow(directive(1, None, probe=PROBE))
+        return training.worst_error
+
+    assert max(on_gpu.run(work, ranks=6)) < 1e-12
+
+    links = [records[-1].collectives.links for records in on_gpu.records()]
+    by_peer = {link.peer: link for link in links[0]}
+    assert {peer: (link.use, link.rails) for peer, link in by_peer.items()} == {
+        1: ("ring", 2),
+        2: ("tree", 1),
+        3: ("ring", 1),
+    }
+    assert by_peer[2].step_bytes == round(by_peer[1].step_bytes / 4) > 0
+    assert all(link.mbps > 0 and link.backend == "nccl" for own in links for link in own)
+    assert [len(own) for own in links] == [3, 3, 3, 3, 0, 0]
+
+
+def test_the_links_of_a_slow_node_read_far_below_the_others(on_gpu, emulated):
+    if not emulated:
+        pytest.skip("only the emulated NCCL is slow on request")
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training("ddp", "cuda")
+        if rank == 1:
+            os.environ["EMULATED_NCCL_LATENCY_S"] = "0.2"
+        training.follow(directive(1, None, probe=PROBE))
+
+    on_gpu.run(work, ranks=3)
+
+    last = [records[-1] for records in on_gpu.records()]
+    links = [(record.rank, link) for record in last for link in record.collectives.links]
+    probe = compare_links(PROBE.time, links, node_of={})
+    assert {link.ranks for link in probe.slow_links} == {(0, 1), (1, 2)}
