@@ -89,6 +89,8 @@ class Sender(EventLoop):
         """By the latest connections on the first route that have ended."""
         self.acknowledged_bytes = 0
         """What the peer's kernel has taken over all connections that have ended."""
+        self.keeps_bad_subflows = False
+        """Set for a probe, which is to count them."""
         self._says_farewell = True
         self.failed_over = False
         """The first route has fallen silent while another worked."""
@@ -168,7 +170,7 @@ class Sender(EventLoop):
             if not (subflow := each.subflow):
                 if each.dialled_at < min(heard_at, now - patience_s):
                     self._give_up(each, now)
-            elif self.scheduler.is_bad(subflow):
+            elif self.scheduler.is_bad(subflow) and not self.keeps_bad_subflows:
                 self._give_up(each, now)
             elif heard_at > each.expires_at and not subflow.in_flight and len(self._carriers) > 1:
                 self._close(each)

@@ -85,6 +85,7 @@ class TcpGauge:
 
     def _flood(self, peer: Offer) -> TcpRate:
         with self._dialled(peer) as sender:
+            sender.keeps_bad_subflows = True
             # The answer waits behind whatever the peer's turn has left in the link's queue.
             sender.await_connection(_CONNECT_S)
             began = time.monotonic()
