@@ -24,6 +24,11 @@ def as_nodes(rank, ranks_a_node=1):
     os.environ["GROUP_RANK"] = str(rank // ranks_a_node)
 
 
+def routes_in_force():
+    detours = _process.runtime.plugin(Routes).router.switchboard.detours
+    return [detour.route for detour in detours.values()]
+
+
 class Training:
     def __init__(self, parallel, device="cpu"):
         torch.manual_seed(0)
@@ -47,7 +52,7 @@ class Training:
 
     @property
     def routes(self):
-        return _process.runtime.plugin(Routes).router._routes
+        return routes_in_force()
 
     def follow(self, text):
         publish(text)

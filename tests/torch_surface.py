@@ -75,7 +75,9 @@ def name_of(owner):
 def listed_changes():
     """The entries of a snapshot that `_patches.py` allows to change."""
     allowed = set(_patches.KERNELS)
-    for name in _patches.WRAPPED:
+    operators = torch._C._dispatch_get_all_op_names()
+    allowed |= {name for name in operators if name.startswith(tuple(_patches.ROUTING_KERNELS))}
+    for name in filter(_patches.is_in_torch, _patches.WRAPPED):
         owner, _, member = name.rpartition(".")
         allowed.add(f"{name_of(resolve_name(owner))}.{member}")
     for name in _patches.HOOKS:

@@ -119,11 +119,16 @@ def _greet(group: Any, peers: Collection[int]) -> None:
         departure.wait(_CONNECT_TIMEOUT)
 
 
-def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta) -> Any:
-    """Like `new_gloo_group`. NCCL makes the communicator at the first collective."""
+def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta, like: Any) -> Any:
+    """Like `new_gloo_group`. NCCL makes the communicator at the first collective.
+
+    Args:
+        like: The backend whose settings it keeps, such as its traffic class and its network.
+    """
     nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
+    options = nccl.Options(like.options.is_high_priority_stream)
     options._timeout, options.global_ranks_in_group = timeout, list(ranks)
+    options.config = like.options.config
     return nccl(_own_connection(store), ranks.index(dist.get_rank()), len(ranks), options)
 
 

@@ -16,6 +16,7 @@ from paceline_torch._measure.graphs import Graphs
 from paceline_torch._measure.steps import training_device
 from paceline_torch._measure.timing import capturing
 from paceline_torch._optimizers import Update, first_weight
+from paceline_torch._plugins.routes import holders
 
 _only_optimizers: WeakSet[Optimizer] | None = None
 """Those that the job has named. None if all count."""
@@ -33,6 +34,7 @@ def install() -> None:
     _optimizer_hooks.install(_before_update, _after_update)
     _patches.wrap("torch.distributed.algorithms.join.Join.notify_join_context", _join_notifier)
     collectives.install()
+    holders.install()
     _graphs.install()
 
 

@@ -5,12 +5,13 @@ and after instrumenting. No entry is an object that a compiler hashes or copies 
 wrapper passes its arguments, its result and its exceptions through as they are.
 
 Two kinds of change are to the job's own objects, and not to torch. A few weights of a DDP model get
-a gradient hook. And while a remedy is in force, or a pipeline's step runs, the model's groups or
-the schedule's methods are swapped, and afterwards put back.
+a gradient hook. And while a pipeline's step runs, the schedule's methods are swapped, and
+afterwards put back.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import update_wrapper
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -66,6 +67,11 @@ WRAPPED = {
         for method in GROUP_METHODS
     },
     "torch.distributed.ProcessGroup._end_coalescing": "A batch of operations begins here.",
+    "torch.distributed.ProcessGroup._start_coalescing": "A batch follows its group's route.",
+    "torch.distributed.ProcessGroup.abort": "It must also end what waits on the group's route.",
+    "torch.distributed.ProcessGroupNCCL.abort": "It must also end what waits on the group's route.",
+    "torch.distributed.ProcessGroupNCCL.register_mem_pool": "Such a group is never rerouted.",
+    "torch.distributed.ProcessGroupNCCL._comm_ptr": "Such a group is never rerouted.",
     "torch.distributed.Work.wait": "It waits for other ranks.",
     "torch.distributed._broadcast_coalesced": "DDP waits here for rank 0's buffers.",
     "torch.distributed.algorithms.join.Join.notify_join_context": (
@@ -100,6 +106,12 @@ KERNELS = {
     ),
 }
 
+ROUTING_KERNELS = {
+    "c10d::": "Every collective and transfer passes here, whoever has begun it.",
+    "_c10d_functional::batch_p2p_ops": "It begins its batch in C++, past `_start_coalescing`.",
+}
+"""By the start of the operator's name. They are there only while some group is rerouted."""
+
 _libraries: list[torch.library.Library] = []
 """A library's kernels last only as long as it does."""
 
@@ -107,16 +119,20 @@ _libraries: list[torch.library.Library] = []
 def wrap(name: str, wrapper_for: Callable[[Any], Callable[..., Any]]) -> None:
     """Replaces a function with `wrapper_for(function)`, unless this torch lacks the function."""
     assert name in WRAPPED, f"{name} must be listed with its reason"
-    owner, attribute = _locate(name)
-    if (original := getattr(owner, attribute, None)) is None:
+    if not is_in_torch(name):
         return
+    owner, attribute = _locate(name)
+    original = getattr(owner, attribute)
     wrapper = update_wrapper(wrapper_for(original), original)
     is_static = isinstance(inspect.getattr_static(owner, attribute), staticmethod)
     setattr(owner, attribute, staticmethod(wrapper) if is_static else wrapper)
 
 
-def has_hook(name: str) -> bool:
-    return hasattr(*_locate(name))
+def is_in_torch(name: str) -> bool:
+    try:
+        return hasattr(*_locate(name))
+    except AttributeError:  # as a build without NCCL lacks its class
+        return False
 
 
 def add_hook(name: str, hook: Callable[..., None]) -> None:
@@ -138,6 +154,25 @@ def wrap_kernel(name: str, wrapper_for: Callable[[Any], Callable[..., Any]]) -> 
     for device in "CPU", "CUDA":
         library.impl(short_name, wrapper_for(torchs_kernel), device)
     _libraries.append(library)
+
+
+@contextmanager
+def routing_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Each kernel runs just before torch's own, and is given the dispatch keys first.
+
+    No other thread may be in one of these operators when the context is left.
+    """
+    libraries = []
+    try:
+        for name, kernel in kernels.items():
+            assert name.startswith(tuple(ROUTING_KERNELS)), f"{name} must be listed with its reason"
+            namespace, short_name = name.split("::")
+            libraries.append(torch.library.Library(namespace, "IMPL"))
+            libraries[-1].impl(short_name, kernel, "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        for library in libraries:
+            library._destroy()
 
 
 def never_compiled(function: Function) -> Function:

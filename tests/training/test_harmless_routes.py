@@ -23,14 +23,15 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
 from aggregators import Processes, to_aggregators
-from paceline.wire.directive import ProbeRequest
+from paceline.wire.directive import Directive, ProbeRequest
 from paceline_lab.host import wait_until
 from paceline_torch import _c10d, observe
-from paceline_torch._plugins.routes.determinism import DETERMINISTIC
+from paceline_torch._measure.groups import group_for
+from paceline_torch._plugins.routes.calls import Call
 from paceline_torch._plugins.routes.router import Router
 from paceline_torch._transport.ring import Ring
 from ranks import STEPS_TO_AGREE, directive, publish
-from rerouting import Training, as_nodes
+from rerouting import Training, as_nodes, routes_in_force
 from simulation import DataParallelJob
 
 RANKS, WIDTH = 4, 32
@@ -90,7 +91,8 @@ class Replica:
         count = self.model.process_group._get_sequence_number_for_group
         before = count()
         self.step()
-        return count() - before == int(self.model.find_unused_parameters)
+        # DDP's map of the weights in use is one more all-reduce, which may go either way.
+        return count() - before <= int(self.model.find_unused_parameters)
 
 
 def test_ranks_that_have_joined_shadow_the_search_for_unused_weights(gang, route):
@@ -104,6 +106,7 @@ def test_ranks_that_have_joined_shadow_the_search_for_unused_weights(gang, route
     def work(_):
         replica = Replica(find_unused_parameters=True)
         assert replica.follow(route).is_rerouted()
+        assert routes_in_force()
         rerouted = uneven_epoch(replica)
         torch.testing.assert_close(rerouted, uneven_epoch(Replica(find_unused_parameters=True)))
 
@@ -194,7 +197,8 @@ def test_a_rank_that_is_short_of_descriptors_declines(gang, route):
 
 
 @pytest.mark.parametrize("route", ["ring"], indirect=True)
-def test_a_gloo_group_above_the_limit_is_declined(gang, route, monkeypatch):
+def test_where_gloo_connects_all_pairs_a_large_group_is_declined(gang, route, monkeypatch):
+    monkeypatch.setattr(_c10d, "can_choose_gloo_peers", lambda: False)
     monkeypatch.setattr(_c10d, "MOST_GLOO_RANKS", RANKS - 1)
 
     assert not any(gang.run(lambda _: Replica().follow(route).is_rerouted(), RANKS))
@@ -233,16 +237,16 @@ def test_a_built_in_hook_that_is_registered_under_a_route_outlives_it(gang, rout
     def work(_):
         replica = Replica().follow(route)
         assert replica.is_rerouted()
-        expected = compress(replica)
-        torch.testing.assert_close(expected, replica.stock_gradients, rtol=0, atol=1e-3)
-        assert torch.equal(expected, expected.half().float())
+        compressed = compress(replica)
+        torch.testing.assert_close(compressed, replica.stock_gradients, rtol=0, atol=1e-3)
+        assert torch.equal(compressed, compressed.half().float())
         replica.follow(directive(2, None))
         gc.collect()
-        assert torch.equal(replica.step(), expected)
+        assert torch.equal(replica.step(), compress(Replica()))
 
     gang.run(work, RANKS)
 
-    assert "communication hook" in gang.steps()[-1].collectives.obstacle
+    assert not gang.steps()[-1].collectives.is_reducible
 
 
 def test_so_does_one_on_a_model_whose_weights_are_float16(gang, route):
@@ -300,7 +304,7 @@ def test_a_job_is_not_rerouted_if_any_rank_asks_for_deterministic_algorithms(gan
     gang.run(work, RANKS)
 
     last = gang.steps()[-1]
-    assert "deterministic" in last.collectives.obstacle
+    assert last.collectives.keeps_bits
     assert "deterministic" in last.directive.refusal.reason
 
 
@@ -315,7 +319,7 @@ def test_a_job_has_its_own_bits_from_the_moment_that_it_asks_for_them(gang, rout
     gang.run(work, RANKS)
 
     last = gang.steps()[-1].collectives
-    assert "deterministic" in last.obstacle
+    assert last.keeps_bits
     assert not last.is_rerouted
 
 
@@ -333,14 +337,14 @@ def test_a_rank_that_alone_turns_deterministic_keeps_to_the_route_and_says_so(
 
     gang.run(work, RANKS)
 
-    assert "deterministic" in gang.steps()[-1].collectives.obstacle
+    assert gang.steps()[-1].collectives.keeps_bits
 
 
 def test_the_operator_withdraws_a_route_when_the_job_reports_an_obstacle():
     job = DataParallelJob().run(14).set(slow_path_mbps=20)
     assert job.run(14).route.multipath
 
-    job.route = replace(job.route, obstacle=DETERMINISTIC)
+    job.route = replace(job.route, obstacle="a communicator has not started")
     job.run(3)
 
     assert job.endings == [("Multipath", "Withdrawn", "Unfit")]
@@ -357,6 +361,12 @@ def the_router():
     return router
 
 
+def begin_like_ddp(bucket):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Call, "is_from_ddps_reducer", True)
+        dist.all_reduce(bucket, async_op=True)
+
+
 def test_closing_lets_go_of_everything_at_once_also_in_mid_collective(gang, route):
     def work(rank):
         replica = Replica()
@@ -364,15 +374,15 @@ def test_closing_lets_go_of_everything_at_once_also_in_mid_collective(gang, rout
         dist.barrier()
         assert replica.follow(route).is_rerouted()
         gc.disable()
-        stand_in = weakref.ref(*router._stand_ins.values())
+        detour = weakref.ref(*router.switchboard.detours.values())
         dist.barrier()
         if rank == 0:  # no peer joins in
-            stand_in().allreduce([torch.ones(2 * WIDTH * (WIDTH + 1))], dist.AllreduceOptions())
+            begin_like_ddp(torch.ones(2 * WIDTH * (WIDTH + 1)))
             router.close()
         dist.barrier()
         router.close()
 
-        assert stand_in() is None
+        assert detour() is None
         wait_until("all is freed", lambda: resources() == before, period_s=0.05)
         assert torch.equal(replica.step(), replica.stock_gradients)
 
@@ -384,13 +394,13 @@ def test_a_route_goes_when_its_subgroup_is_destroyed(gang, route):
     def work(_):
         group = dist.new_group()
         replica = Replica(process_group=group)
-        assert replica.follow(route).is_rerouted()
-        router = the_router()
+        only_there = replace(Directive.decode(route), groups=(group_for(group).name,))
+        assert replica.follow(only_there.encode()).is_rerouted()
         dist.barrier()
 
         dist.destroy_process_group(group)
         successor = Replica()
-        assert not router._routes
+        assert not routes_in_force()
         assert successor.follow(directive(2, None, multipath=True)).is_rerouted()
 
     gang.run(work, RANKS)

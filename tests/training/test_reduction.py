@@ -10,7 +10,6 @@ import threading
 import time
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from datetime import timedelta
 
 import pytest
 import torch
@@ -25,8 +24,6 @@ from paceline.wire.directive import TIMED_STEPS, Endpoint, ProbeRequest, Reducti
 from paceline_torch import adapt_reduction, observe
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import PREPARED
-from paceline_torch._plugins.routes.reduction import collnet
-from paceline_torch._plugins.routes.reduction import options as adapting
 from paceline_torch._plugins.routes.reduction.aggregation import Aggregation
 from paceline_torch._plugins.routes.reduction.groups import Groups
 from ranks import STEPS_TO_AGREE, directive, one_at_a_time, publish
@@ -257,7 +254,7 @@ def test_what_cannot_be_followed_is_refused_by_all_ranks_and_training_goes_on(ga
             3, [endpoint, Endpoint("127.0.0.1", aggregators.unused_port())], 3
         ): "refused",
         to_aggregators(4, [Endpoint("a.name", 9420)], seats=3): "needs an IPv4 address",
-        reduction_directive(5, Reduction(mode="collnet")): "not been seen to run CollNet",
+        reduction_directive(5, Reduction(mode="collnet")): "CollNet needs CUDA tensors",
         directive(6, one_at_a_time()): "this job has no pipeline",
     }
 
@@ -295,47 +292,6 @@ def test_a_rank_gives_its_reason_before_it_closes_its_groups(gang, aggregators, 
 
     for events in gang.run(work):
         assert events.index(PREPARED) < events.index("closed")
-
-
-def test_collnet_mode_uses_the_second_group(gang, monkeypatch):
-    """A gloo group stands in for NCCL's."""
-
-    def work(rank):
-        as_nodes(rank)
-        second = dist.new_group()
-        monkeypatch.setattr(adapting, "proven_collnet_group", lambda *_: second)
-        training = Training(collnet=True)
-        training.follow(reduction_directive(1, Reduction(mode="collnet")))
-        training.follow(reduction_directive(2))
-        return training.outcome, second._get_sequence_number_for_group()
-
-    outcomes, counts = zip(*gang.run(work), strict=True)
-
-    assert_in_step(outcomes, ROUNDING)
-    steps = gang.steps()
-    assert modes(steps) == ["ring", "collnet", "ring"]
-    assert set(counts) == {sum(s.reduction.buckets for s in steps if s.reduction_mode == "collnet")}
-
-
-def test_a_failed_proof_of_collnet_leaves_no_group_behind(gang, monkeypatch):
-    """A gloo group stands in for NCCL's, and fails on one rank."""
-
-    def work(rank):
-        new_group = dist.new_group
-
-        def all_reduce(*_, **__):
-            if rank == 1:
-                raise dist.DistBackendError("no algorithm is available")
-
-        monkeypatch.setattr(collnet, "_obstacle", lambda _: "")
-        monkeypatch.setattr(dist, "new_group", lambda *_, **__: new_group())
-        monkeypatch.setattr(dist, "all_reduce", all_reduce)
-        with pytest.raises(collnet.NoCollNet, match="no algorithm"):
-            collnet.proven_collnet_group(torch.device("cpu"), [torch.float32], timedelta(minutes=1))
-        assert dist.get_pg_count() == 2
-        assert list(dist.distributed_c10d._world.pg_map) == [dist.group.WORLD]
-
-    gang.run(work, ranks=2)
 
 
 def test_float64_stays_on_the_ring_and_says_so(gang, aggregators):

@@ -1,4 +1,4 @@
-"""DDP's and FSDP2's collectives on another ring and on many paths, with real ranks."""
+"""A job's collectives on another ring and on many paths, with real ranks."""
 
 import copy
 import os
@@ -11,9 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from paceline.wire.directive import ProbeRequest
 from paceline_lab.host import wait_until
@@ -80,11 +77,6 @@ def test_what_cannot_be_rerouted_is_refused_with_the_reason(gang):
         training.follow(directive(1, None, avoided_links=[(0, 1)]))
         training.follow(directive(2, None, avoided_links=[(0, 7)]))
         training.follow(directive(3, None, multipath=True))
-        hooked = DistributedDataParallel(nn.Linear(3, 3))
-        hooked.register_comm_hook(None, allreduce_hook)
-        hooked(torch.ones(3)).sum().backward()
-        training.run(1)
-        training.follow(directive(4, None, multipath=True))
         return training.worst_error
 
     with pytest.MonkeyPatch.context() as patch:
@@ -93,11 +85,10 @@ def test_what_cannot_be_rerouted_is_refused_with_the_reason(gang):
 
     steps = gang.steps()
     reasons = dict.fromkeys(s.directive.refusal.reason for s in steps if s.directive.refusal)
-    expected = "no order of process group", "does not have", "cannot connect to rank", "hook of its"
+    expected = "no order of process group", "does not have", "cannot connect to rank"
     for words, reason in zip(expected, reasons, strict=True):
         assert words in reason
     assert routes_of(steps) == [(False, ())]
-    assert "communication hook" in steps[-1].collectives.obstacle
 
 
 @pytest.mark.parametrize(("parallel", "ranks", "peers"), [("ddp", 3, 2), ("hsdp", 4, 2)])

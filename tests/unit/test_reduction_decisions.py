@@ -64,7 +64,7 @@ def test_a_fabric_that_was_always_slow_is_answered_and_the_forecast_holds():
         ({"offer": {"aggregators": pods(4), "on": ON_EACH_NODE}}, "more aggregators"),
         ({"offer": {"aggregators": pods(1, 1000), "used_by": ["other/job"]}}, "more aggregators"),
         ({"values": 2 * MIB}, "takes bits=16"),
-        ({"offer": {"aggregators": [], "collnet": True}}, "not been seen to run CollNet"),
+        ({"offer": {"aggregators": [], "collnet": True}}, "CollNet takes NCCL 2.24"),
     ],
 )
 def test_it_is_declined_with_the_reason(how, reason):

@@ -173,31 +173,39 @@ def _key_of_collective(method: str, operation: str, torch_group: Any, *args: Any
         return None
     if operation != TRANSFERS:
         group.latest_operation = operation
+        group.called += 1
     elif method != "recv_anysource" and len(args) > 1:
         group.count_transfer(args[1], sends=method == "send")
     if waits and not waits.holds_up_the_step():
         group.is_used_by_other_threads = True
     elif waits and waits.timing and operation in _ROUND_A_RING:
-        group.count_bytes(max(map(_bytes_in, args[:2]), default=0), operation)
+        size = max(map(_bytes_in, args[:2]), default=0)
+        group.count_bytes(size, operation)
+        group.largest_bytes = max(group.largest_bytes, size)
     _last_key = group, operation
     return _last_key
 
 
-def _bytes_in(argument: object) -> int:
-    tensor = argument[0] if type(argument) is list and argument else argument
-    if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
-        return tensor.nbytes
+def _bytes_in(argument: Any) -> int:
+    if type(argument) is list:
+        return sum(map(_bytes_in, argument))
+    if type(argument) in (torch.Tensor, torch.nn.Parameter) and argument.layout == torch.strided:
+        return int(argument.nbytes)
     return 0
 
 
-def _key_of_functional(*_: object) -> Key | None:
+def _key_of_functional(result: object, *_: object) -> Key | None:
     """The wait does not name its group. That is one which has collectives not yet waited for."""
     global _last_functional
     if not (waits and waits.timing):
         return None
     if not (_last_functional and has_unseen(_last_functional)):
         _last_functional = next(filter(has_unseen, all_groups()), _last_functional)
-    return (_last_functional, "functional collective") if _last_functional else None
+    if not _last_functional:
+        return None
+    # The kind is not known either. An all-reduce sends twice this, and a reduce-scatter more.
+    _last_functional.count_bytes(_bytes_in(result), "all_gather")
+    return _last_functional, "functional collective"
 
 
 def has_unseen(group: Group) -> bool:

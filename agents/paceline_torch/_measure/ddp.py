@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -24,6 +23,8 @@ hooked_models = WeakSet[DistributedDataParallel]()
 """Those that had a communication hook at their last forward pass."""
 _gradient_bytes = WeakKeyDictionary[Group, int]()
 """For each of the models' groups."""
+models_seen = 0
+"""Unlike the set's size, it does not depend on when garbage is collected."""
 _backward_pass = -1
 _forward_thread: int | None = None
 
@@ -41,7 +42,7 @@ def is_inside_backward() -> bool:
 
 def watch_model(model: DistributedDataParallel) -> None:
     """Call it before each forward pass."""
-    global _forward_thread
+    global _forward_thread, models_seen
     if torch._C._current_graph_task_id() != -1:  # it runs again, under activation checkpointing
         return
     _forward_thread = threading.get_ident()
@@ -50,22 +51,13 @@ def watch_model(model: DistributedDataParallel) -> None:
     if model in ddp_models:
         return
     ddp_models.add(model)
+    models_seen += 1
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if group := group_for(model.process_group):
         size = sum(weight.numel() * weight.element_size() for weight in trained)
         _gradient_bytes[group] = max(size, _gradient_bytes.get(group, 0))
     for weight in {*trained[:_WATCHED_WEIGHTS], *trained[-_WATCHED_WEIGHTS:]}:
         weight.register_hook(_on_gradient)
-
-
-def as_collective_of(group: Group, operation: str, begin: Callable[[], Any]) -> Any:
-    """Begins a collective on another route, and times that as the group's own would be."""
-    group.latest_operation = operation
-    # DDP begins its own from C++, untimed, and a step must show the same waits on any route.
-    is_ddps = group in _gradient_bytes and torch._C._current_graph_task_id() != -1
-    if is_ddps and operation == "all_reduce":
-        return begin()
-    return collectives.timed_wait(begin, operation, group)
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
@@ -92,7 +84,8 @@ def _before_gradient_sync() -> None:
     if not (waits and group):
         return
     group.ddp_passes += 1
-    group.count_bytes(_gradient_bytes[group], "all_reduce")
+    if not any(group_for(model.process_group) is group for model in hooked_models):
+        group.count_bytes(_gradient_bytes[group], "all_reduce")  # a hook's calls count themselves
     group.latest_operation = "all_reduce"
     call = waits.enter()
     _after_backward(lambda: collectives.leave(call, (group, "gradient all_reduce")))

@@ -35,7 +35,7 @@ class Graphs:
     def install(self) -> None:
         capture_start, capture_end = _hook(self._capture_start), _hook(self._capture_end)
         replay_start, replay_end = _hook(self._replay_start), _hook(self._replay_end)
-        if _patches.has_hook("torch.cuda.graphs.register_graph_replay_end_hook"):
+        if _patches.is_in_torch("torch.cuda.graphs.register_graph_replay_end_hook"):
             _patches.add_hook("torch.cuda.graphs.register_graph_capture_start_hook", capture_start)
             _patches.add_hook("torch.cuda.graphs.register_graph_capture_end_hook", capture_end)
             _patches.add_hook("torch.cuda.graphs.register_graph_replay_start_hook", replay_start)

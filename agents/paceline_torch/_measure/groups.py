@@ -1,7 +1,7 @@
 """What this rank has begun in each of the job's process groups. It keeps none of them alive."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -29,17 +29,25 @@ class Group:
 
         self.diverted = 0
         """Collectives that torch's count lacks: those of other routes, and of replayed graphs."""
+        self.called = 0
+        """The collectives that Python has begun. Unlike torch's count, it never has transfers."""
         self.unshared = 0
         """What torch has counted that the other members have not, as gloo does with transfers."""
+        self.at_start = 0
+        """The count of collectives when the run began."""
         self.seen = 0
         """The count of collectives when a wait for them last ended."""
         self.sent_bytes = 0
         """What its collectives have sent round a ring in this step."""
+        self.largest_bytes = 0
+        """Of any one collective so far."""
         self.ddp_passes = 0
         """DDP's backward passes in this step that have synchronized gradients."""
         self.is_used_by_other_threads = False
         self.is_captured = False
         """Whether a CUDA graph has ever captured one of its collectives."""
+        self.holder = ""
+        """What is tied to its NCCL communicator, outside the group."""
         self.transfers = Counter[tuple[int, int]]()
         """By the positions of sender and receiver."""
 
@@ -54,6 +62,11 @@ class Group:
     def members(self) -> list[int]:
         """The members' global ranks."""
         return dist.get_process_group_ranks(self.own)
+
+    def positions_of(self, ranks: Sequence[int]) -> list[int]:
+        """Where these global ranks are in the group."""
+        positions = {rank: position for position, rank in enumerate(self.members)}
+        return [positions[rank] for rank in ranks]
 
     def backend(self, device: torch.device) -> str:
         return str(self.own._get_backend(device).name())
@@ -73,6 +86,22 @@ class Group:
             return int(self.own._get_sequence_number_for_group()) + self.diverted
         except (AttributeError, RuntimeError):  # it is gone, or its backend keeps no count
             return 0
+
+    @property
+    def traffic(self) -> int:
+        """A count that rises whenever this rank begins a collective or a transfer in it."""
+        return self.begun + sum(dict(self.transfers).values())
+
+    @property
+    def has_collectives(self) -> bool:
+        """False if it has carried only transfers."""
+        return bool(self.called or (self.begun and not self.transfers))
+
+    def shared_count(self, device: torch.device) -> tuple[str, int]:
+        """A count of collectives with its kind, the same on all members that give that kind."""
+        if self.transfers and device.type != "cpu":
+            return "called", self.called
+        return "begun", _shared_count(self) - self.at_start
 
     def count_transfer(self, peer: int, sends: bool) -> None:
         self.transfers[(self.position, peer) if sends else (peer, self.position)] += 1
@@ -98,8 +127,9 @@ class Positions:
 
     def __init__(self) -> None:
         """All ranks make it at the same point of the program, and count from there."""
-        self._start = WeakKeyDictionary({group: _shared_count(group) for group in all_groups()})
-        self._last = self._start.copy()
+        for group in all_groups():
+            group.at_start = _shared_count(group)
+        self._last = WeakKeyDictionary({group: group.at_start for group in all_groups()})
 
     def at_end_of_step(self, device: torch.device) -> tuple[Position, ...]:
         found = []
@@ -110,7 +140,7 @@ class Positions:
             # Some versions of torch count NCCL's batches of transfers, and not in the call itself.
             is_inexact = group.transfers and device.type != "cpu"
             if has_moved and not (is_inexact or group.is_used_by_other_threads):
-                found.append(Position(group.name, count - self._start.get(group, 0)))
+                found.append(Position(group.name, count - group.at_start))
         return tuple(found[:MAX_POSITIONS])
 
 
@@ -140,7 +170,7 @@ def collectives_begun(apart_from: Any = None) -> int:
 
 def traffic() -> int:
     """A count that rises whenever this rank begins a collective or a transfer."""
-    return sum(group.begun + sum(dict(group.transfers).values()) for group in all_groups())
+    return sum(group.traffic for group in all_groups())
 
 
 def _name(group: Any) -> str:

@@ -186,12 +186,19 @@ def combined(problems: Sequence[Problem], pick: Callable[[Iterable[float]], floa
 
 
 def _join_reductions(each: Sequence[ReductionRecord | None]) -> ReductionRecord | None:
-    if len({record and (record.mode, record.trial, record.lost) for record in each}) > 1:
-        raise ValueError("the ranks disagree on how their gradients were summed")
+    """Outside DDP, ranks time different groups, and some may have none."""
     if not (records := list(filter(None, each))):
         return None
+    ways = {record and (record.mode, record.trial, record.lost) for record in each}
+    if len(ways) > 1 and any(record.is_ddp for record in records):
+        raise ValueError("the ranks disagree on how their gradients were summed")
+    most_bytes = max(sum(record.bucket_bytes) for record in records)
+    heaviest = [record for record in records if sum(record.bucket_bytes) == most_bytes]
     return replace(
-        min(records, key=lambda record: record.exposed_ms),
+        min(heaviest, key=lambda record: record.exposed_ms),
+        trial=any(record.trial for record in records),
+        lost=any(record.lost for record in records),
+        has_collnet=all(record.has_collnet for record in records),
         latency_ms=min(filter(None, (record.latency_ms for record in records)), default=None),
         why_lost=next(filter(None, (record.why_lost for record in records)), ""),
     )

@@ -28,6 +28,9 @@ MAX_ROUTED_GROUPS = 8
 TRANSFERS = "send and recv"
 """The one operation under which a group's transfers are timed."""
 
+KEEPS_BITS = "the job asks for deterministic algorithms, and another route would change its bits"
+"""Why a job that `keeps_bits` is declined."""
+
 FIRST_CAPABILITIES = "delegated_links", "pipeline_order", "reduction"
 """Those of a rank that reports none."""
 
@@ -127,15 +130,21 @@ class ReductionRecord:
     trial: bool = False
     """This step ran on the ring all the same, for comparison."""
     lost: bool = False
-    """The aggregators have been given up, and the ring stands in until the next directive."""
+    """It has been given up, and the ring stands in until the next directive."""
     why_lost: str = ""
     redone: int = 0
     """Buckets that had to be done again on the ring."""
 
     nodes: int
+    ranks: int = 0
+    """Of the process group. 0 stands for all of the job's."""
+    is_ddp: bool = True
+    """If not, each all-reduce of the group that has most counts as a bucket."""
+    stall_ms: float | None = None
+    """How long computing stood still in the step, for any group."""
     bits: int
     has_collnet: bool = False
-    """Whether NCCL was seen to run CollNet."""
+    """Whether CollNet is worth a try: this NCCL can prove it, and no proof has failed."""
     fits_fixed_point: bool = True
     latency_ms: float | None = None
     """Of an all-reduce of one value between the nodes."""
@@ -153,15 +162,26 @@ class ReductionRecord:
         _check_range("bucket times", samples, samples, len(self.ready_ms), len(self.done_ms))
         counts = self.nodes, self.buckets, self.values, sum(self.bucket_bytes)
         _check_range("counts", 1, MAX_COUNT, *counts)
-        _check_range("counts", 0, MAX_COUNT, self.redone, *self.bucket_bytes)
+        _check_range("counts", 0, MAX_COUNT, self.ranks, self.redone, *self.bucket_bytes)
+        _check_range("stall_ms", 0, _MAX_MS, self.stall_ms or 0)
         _check_range("bits", 16, 32, self.bits)
         _check_range("times", 0, _MAX_MS, self.latency_ms or 0, *self.ready_ms, *self.done_ms)
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.why_lost))
 
     @property
     def exposed_ms(self) -> float:
-        """The wait after the last gradient, which no computation hides."""
+        """The wait that no computation hides. DDP's comes after its last gradient."""
+        if not self.is_ddp and self.stall_ms is not None:
+            return min(self.stall_ms, self.busy_ms)
         return max(0.0, max(self.done_ms) - self.ready_ms[-1])
+
+    @property
+    def busy_ms(self) -> float:
+        """For how long any bucket was under way."""
+        total = until = 0.0
+        for ready, done in zip(self.ready_ms, self.done_ms, strict=True):
+            total, until = total + max(0.0, done - max(ready, until)), max(until, done)
+        return max(total, 0.001)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +219,7 @@ class CollectivesRecord:
     unmovable: tuple[tuple[str, str], ...] = ()
     """Each process group that can take no other route, with the reason. It can be probed."""
     is_reducible: bool = False
-    """The job is one DDP model over all ranks."""
+    """The job is one DDP model over all ranks, or it could try CollNet."""
     was_aided: bool = False
     """A remedy is in force, or has been."""
     multipath: bool = False

@@ -1,6 +1,8 @@
-"""Starts and ends Paceline's own NCCL communicators, so that one that fails costs only time."""
+"""Tries Paceline's own communicators, and ends them, so that one that fails costs only time."""
 
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -9,10 +11,12 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline_torch._background import Background
-from paceline_torch._measure.timing import SideStream
+from paceline_torch._c10d import interrupt_gloo
+from paceline_torch._measure.timing import SideStream, TimingEvent
+from paceline_torch._plugins.routes.resources import make_room_for_communicator
 from paceline_torch._plugins.routes.vote import first_objection
 
-_START_S = 60.0
+_LONGEST_TRIAL_S = 60.0
 
 
 class CannotStart(Exception):
@@ -20,32 +24,62 @@ class CannotStart(Exception):
 
 
 def start(backend: Any, device: torch.device, store: Store, timeout: timedelta) -> None:
-    """Runs a first collective, for which NCCL makes the communicator. Call it between steps.
+    """Runs a first collective, for which NCCL makes the communicator. Call it between steps."""
 
-    If a rank fails, NCCL leaves its peers waiting with no time limit. So a thread makes the call,
-    and is left behind if need be. The job's other ranks would wait `timeout` for this one.
+    def add_up_ones() -> None:
+        total = torch.ones(1, dtype=torch.int32, device=device)
+        backend.allreduce([total]).wait()
+        if (ones := int(total.item())) != backend.size():
+            raise RuntimeError(f"{backend.size()} ones added up to {ones}")
+
+    if backend.name() == "nccl":
+        make_room_for_communicator(device)
+    votes = PrefixStore("started", store)
+    if objection := try_together(add_up_ones, device, votes, backend.size(), timeout):
+        abort(backend)
+        library = "NCCL" if backend.name() == "nccl" else backend.name()
+        raise CannotStart(f"{library} could not start another communicator ({objection[:120]})")
+
+
+def try_together(
+    task: Callable[[], object], device: torch.device, store: Store, ranks: int, timeout: timedelta
+) -> str:
+    """Runs a task on all of a group's ranks. All get "" if all succeed in time, or one's reason.
+
+    If a rank fails, NCCL leaves its peers waiting with no time limit. So a thread runs the task,
+    and is left behind if need be. The caller must then abort whatever the task uses.
+
+    Args:
+        store: Used for no other vote.
+        timeout: How long the job's other ranks would wait for this one.
     """
-    stream = SideStream(device)
+    stream, jobs_work = SideStream(device), TimingEvent(device)
 
-    def first_collective() -> None:
-        with stream.entered():
-            backend.allreduce([torch.zeros(1, device=device)]).wait()
+    def run() -> None:
+        with stream.after(jobs_work):
+            stream.drain()  # NCCL may deadlock if it starts beside the job's own collectives
+            task()
         stream.drain()
 
-    starter = Background("paceline-communicator")
-    started = starter.submit(first_collective)
+    worker = Background("paceline-communicator")
+    tried = worker.submit(run)
 
     def own_objection() -> str | None:
-        if not started.done():
+        if not tried.done():
             return None
-        error = started.exception()
+        error = tried.exception()
         return " ".join(f"{type(error).__name__}: {error}".split()) if error else ""
 
-    patience_s = min(_START_S, timeout.total_seconds() / 4)
-    votes = PrefixStore("started", store)
-    if objection := first_objection(votes, backend.size(), patience_s, own_objection):
+    patience_s = min(_LONGEST_TRIAL_S, timeout.total_seconds() / 4)
+    return first_objection(store, ranks, patience_s, own_objection)
+
+
+def abort(backend: Any) -> None:
+    """Fails all that waits in a backend, and waits for no peer."""
+    if backend.name() == "nccl":
         Background("paceline-abort").submit(getattr(backend, "abort", None) or backend._shutdown)
-        raise CannotStart(f"NCCL could not start another communicator ({objection[:120]})")
+    else:
+        interrupt_gloo(backend)
 
 
 def free(backend: Any) -> None:
@@ -53,3 +87,16 @@ def free(backend: Any) -> None:
     if backend.name() == "nccl":
         with suppress(dist.DistError):  # it has failed, and torch has aborted it
             (getattr(backend, "shutdown", None) or backend._shutdown)()
+
+
+@contextmanager
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """For the settings that torch or NCCL reads anew for each communicator."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,6 +1,6 @@
 """Takes a job off its route as soon as it asks for deterministic algorithms.
 
-Every route sums in another order than the job's own group, and so gives other bits.
+A route that sums in another order than the job's own group gives other bits.
 """
 
 import torch
@@ -8,8 +8,6 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline_torch._measure.groups import Group
 from paceline_torch._plugins.routes.vote import first_objection
-
-DETERMINISTIC = "the job asks for deterministic algorithms, and another route would change its bits"
 
 PATIENCE_S = 5.0
 _MOST_VOTES = 3
@@ -19,7 +17,7 @@ class ExitVote:
     """Lets all ranks of a group leave its route at the same collective, or none.
 
     Only a rank that asks for deterministic algorithms votes, so other jobs pay nothing. If not all
-    do, the route stays until the operator withdraws it, as it does on seeing the obstacle.
+    do, the route stays until the operator withdraws it, as it does on seeing the record.
     """
 
     def __init__(self, group: Group, device: torch.device, store: Store) -> None:

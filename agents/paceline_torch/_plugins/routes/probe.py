@@ -146,8 +146,9 @@ class Probe:
 
     def _over_nccl(self, pairing: _Pairing) -> probe_nccl.NcclRate:
         first_end, second_end = sorted((list(pairing.ends.own), list(pairing.ends.theirs)))
-        timeout = self._group.timeout(self._device)
-        return probe_nccl.measure_link(first_end + second_end, self._device, pairing.store, timeout)
+        ranks, device = first_end + second_end, self._device
+        timeout, like = self._group.timeout(device), self._group.own._get_backend(device)
+        return probe_nccl.measure_link(ranks, device, pairing.store, timeout, like)
 
     def _link(self, ends: Ends, step_bytes: int, rates: Sequence[TcpRate]) -> Link:
         """The link as TCP has found it."""

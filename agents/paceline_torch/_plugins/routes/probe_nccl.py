@@ -39,12 +39,16 @@ class NcclRate(NamedTuple):
 
 
 def measure_link(
-    ranks: Sequence[int], device: torch.device, store: Store, timeout: timedelta
+    ranks: Sequence[int], device: torch.device, store: Store, timeout: timedelta, like: Any
 ) -> NcclRate:
-    """All of `ranks` call it, between two steps. Raises CannotStart on all of them, or on none."""
+    """All of `ranks` call it, between two steps. Raises CannotStart on all of them, or on none.
+
+    Args:
+        like: The job's backend, whose settings the communicator keeps.
+    """
     most_part_bytes = min(_MOST_PART_BYTES, _MOST_BYTES // len(ranks))
     whole = torch.empty(most_part_bytes * len(ranks), dtype=torch.uint8, device=device)
-    backend: Any = new_nccl_group(store, ranks, timeout)
+    backend: Any = new_nccl_group(store, ranks, timeout, like)
     communicator.start(backend, device, store, timeout)
 
     def time_gathers(part_bytes: int, repeats: int) -> list[float]:

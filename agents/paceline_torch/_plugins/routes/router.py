@@ -1,56 +1,46 @@
-"""Turns a directive into routes for the job's collectives, and switches to them."""
+"""Turns a directive into routes for the job's process groups, and switches to them."""
 
-import atexit
 import logging
 import os
-import socket
-import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, ProbeRequest, Reduction
 from paceline.wire.links import Link
-from paceline.wire.records import MAX_LINKS, CollectivesRecord
+from paceline.wire.records import KEEPS_BITS, MAX_LINKS, MAX_ROUTED_GROUPS, CollectivesRecord
 from paceline.wire.ring_order import ring_order
-from paceline_torch._agreement.ballot import Ballot
-from paceline_torch._agreement.directives import PREPARED, Change
-from paceline_torch._c10d import MOST_GLOO_RANKS, check_gloo_group
-from paceline_torch._descriptors import check_descriptors
+from paceline_torch._agreement.ballot import YES, Ballot
+from paceline_torch._agreement.directives import NOT_NOW, PREPARED, Change
+from paceline_torch._c10d import MOST_GLOO_RANKS
 from paceline_torch._measure.ddp import is_inside_backward
 from paceline_torch._measure.groups import Group
-from paceline_torch._plugins.routes.communicator import CannotStart
-from paceline_torch._plugins.routes.determinism import DETERMINISTIC, ExitVote
-from paceline_torch._plugins.routes.models import (
-    Survey,
-    any_hooks,
-    count_models,
-    has_ended,
-    survey_models,
-    use_groups,
-)
+from paceline_torch._measure.waits import Waits
+from paceline_torch._plugins.routes import communicator, kernels, reordered
+from paceline_torch._plugins.routes.determinism import ExitVote
+from paceline_torch._plugins.routes.detour import Detour
+from paceline_torch._plugins.routes.holders import why_unmovable
 from paceline_torch._plugins.routes.probe import Probe
-from paceline_torch._plugins.routes.reduction.route import Reducing, check_reduction
+from paceline_torch._plugins.routes.reduction.reductions import Reductions
 from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
-from paceline_torch._plugins.routes.reordered import Reordered
+from paceline_torch._plugins.routes.resources import Needs
 from paceline_torch._plugins.routes.route import Route
+from paceline_torch._plugins.routes.selection import Selection, Spread, groups_on, has_ended
 from paceline_torch._plugins.routes.sprayed import Sprayed
-from paceline_torch._plugins.routes.stand_in import StandIn
-from paceline_torch._transport.window import DESCRIPTORS
+from paceline_torch._plugins.routes.switchboard import Switchboard
 
 log = logging.getLogger("paceline")
 
 INSTRUCTIONS = "avoided_links", "multipath", "probe", "reduction"
-_DESTROYED = "unfit: the job has destroyed its model's process group"
+_DESTROYED = "unfit: the job has destroyed the process group"
 _INSIDE_BACKWARD = "the optimizer steps inside the backward pass"
-_FREE_GPU_BYTES = 2**30
-"""Room for a new communicator, and for a layer's copy in the ring's order."""
 
 
 class _Setting(NamedTuple):
@@ -59,11 +49,13 @@ class _Setting(NamedTuple):
     reduction: Reduction | None = None
     multipath: bool = False
     avoided_links: tuple[tuple[int, int], ...] = ()
+    groups: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, directive: Directive) -> "_Setting":
         reduction = directive.reduction and replace(directive.reduction, ticket="")
-        return cls(reduction, directive.multipath, directive.avoided_links)
+        setting = cls(reduction, directive.multipath, directive.avoided_links)
+        return setting._replace(groups=directive.groups) if any(setting) else setting
 
     @property
     def in_words(self) -> str:
@@ -71,6 +63,12 @@ class _Setting(NamedTuple):
             return f"the {self.reduction.mode}"
         other = "a ring in another order" if self.avoided_links else "the job's own ring"
         return "many paths" if self.multipath else other
+
+
+class _GroupProbe(NamedTuple):
+    group: Group
+    probe: Probe
+    meeting: Store
 
 
 @dataclass
@@ -81,11 +79,10 @@ class _Plan:
     request: ProbeRequest | None
     """A request for a probe, unless it has been answered already."""
     only_timed: bool
-    """Whether DDP's buckets stay on the job's own group, and are timed for a few steps."""
+    """Whether all-reduces stay on the job's own connections, and are timed for a few steps."""
     replaces_routes: bool
-    routes: list[Route] = field(default_factory=list)
-    stand_ins: dict[Group, StandIn] = field(default_factory=dict)
-    probes: list[tuple[Group, Probe]] = field(default_factory=list)
+    detours: dict[Group, Detour] = field(default_factory=dict)
+    probes: list[_GroupProbe] = field(default_factory=list)
     resources: ExitStack = field(default_factory=ExitStack)
     """Closes all of these, unless the plan is applied."""
 
@@ -94,28 +91,30 @@ class Router:
     """`check` and `prepare` run on the agreement's thread, and all else on the job's."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._survey, self._models = device, Survey(), 0
+        self._device = device
         self._setting = _Setting()
-        self._routes: list[Route] = []
-        self._stand_ins: dict[Group, StandIn] = {}
+        self.switchboard = Switchboard()
+        self._selection = Selection(device)
+        self._reductions = Reductions(device)
         self._prepared = ExitStack()
         """Closes what has been made ready for a directive that is not applied yet."""
-        self._node_of: list[str] = []
-        """Each rank's node. It is gathered once."""
-        self._step_bytes, self._ddp_passes = dict[Group, int](), 1
+        self._steps = 0
+        self._step_bytes = WeakKeyDictionary[Group, int]()
         self._probed, self._links, self._probes = 0, tuple[Link, ...](), ExitStack()
         self._timed_steps_left, self._was_aided = 0, False
+        self._keeps_bits = False
         self._obstacle = ""
         if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
             self._obstacle = "all of the job's ranks are on one node"
 
     @property
-    def record(self) -> CollectivesRecord | None:
-        if not self._survey.groups:
-            return None
+    def record(self) -> CollectivesRecord:
+        reasons = ((each.name, why_unmovable(each, self._device)) for each in self._selection.busy)
         return CollectivesRecord(
-            obstacle=self._survey.obstacle or self._obstacle,
-            is_reducible=bool(self._survey.ddp_values),
+            obstacle=self._obstacle,
+            keeps_bits=self._keeps_bits,
+            unmovable=tuple(sorted(pair for pair in reasons if pair[1]))[:MAX_ROUTED_GROUPS],
+            is_reducible=self._reductions.is_possible,
             was_aided=self._was_aided,
             multipath=self._setting.multipath,
             avoided_links=self._setting.avoided_links,
@@ -124,43 +123,37 @@ class Router:
         )
 
     def begin_step(self) -> None:
-        if self._is_survey_stale():
-            self._models, self._survey = count_models(), survey_models()
-        for group in self._survey.groups:
+        self._steps += 1
+        for group in groups_on(self._device):
             group.sent_bytes = group.ddp_passes = 0
         if is_inside_backward():  # DDP's reducer may hold its lock, and is using its group
             self._obstacle = _INSIDE_BACKWARD
             return
-        if torch.are_deterministic_algorithms_enabled():
-            self._obstacle = DETERMINISTIC
         self._probes.close()
         self._tend_routes()
-        self._timed_steps_left -= 1
-        if not self._timed_steps_left:  # timing uses the job's group, so a rank may stop alone
-            self._use([], {})
 
-    def end_step(self, was_timed: bool) -> ReductionTrace | None:
-        for group in self._survey.groups:
-            if was_timed and not self._routes:
-                self._step_bytes[group] = group.sent_bytes
-            self._ddp_passes = group.ddp_passes or self._ddp_passes
-        return next((r.take_trace() for r in self._routes if isinstance(r, Reducing)), None)
+    def end_step(self, waits: Waits) -> ReductionTrace | None:
+        self._selection.end_step()
+        if waits.timing:
+            self._step_bytes.update({group: group.sent_bytes for group in self._selection.busy})
+        routes = (detour.route for detour in self.switchboard.detours.values())
+        return self._reductions.end_step(routes, waits.step)
 
     def check(self, directive: Directive) -> None:
         if not any(getattr(directive, name) for name in INSTRUCTIONS):
             return
-        if not (record := self.record) or record.obstacle:
-            raise DirectiveError(f"unfit: {record.obstacle if record else 'it has no such model'}")
-        if any(map(has_ended, self._survey.groups)):
-            raise DirectiveError(_DESTROYED)
+        if self._obstacle:
+            raise DirectiveError(f"unfit: {self._obstacle}")
         if any(rank >= dist.get_world_size() for link in directive.avoided_links for rank in link):
             raise DirectiveError("unfit: it names a rank that the job does not have")
+        if any(_Setting.of(directive)):
+            if self._keeps_bits:
+                raise DirectiveError(f"unfit: {KEEPS_BITS}")
+            kernels.check_schemas()
+        if directive.avoided_links:
+            reordered.check_schemas()
         if directive.reduction:
-            check_reduction(directive.reduction, self._survey.ddp_values)
-        backends = {group.backend(self._device) for group in self._survey.groups}
-        if unknown := backends - {"gloo", "nccl"}:
-            raise DirectiveError(f"unfit: it takes gloo or NCCL, and not {unknown.pop()}")
-        self._check_resources(directive)
+            self._reductions.check(directive.reduction)
 
     def prepare(self, directive: Directive, ballot: Ballot) -> Change:
         plan = self._plan(directive)
@@ -178,27 +171,17 @@ class Router:
             plan.resources.close()
             raise
         apply = partial(self._apply, plan, directive)
-        return Change(apply, plan.resources.close, partial(self._objection, plan))
+        return Change(apply, plan.resources.close, partial(self._objection, plan, ballot))
 
     def close(self) -> None:
         """Lets go of all routes and probes at once, and waits for no other rank."""
         with ExitStack() as closing:
-            closing.callback(Reducing.forget_destroyed_collnet)
             closing.callback(self._prepared.close)
             closing.callback(self._probes.close)
-            closing.callback(self._use, [], {})
-            for route in self._routes:
-                closing.callback(route.interrupt)
+            closing.callback(self.switchboard.close)
         self._setting = _Setting()
 
-    def _stop_at_exit(self) -> None:
-        """Leaves no thread in torch, and no Python object in DDP's reducer, for the shutdown.
-
-        It frees nothing, since ending a communicator may wait for peers that have gone.
-        """
-        use_groups({})
-        for route in self._routes:
-            route.interrupt()
+    # Making a directive ready, in the background.
 
     def _plan(self, directive: Directive) -> _Plan:
         setting, request = _Setting.of(directive), directive.probe
@@ -211,29 +194,114 @@ class Router:
 
     def _connect(self, plan: _Plan, directive: Directive, ballot: Ballot) -> None:
         """Fills the plan with its routes and probes. All ranks do so at once."""
-        if not (plan.request or any(plan.setting)):
+        if not (plan.request or (plan.replaces_routes and any(plan.setting))):
             return
-        if not self._node_of:
-            self._node_of = ballot.gather("nodes", _own_node())
-        groups = self._survey.groups
-        for group, nodes in self._groups_across_nodes():
-            if plan.only_timed or (plan.replaces_routes and any(plan.setting)):
-                route = self._route(group, nodes, directive, ballot)
+        routed, probed = self._to_route(plan, ballot), self._to_probe(plan, ballot)
+        self._agree_on_room(plan, routed, probed, ballot)
+        for spread in routed:
+            if route := self._route(spread, directive, ballot):
                 plan.resources.callback(route.close)
-                plan.routes.append(route)
-                vote = ExitVote(group, self._device, ballot.store(f"exit/{group.name}"))
-                plan.stand_ins[group] = StandIn(route, vote)
-                plan.resources.callback(plan.stand_ins.clear)
-            if plan.request and plan.request.links:
-                probe = Probe(group, nodes, self._device, ballot)
-                plan.resources.callback(probe.close)
-                plan.probes.append((group, probe))
-        if any(map(has_ended, groups)):  # meanwhile, so `close` may have missed some of these
+                votes = ballot.store(f"exit/{route.group.name}")
+                exit_vote = None if plan.only_timed else ExitVote(route.group, self._device, votes)
+                plan.detours[route.group] = Detour(route, exit_vote)
+                plan.resources.callback(plan.detours.clear)
+        for group, nodes in probed:
+            probe = Probe(group, nodes, self._device, ballot)
+            plan.resources.callback(probe.close)
+            plan.probes.append(_GroupProbe(group, probe, ballot.store(f"meeting/{group.name}")))
+            plan.resources.callback(plan.probes.clear)
+        # If that has happened meanwhile, `close` may have missed some of these.
+        if any(has_ended(group) for group, _ in (*routed, *probed)):
             raise DirectiveError(_DESTROYED)
 
-    def _objection(self, plan: _Plan) -> str:
-        has_work = plan.routes or plan.probes or (plan.replaces_routes and self._routes)
-        return f"unfit: {_INSIDE_BACKWARD}" if has_work and is_inside_backward() else ""
+    def _to_route(self, plan: _Plan, ballot: Ballot) -> list[Spread]:
+        setting = plan.setting
+        if not plan.replaces_routes:
+            return []
+        if plan.only_timed or setting.reduction:
+            wants = partial(self._reductions.wants, reduction=setting.reduction)
+            return self._selection.choose("summed", (), ballot, wants)
+        if not any(setting):
+            return []
+        return self._selection.choose("routed", setting.groups, ballot, lambda g: g.has_collectives)
+
+    def _to_probe(self, plan: _Plan, ballot: Ballot) -> list[Spread]:
+        if not (plan.request and plan.request.links):
+            return []
+        return self._selection.choose("probed", plan.request.groups, ballot)
+
+    def _agree_on_room(
+        self, plan: _Plan, routed: Sequence[Spread], probed: Sequence[Spread], ballot: Ballot
+    ) -> None:
+        """No rank connects until all can, since gloo would wait a minute for one that does not."""
+        objection = ""
+        try:
+            self._check_movable([group for group, _ in routed])
+            self._needs(plan, routed, probed).check()
+        except DirectiveError as error:
+            objection = str(error)
+        if (outcome := ballot.vote("room", objection)) != YES:
+            raise DirectiveError(outcome)
+
+    def _check_movable(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            if has_ended(group):
+                raise DirectiveError(_DESTROYED)
+            if reason := why_unmovable(group, self._device):
+                raise DirectiveError(f"unfit: process group {group.name} cannot move: {reason}")
+
+    def _needs(self, plan: _Plan, routed: Sequence[Spread], probed: Sequence[Spread]) -> Needs:
+        needs, setting = Needs(self._device), plan.setting
+        for group, _ in routed:
+            if setting.reduction and setting.reduction.aggregators:
+                needs.descriptors += min(group.ranks, MOST_GLOO_RANKS)
+                needs.descriptors += len(setting.reduction.aggregators)
+            elif setting.reduction:
+                needs.add_connections(group)
+            elif setting.multipath:
+                needs.add_multipath()
+            elif setting.avoided_links:
+                needs.add_reordered_ring(group)
+        for group, _ in probed:
+            needs.add_probe(group)
+        return needs
+
+    def _route(self, spread: Spread, directive: Directive, ballot: Ballot) -> Route | None:
+        """None if the group uses no link that is to be avoided."""
+        (group, nodes), device = spread, self._device
+        if directive.reduction or not (directive.multipath or directive.avoided_links):
+            return self._reductions.route(group, nodes, directive, ballot)
+        node_of = self._selection.node_of
+        avoided = [tuple(map(node_of, link)) for link in directive.avoided_links]
+        ranks_on = {node_of(ranks[0]): ranks for ranks in nodes}
+        has_trees = group.backend(device) == "nccl" and not directive.multipath
+        if not (names := ring_order(list(ranks_on), avoided, trees=has_trees)):
+            raise DirectiveError(f"unfit: no order of process group {group.name} avoids the links")
+        order = [rank for name in names for rank in ranks_on[name]]
+        if directive.multipath:
+            return Sprayed(group, order, device, ballot)
+        if names == list(ranks_on):
+            return None
+        return reordered.Reordered(group, order, device, ballot.store(group.name))
+
+    # The switch, between two steps.
+
+    def _objection(self, plan: _Plan, ballot: Ballot) -> str:
+        leaving = self.switchboard.detours if plan.replaces_routes else {}
+        if (plan.detours or plan.probes or leaving) and is_inside_backward():
+            return f"unfit: {_INSIDE_BACKWARD}"
+        try:
+            self._check_movable(list(plan.detours))
+        except DirectiveError as error:
+            return str(error)
+        is_even = all(self._is_even(group, ballot) for group in {*plan.detours, *leaving})
+        return "" if is_even else NOT_NOW
+
+    def _is_even(self, group: Group, ballot: Ballot) -> bool:
+        """Whether all members have begun the same collectives, so that none would go two ways."""
+        name, count = group.shared_count(self._device)
+        key = f"even/{self._steps}/{group.name}/{name}"
+        return ballot.decide(key, str(count)) == str(count)
 
     def _apply(self, plan: _Plan, directive: Directive) -> None:
         plan.resources.pop_all()
@@ -245,142 +313,51 @@ class Router:
             self._links = tuple(self._run(plan.probes))[:MAX_LINKS]
 
     def _switch(self, plan: _Plan) -> None:
-        setting = plan.setting
-        for route in plan.routes.copy():
-            try:
-                route.start()
-            except CannotStart as error:
-                self._give_up(str(error))
-                plan.routes.remove(route)
-                del plan.stand_ins[route.group]
-                if not plan.routes:
-                    setting = _Setting()
+        self.switchboard.use({})
+        if plan.detours:
+            kernels.install()  # a route is tried through them
+        started = {group: each for group, each in plan.detours.items() if self._starts(each.route)}
+        setting = _Setting() if plan.detours and not started else plan.setting
         if setting != self._setting:
             log.warning("Paceline is moving the collectives to %s.", setting.in_words)
         self._setting = setting
         self._timed_steps_left = TIMED_STEPS if plan.only_timed else -1
-        self._use(plan.routes, plan.stand_ins)
-        for route in plan.routes:
-            route.begin_step(plan.stand_ins[route.group].ddp_models)
+        self.switchboard.use(started)
+        for detour in started.values():
+            detour.begin_step()
+
+    def _starts(self, route: Route) -> bool:
+        try:
+            route.start()
+        except communicator.CannotStart as error:
+            self._give_up(str(error))
+            route.close()
+            return False
+        return True
 
     def _give_up(self, reason: str) -> None:
         """No other communicator is tried, since each failure may leave a thread behind."""
         log.warning("%s. Training goes on.", reason)
         self._obstacle = reason
 
-    def _is_survey_stale(self) -> bool:
-        if self._routes and not self._survey.obstacle and any_hooks():
-            return True
-        return self._models != count_models() or any(map(has_ended, self._survey.groups))
-
     def _tend_routes(self) -> None:
-        """Lets go of each route whose group is destroyed, or that all its ranks have left."""
-        for route in self._routes.copy():
-            if has_ended(route.group):
-                route.interrupt()
-                self._drop(route)
-            elif vote := self._stand_ins[route.group].exit_vote:
-                vote.begin_step()
-                route.begin_step(self._stand_ins[route.group].ddp_models)
-            else:
-                self._obstacle = DETERMINISTIC
-                self._drop(route)
-
-    def _drop(self, route: Route) -> None:
-        self._routes.remove(route)
-        self._stand_ins.pop(route.group).retire()
-        use_groups(self._stand_ins)
-        route.close()
-        if not self._routes:
+        detours = self.switchboard.detours
+        has_left = any(detour.has_left for detour in detours.values())
+        self._keeps_bits |= has_left or torch.are_deterministic_algorithms_enabled()
+        self.switchboard.begin_step()
+        if detours and not self.switchboard.detours:
             self._setting = _Setting()
-            atexit.unregister(self._stop_at_exit)
+        self._timed_steps_left -= 1
+        if not self._timed_steps_left:  # timing moves nothing, so a rank may stop alone
+            self.switchboard.use({})
 
-    def _check_resources(self, directive: Directive) -> None:
-        """Raises DirectiveError if this rank cannot spare what the directive would take."""
-        is_new = _Setting.of(directive) != self._setting
-        reorders = is_new and directive.avoided_links and not directive.multipath
-        probes = directive.probe and directive.probe.links
-        descriptors = 0
-        for group in self._survey.groups:
-            is_nccl = group.backend(self._device) == "nccl"
-            if is_nccl and (probes or reorders):
-                free_bytes, _ = torch.cuda.mem_get_info(self._device)
-                if free_bytes < _FREE_GPU_BYTES:
-                    raise DirectiveError(
-                        "unfit: a GPU has less than 1 GiB free for a new communicator"
-                    )
-            if reorders and not is_nccl:
-                check_gloo_group(group.ranks)
-            if reorders:
-                descriptors += DESCRIPTORS if is_nccl else group.ranks
-            if is_new and directive.multipath:
-                descriptors += DESCRIPTORS
-            if probes:  # one round's connections may still be open in the next
-                descriptors += 2 * DESCRIPTORS
-        if is_new and directive.reduction:
-            descriptors += min(dist.get_world_size(), MOST_GLOO_RANKS)
-            descriptors += len(directive.reduction.aggregators)
-        if descriptors:
-            check_descriptors(descriptors)
-
-    def _groups_across_nodes(self) -> Iterator[tuple[Group, list[list[int]]]]:
-        """The models' groups that span several nodes, each with its global ranks node by node."""
-        for group in self._survey.groups:
-            by_node = defaultdict[str, list[int]](list)
-            for rank in group.members:
-                by_node[self._node_of[rank]].append(rank)
-            if len(by_node) > 1:
-                yield group, list(by_node.values())
-
-    def _route(
-        self, group: Group, nodes: Sequence[Sequence[int]], directive: Directive, ballot: Ballot
-    ) -> Route:
-        device = self._device
-        if directive.reduction or not (directive.multipath or directive.avoided_links):
-            passes = int(ballot.decide("passes", str(self._ddp_passes)))
-            values = passes * self._survey.ddp_values
-            return Reducing(group, nodes, device, values, directive, ballot)
-        avoided = [tuple(self._node_of[rank] for rank in link) for link in directive.avoided_links]
-        ranks_on = {self._node_of[ranks[0]]: ranks for ranks in nodes}
-        if not (names := ring_order(list(ranks_on), avoided)):
-            raise DirectiveError(f"unfit: no order of process group {group.name} avoids the links")
-        order = [rank for name in names for rank in ranks_on[name]]
-        if directive.multipath:
-            return Sprayed(group, order, device, ballot)
-        if names == list(ranks_on):
-            return Route(group, device)
-        return Reordered(group, order, device, ballot.store(group.name))
-
-    def _run(self, probes: Sequence[tuple[Group, Probe]]) -> Iterator[Link]:
-        for group, probe in probes:
+    def _run(self, probes: Sequence[_GroupProbe]) -> Iterator[Link]:
+        for group, probe, meeting in probes:
             self._probes.callback(probe.close)
-            self._await_all(group)
+            # The ranks and their devices meet, or a late one's traffic would pass for a slow link.
+            timeout = group.timeout(self._device)
+            if communicator.try_together(lambda: None, self._device, meeting, group.ranks, timeout):
+                continue
             yield from probe.run(self._step_bytes.get(group, 0))
             if probe.failure:
                 self._give_up(probe.failure)
-
-    def _await_all(self, group: Group) -> None:
-        """Waits for the group's ranks, since a late one's traffic would pass for a slow link."""
-        sprayed = (r for r in self._routes if r.group is group and isinstance(r, Sprayed))
-        token = torch.zeros(group.ranks, device=self._device)
-        next(sprayed, Route(group, self._device)).all_reduce(token, dist.AllreduceOptions()).wait()
-        token.cpu()  # on CUDA, the host has not waited yet
-
-    def _use(self, routes: list[Route], stand_ins: dict[Group, StandIn]) -> None:
-        """Leads the models to these routes, and closes the ones that they have taken so far."""
-        if not (routes or self._routes):
-            return
-        use_groups(stand_ins)
-        for stand_in in self._stand_ins.values():
-            stand_in.retire()
-        ended, self._routes, self._stand_ins = self._routes, routes, stand_ins
-        for route in ended:
-            route.close()
-        atexit.unregister(self._stop_at_exit)
-        if routes:
-            atexit.register(self._stop_at_exit)
-
-
-def _own_node() -> str:
-    name = os.environ.get("GROUP_RANK") or socket.gethostname()
-    return f"{zlib.crc32(name.encode()):x}"

@@ -29,15 +29,11 @@ class Ring:
     @classmethod
     def of(cls, step: Step, latency_ms: float) -> "Ring":
         assert step.reduction, "only a step whose buckets were timed shows the ring"
-        return cls(step.duration_ms, step.ranks, latency_ms, step.reduction)
+        return cls(step.duration_ms, step.reduction.ranks or step.ranks, latency_ms, step.reduction)
 
     @property
     def busy_ms(self) -> float:
-        """For how long any bucket was under way."""
-        total = until = 0.0
-        for ready, done in zip(self.record.ready_ms, self.record.done_ms, strict=True):
-            total, until = total + max(0.0, done - max(ready, until)), max(until, done)
-        return max(total, 0.001)
+        return self.record.busy_ms
 
     @property
     def latency_share(self) -> float:
@@ -116,6 +112,10 @@ def _forecast(ring: Ring, s_a_megabit: float, ms_a_bucket: float, limit: Limit) 
     for ready, size in zip(record.ready_ms, record.bucket_bytes, strict=True):
         until = max(until, ready) + 1000 * _megabits(size) * s_a_megabit + fixed_ms
     exposed_ms = until - record.ready_ms[-1]
+    if not record.is_ddp:  # nothing says what waits for which bucket, so the share stays
+        megabits = _megabits(sum(record.bucket_bytes))
+        busy_ms = 1000 * megabits * s_a_megabit + ms_a_bucket * record.buckets
+        exposed_ms = record.exposed_ms * busy_ms / ring.busy_ms
     return Forecast(ring.step_ms - record.exposed_ms + exposed_ms, exposed_ms, limit)
 
 

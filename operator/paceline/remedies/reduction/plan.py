@@ -65,7 +65,7 @@ def _options(ring: Ring, placement: Placement) -> Iterator[Option]:
     )
     if placement.fabric.spec.collnet and ring.record.has_collnet:
         yield Option(plan, with_collnet(ring))
-    everywhere = usable_aggregators(placement) if ring.record.nodes <= MAX_SEATS else {}
+    everywhere = usable_aggregators(placement) if _suits_aggregators(ring) else {}
     elsewhere = {share: capacity for share, capacity in everywhere.items() if not capacity.beside}
     for chosen in filter(None, (elsewhere, everywhere)):
         most = max(capacity.mbps for capacity in chosen.values())
@@ -77,10 +77,16 @@ def _options(ring: Ring, placement: Placement) -> Iterator[Option]:
         yield Option(plan.replace(mode="aggregator", aggregators=shares), forecast)
 
 
+def _suits_aggregators(ring: Ring) -> bool:
+    return ring.record.is_ddp and ring.record.nodes <= MAX_SEATS
+
+
 def _why_none(ring: Ring, placement: Placement) -> str:
     fabric = placement.fabric
     if not fabric.spec.aggregators:
-        return "NCCL has not been seen to run CollNet; that takes adapt_reduction(collnet=True)"
+        return "CollNet takes NCCL 2.24 or later, and is not tried again where its proof has failed"
+    if not ring.record.is_ddp:
+        return "aggregators take only one DDP model over all ranks, with no communication hook"
     if ring.record.nodes > MAX_SEATS:
         return f"aggregators take at most {MAX_SEATS} nodes"
     problem = next((f": {s.problem}" for s in fabric.status.aggregators if s.problem), "")

@@ -34,7 +34,7 @@ from paceline.remedies.reduction.plan import best_option, usable_aggregators
 from paceline.telemetry.sources.steps import typical_step_ms
 from paceline.telemetry.steps import Step
 from paceline.wire.directive import Endpoint, Reduction
-from paceline.wire.records import ReductionRecord
+from paceline.wire.records import KEEPS_BITS, ReductionRecord
 
 _LEAST_RANKS = 3
 _LEAST_STEPS_COMPARED = 3
@@ -52,17 +52,17 @@ class InNetworkReduction(Remedy):
 
     def unavailable(self, context: Context) -> str | None:
         step = context.steps[-1] if context.steps else None
-        if step and step.collectives and step.collectives.obstacle:
-            return step.collectives.obstacle
+        if step and (obstacle := _obstacle(step)):
+            return obstacle
         if not step or not step.is_reducible:
-            return "the job is not one DDP model over all ranks"
+            return "the job is not one DDP model over all ranks, and cannot try CollNet"
         if step.ranks < _LEAST_RANKS:
             return "it takes three ranks or more, since a ring of two already sends gradients once"
         # Ranks time their buckets only in the few steps after a probe.
         timed = next((s.reduction for s in reversed(context.steps) if s.reduction), None)
         if timed and timed.nodes == 1:
             return "all of the job's ranks are on one node"
-        if timed and not timed.fits_fixed_point:
+        if timed and timed.is_ddp and not timed.fits_fixed_point:
             return "only dense gradients of float32, float16 or bfloat16 can be summed"
         return why_not_offered(context.placement)
 
@@ -112,10 +112,10 @@ class InNetworkReduction(Remedy):
         phase, plan, latest = remediation.phase, _plan(remediation), context.steps[-1]
         if latest.reduction and latest.reduction.lost and phase.in_force:
             why = latest.reduction.why_lost or "an aggregator was lost"
-            lost = Reason("AggregatorLost", f"The job is back on the ring: {why}.")
-            return Observation(failure=lost)
-        if latest.collectives and latest.collectives.obstacle:
-            return Observation(obstacle=Reason("Unfit", latest.collectives.obstacle))
+            word = "NoCollNet" if plan.mode == "collnet" else "AggregatorLost"
+            return Observation(failure=Reason(word, f"The job is back on the ring: {why}."))
+        if obstacle := _obstacle(latest):
+            return Observation(obstacle=Reason("Unfit", obstacle))
         if not latest.is_reducible or not _still_offered(plan, context.placement):
             return Observation(obstacle=Reason("NotOffered", "it is no longer offered"))
         if phase is Phase.PROPOSED:
@@ -142,6 +142,12 @@ def why_not_offered(placement: Placement | None) -> str | None:
     if not (placement.fabric.spec.aggregators or placement.fabric.spec.collnet):
         return f"Fabric {placement.fabric.metadata.name} has no aggregators, and no CollNet"
     return None
+
+
+def _obstacle(step: Step) -> str:
+    if not (route := step.collectives):
+        return ""
+    return KEEPS_BITS if route.keeps_bits and not route.obstacle else route.obstacle
 
 
 def _timed_lately(context: Context) -> list[Step]:

@@ -1,75 +1,112 @@
-"""A second NCCL group that sums in the switches, with SHARP. Untested on that hardware.
+"""The route on which the switches sum a group's all-reduces, with SHARP. No such switch has run it.
 
-Asked for CollNet, NCCL falls back to the ring in silence. So this group is allowed no other
-algorithm, which NCCL answers with an error, and an all-reduce that works on it is the proof.
+Asked for CollNet, NCCL falls back to the ring in silence. So the new communicator is allowed no
+other algorithm, which NCCL answers with an error, and an all-reduce that works on it is the proof.
 """
 
-import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from typing import cast
+from contextlib import suppress
+from itertools import product
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
-from paceline_torch._c10d import OWN_GROUP, from_every_rank
+from paceline.wire.directive import Reduction
+from paceline_torch._measure.groups import Group
+from paceline_torch._plugins.routes import communicator
+from paceline_torch._plugins.routes.calls import Call
+from paceline_torch._plugins.routes.connections import Connections
+from paceline_torch._plugins.routes.reduction.fixed_point import FLOATS
+from paceline_torch._plugins.routes.reduction.timed import Timed, options
 
 _ONLY_COLLNET = {"NCCL_COLLNET_ENABLE": "1", "NCCL_ALGO": "CollnetChain,CollnetDirect"}
 _FIRST_STRICT_NCCL = 2, 24
+_PROOF_VALUES = 1024
 
 
-class NoCollNet(Exception):
-    """Raised on all ranks, or on none."""
-
-
-def proven_collnet_group(
-    device: torch.device, dtypes: Collection[torch.dtype], timeout: timedelta
-) -> dist.ProcessGroup:
-    """A group on which CollNet has been seen to work. All ranks must call this at once."""
-    _raise_if_any(_obstacle(device), device)
-    # NCCL reads these for each communicator, and torch makes that at the first collective.
-    group, objection = None, ""
-    with _environment(_ONLY_COLLNET):
-        try:
-            # With `device_id=`, NCCL starts the communicator here already.
-            group = dist.new_group(None, timeout, "nccl", group_desc=OWN_GROUP)
-            for dtype in sorted(dtypes, key=str):
-                probe = torch.ones(1024, dtype=dtype, device=device)
-                dist.all_reduce(probe, group=group)
-                probe.cpu()
-        except dist.DistBackendError as error:
-            objection = f"NCCL cannot run it here ({str(error).splitlines()[-1]})"
-    try:
-        _raise_if_any(objection, device)
-    except NoCollNet:
-        if group:
-            with suppress(dist.DistBackendError):  # its communicator has failed
-                dist.destroy_process_group(group)
-        raise
-    return cast(dist.ProcessGroup, group)
-
-
-def _obstacle(device: torch.device) -> str:
+def why_no_collnet(device: torch.device) -> str:
+    """Empty if it is worth a try."""
+    if not options.allows_collnet:
+        return "the script has ruled CollNet out"
     if device.type != "cuda" or not dist.is_nccl_available():
-        return "it needs CUDA tensors and NCCL"
+        return "CollNet needs CUDA tensors and NCCL"
     if torch.cuda.nccl.version() < _FIRST_STRICT_NCCL:
-        return "NCCL before 2.24 does not tell when it falls back to the ring"
+        return "NCCL before 2.24 does not tell when CollNet falls back to the ring"
     return ""
 
 
-def _raise_if_any(objection: str, device: torch.device) -> None:
-    if first := next(filter(None, from_every_rank(objection, device)), None):
-        raise NoCollNet(first)
+class InSwitches(Timed):
+    def __init__(
+        self,
+        group: Group,
+        device: torch.device,
+        nodes: int,
+        reduction: Reduction,
+        values_a_step: int,
+        store: Store,
+    ) -> None:
+        super().__init__(group, device, nodes, reduction, values_a_step)
+        self._connections = Connections(group, device, store)
+        config = self._connections.backend.options.config
+        if hasattr(config, "collnet_enable"):  # NCCL 2.27 reads the variable only once
+            config.collnet_enable = 1
+        self._proofs: Store | None = PrefixStore("proofs", store)
+        self._proven: list[tuple[torch.dtype, Any]] = []
+        self._failure: str | None = None
 
+    @property
+    def why_lost(self) -> str | None:
+        return self._failure
 
-@contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
+    def start(self) -> None:
+        """If the proof fails, the ring stands in, and other routes may still be tried."""
+        super().start()
+        try:
+            with communicator.environment(_ONLY_COLLNET):
+                self._connections.start()
+                self._connections.try_out(self._prove)
+        except communicator.CannotStart as error:
+            self._failure = f"NCCL cannot run CollNet here: {error}"
+            self._connections.close()
+        self._proofs = None  # it would keep the job's store alive
+
+    def begin(self, call: Call) -> Any:
+        self._connections.set_timeout(self.group.timeout(self.device))
+        return self._followed(call.begin(process_group=self._connections.process_group.boxed()))
+
+    def abort(self) -> None:
+        if not self._failure:
+            self._connections.abort()
+
+    def close(self) -> None:
+        super().close()
+        self._connections.close()
+
+    def _can_sum(self, call: Call) -> bool:
+        kinds = [(tensor.dtype, call.reduction) for tensor in call["tensors"]]
+        return not self._failure and all(kind in self._proven for kind in kinds)
+
+    def _prove(self) -> None:
+        """Finds the types and reductions that the switches take. Not all take bfloat16."""
+        proofs, proven = self._proofs, []
+        assert proofs, "it is started once"
+        for kind in product(sorted(FLOATS, key=str), (dist.ReduceOp.SUM, dist.ReduceOp.AVG)):
+            with suppress(dist.DistBackendError):
+                self._try(*kind)
+                proven.append(kind)
+        if not proven:
+            raise RuntimeError("it sums no type of floating-point values")
+        if proofs.compare_set("proven", "", str(proven)).decode() != str(proven):
+            raise RuntimeError("the ranks differ in what it sums for them")
+        self._proven = proven
+
+    def _try(self, dtype: torch.dtype, reduction: Any) -> None:
+        """One rank gives the group's size and the others 0, so that any type sums it exactly."""
+        ranks = self.group.ranks
+        own = 0 if self.group.position else ranks
+        values = torch.full((_PROOF_VALUES,), own, dtype=dtype, device=self.device)
+        self._connections.process_group.allreduce([values], reduction).wait()
+        expected = torch.full_like(values, ranks if reduction == dist.ReduceOp.SUM else 1)
+        if not torch.allclose(values, expected, rtol=0.02):
+            raise RuntimeError("an all-reduce of known values gave wrong ones")
