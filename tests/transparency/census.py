@@ -50,6 +50,7 @@ def memory():
 
 def objects():
     gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4,096 names alive, and chance decides how many
     return Counter({"Python's blocks": sys.getallocatedblocks()})
 
 
