@@ -432,7 +432,8 @@ spec:
                       description: What a `Network` fault has cost, where that can be told.
                     firstStep:
                       type: integer
-                      description: The first slow step, outside a pipeline.
+                      description: The first slow step, outside a pipeline. 0 if the check at the job's
+                        start has found it.
                     lastStep:
                       type: integer
                       description: The last, once it has ended.
@@ -555,7 +556,8 @@ spec:
                       description: What a `Network` fault has cost, where that can be told.
                     firstStep:
                       type: integer
-                      description: The first slow step, outside a pipeline.
+                      description: The first slow step, outside a pipeline. 0 if the check at the job's
+                        start has found it.
                     lastStep:
                       type: integer
                       description: The last, once it has ended.
@@ -735,6 +737,10 @@ spec:
                   stepMs:
                     description: The healthy step time.
                     type: number
+                  estimated:
+                    type: boolean
+                    description: Set while no healthy step has been seen, since a link has been slow from
+                      the first.
                   spreadMs:
                     type: number
                     description: How much healthy steps vary, if that is much. It is tolerated on top

@@ -9,11 +9,12 @@ from paceline.wire.batch_plan import plan_batch
 from paceline.wire.directive import TIMED_STEPS
 from paceline.wire.links import Link
 from paceline.wire.records import BatchRecord, CollectivesRecord, ReductionRecord, Wait
-from paceline.wire.ring_order import ring_order
+from paceline.wire.ring_order import ring_links, ring_order, tree_links
 from simulation.job import RankStep, SimulatedJob
 
 MIB = 2**20
 MULTIPATH_MOST_MBPS = 8000
+SHARE_OF_BYTES = {"ring": 1, "tree": 0.25}
 
 
 class DataParallelJob(SimulatedJob):
@@ -21,6 +22,7 @@ class DataParallelJob(SimulatedJob):
 
     def __init__(self, ranks=4, ranks_a_node=1, **settings):
         super().__init__(ranks, ranks_a_node)
+        self.backend = "gloo"
         self.spines = 1
         """How many times one connection's rate many connections get."""
         self.nodes = ranks // ranks_a_node
@@ -139,9 +141,10 @@ class DataParallelJob(SimulatedJob):
         if self.reduction and not (is_trial or self.aggregator_lost):
             mbps = min(self.link_mbps, self.aggregator_mbps)
         else:
-            order = ring_order(range(self.nodes), self._avoided_nodes())
+            order = ring_order(range(self.nodes), self._avoided_nodes(), self.backend == "nccl")
             rate = self._multipath_mbps if self.route.multipath else self._own_mbps
-            mbps = min(map(rate, order, [*order[1:], order[0]])) / self._ring_factor
+            rates = (rate(*pair) / SHARE_OF_BYTES[use] for pair, use in self._joined(order).items())
+            mbps = min(rates, default=self.link_mbps) / self._ring_factor
         done_ms = [0]
         for at, size in zip(ready_ms, self.bucket_bytes, strict=True):
             done_ms.append(max(done_ms[-1], at) + self.latency_ms + size * 8e-3 / mbps)
@@ -165,18 +168,37 @@ class DataParallelJob(SimulatedJob):
         link_mbps = self.slow_links.get(frozenset((a, b)), self.link_mbps)
         return min(self.spines * link_mbps, MULTIPATH_MOST_MBPS)
 
+    def _joined(self, order):
+        """The pairs of nodes over which the gradients go, with what joins them."""
+        trees = tree_links(self.nodes) if self.backend == "nccl" else []
+        uses = dict.fromkeys(trees, "tree") | dict.fromkeys(ring_links(self.nodes), "ring")
+        return {(order[a], order[b]): use for (a, b), use in uses.items()}
+
     def _probe(self, rank):
-        """Its links to those of its neighbours in the job's own ring that are on other nodes."""
-        links, node = [], rank // self.ranks_a_node
-        step_bytes = round(sum(self.bucket_bytes) * self._ring_factor)
-        for peer in {(rank - 1) % self.world_size, (rank + 1) % self.world_size}:
-            if peer // self.ranks_a_node != node:
-                starved = self.short_of_cpu in (rank, peer) or self.idle_direction == (rank, peer)
-                mbps = self._multipath_mbps(node, peer // self.ranks_a_node)
-                mbps = mbps / 10 if starved else mbps
-                troubled = bool(self.slow_path_mbps)
-                links.append(Link(peer, self.nodes, step_bytes, mbps, mbps, not starved, troubled))
-        return tuple(links)
+        """A node's first rank measures its links in the job's own order."""
+        node, place = divmod(rank, self.ranks_a_node)
+        joined = {} if place else self._joined(range(self.nodes))
+        return tuple(
+            self._link(rank, sum(pair) - node, use) for pair, use in joined.items() if node in pair
+        )
+
+    def _link(self, rank, other_node, use):
+        peer = other_node * self.ranks_a_node
+        is_starved = self.short_of_cpu in (rank, peer) or self.idle_direction == (rank, peer)
+        mbps = self._multipath_mbps(rank // self.ranks_a_node, other_node)
+        mbps = mbps / 10 if is_starved else mbps
+        return Link(
+            peer=peer,
+            ring_nodes=self.nodes,
+            step_bytes=round(sum(self.bucket_bytes) * self._ring_factor * SHARE_OF_BYTES[use]),
+            mbps=mbps,
+            multipath_mbps=mbps if use == "ring" else None,
+            is_limited=not is_starved,
+            is_troubled=bool(self.slow_path_mbps),
+            group="world",
+            use=use,
+            backend=self.backend,
+        )
 
     def _waits(self, rank, ms):
         return (Wait("world", "gradient all_reduce", rank, self.world_size, ms, ms),)

@@ -33,6 +33,9 @@ class RankStep(NamedTuple):
     waits: tuple[Wait, ...]
     parts: dict
     """Its plug-ins' fields of the step record."""
+    hidden_ms: float = 0.0
+    """How much of its waits it has spent computing, as a GPU may."""
+    cpu_wait_ms: float = 0.0
 
 
 class SimulatedJob(InMemoryJob, ABC):
@@ -43,6 +46,7 @@ class SimulatedJob(InMemoryJob, ABC):
         self.ignores_directives = False
         self.refusal = ""
         """Why the ranks turn down every remedy, if they do."""
+        self.refuses_probes = False
         self.answers = [None] * world_size
         """What each rank says of the last request for a checkpoint."""
         self.faults_follow = False
@@ -170,12 +174,18 @@ class SimulatedJob(InMemoryJob, ABC):
         self._switch_to(Directive(job_uid="", attempt=0, generation=0))
 
     def _train_one_step(self):
+        followed = len(self.followed)
         self._hear_directive()
+        has_probed = any(each.probe and each.probe.links for each in self.followed[followed:])
         number, measured = self.step, self._run_step()
         self.now += timedelta(milliseconds=self.step_ms)
         self.step += 1
         ended_at = (Position("world", self.step),)
-        for rank, (waits, parts) in enumerate(measured):
+        if has_probed and "groups" in self.capabilities:  # the step is then left untimed
+            for rank in range(self.world_size):
+                self.report(rank, pulses=(self._heartbeat(rank, positions=ended_at),))
+            return
+        for rank, (waits, parts, hidden_ms, cpu_wait_ms) in enumerate(measured):
             record = StepRecord(
                 step=number,
                 step_ms=self.step_ms,
@@ -184,15 +194,25 @@ class SimulatedJob(InMemoryJob, ABC):
                 **self._identity(rank),
                 **parts,
             )
-            heartbeat = self._heartbeat(rank, step_ms=self.step_ms, waits=waits, positions=ended_at)
+            heartbeat = self._heartbeat(
+                rank,
+                step_ms=self.step_ms,
+                waits=waits,
+                stall_ms=max(0, sum(wait.total_ms for wait in waits) - hidden_ms),
+                cpu_wait_ms=cpu_wait_ms,
+                positions=ended_at,
+            )
             self.report(rank, records=(record,), pulses=(heartbeat,))
 
     def _hear_directive(self):
         asked = self.published and Directive.decode(self.published)
         if not asked or asked.generation <= self.directive.generation or self.ignores_directives:
             return
-        if self.refusal and asked.lasting_instructions():
-            refusal = Refusal(reason=self.refusal, remediation=asked.remediation)
+        reason = self.refusal if asked.lasting_instructions() else ""
+        if self.refuses_probes and asked.probe:
+            reason = "unfit: there is no room for a probe"
+        if reason:
+            refusal = Refusal(reason=reason, remediation=asked.remediation)
             self.directive = replace(self.directive, refusal=refusal)
             return
         self.directive = asked.in_force_from(self.step, self.directive)

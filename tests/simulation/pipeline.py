@@ -7,7 +7,9 @@ from functools import cache
 from builders import link_ends, problem
 from paceline.api.policy import StragglerPolicySpec
 from paceline.pipeline import Gaps, makespan, peak_activations, planner
+from paceline.wire.links import Link
 from paceline.wire.records import TRANSFERS, CollectivesRecord, StageRecord, Wait
+from paceline.wire.ring_order import ring_links, ring_order
 from simulation.job import RankStep, SimulatedJob
 
 STAGES = 4
@@ -38,7 +40,11 @@ class PipelineJob(SimulatedJob):
         self.collectives = CollectivesRecord() if replicas > 1 else None
         """What each rank says of its stage's data-parallel group."""
 
+        self.gradient_bytes, self.link_mbps, self.slow_links = 0, 1000, {}
+        """What each stage's ring sends in a step, the usual rate, and others by pairs of ranks."""
+
         self.orders = []
+        self._probed_links = [()] * self.world_size
         self._jitter, self._random, self._replicas = jitter, random.Random(seed), replicas
 
     def delay(self, link, ms, gaps_ms=()):
@@ -52,18 +58,48 @@ class PipelineJob(SimulatedJob):
         self.timings = replace(self.timings, **{k: scaled(getattr(self.healthy, k)) for k in kinds})
 
     def recover(self):
-        self.timings = self.healthy
+        self.timings, self.slow_links = self.healthy, {}
 
     def _switch_to(self, directive):
         self.order = directive.pipeline_order or self.own_order
         self.delegated = directive.delegated_links
+        if not self.collectives:
+            return
+        self.collectives = replace(
+            self.collectives,
+            was_aided=self.collectives.was_aided or bool(directive.remediation),
+            avoided_links=directive.avoided_links,
+            probe=directive.probe.time if directive.probe else self.collectives.probe,
+        )
+        if directive.probe:
+            self._probed_links = list(map(self._probe, range(self.world_size)))
+
+    def _ring(self, stage, avoided=()):
+        """The pairs of ranks that the stage's data-parallel ring joins, with their rates."""
+        order = ring_order(range(stage, self.world_size, STAGES), avoided)
+        pairs = (frozenset((order[a], order[b])) for a, b in ring_links(self._replicas))
+        return {pair: self.slow_links.get(pair, self.link_mbps) for pair in pairs}
+
+    def _probe(self, rank):
+        stage, facts = rank % STAGES, (self._replicas, self.gradient_bytes)
+        return tuple(
+            Link(sum(pair) - rank, *facts, mbps, mbps, True, False, f"stage {stage}")
+            for pair, mbps in self._ring(stage).items()
+            if rank in pair
+        )
+
+    def _sync_ms(self, stage):
+        if not self.gradient_bytes:
+            return 0
+        rates = self._ring(stage, self.collectives.avoided_links).values()
+        return self.gradient_bytes * 8e-3 / min(rates)
 
     def _run_step(self):
         sources = [*[self.healthy] * (self._replicas - 1), self.timings]
         replicas = [self._as_run(timings, n * STAGES) for n, timings in enumerate(sources)]
         penalty_ms = self.directed_penalty_ms if self.order != self.own_order else 0
         spans_ms = [makespan(timings, self.order) + penalty_ms for timings in replicas]
-        self.step_ms = max(spans_ms) + self.unexplained_ms
+        self.step_ms = max(spans_ms) + max(map(self._sync_ms, range(STAGES))) + self.unexplained_ms
         self.orders.append(self.order)
         return [
             self._rank_step(replica, stage, timings, spans_ms)
@@ -88,15 +124,18 @@ class PipelineJob(SimulatedJob):
 
     def _rank_step(self, replica, stage, timings, spans_ms):
         wait_ms = max(0, spans_ms[replica] - timings.microbatches * timings.microbatch_ms(stage))
-        waits = [Wait(f"pipeline {replica}", TRANSFERS, stage, STAGES, wait_ms, wait_ms / 4)]
+        # A stage whose ring is quick waits for the others at the start of the next step.
+        ms = wait_ms + max(map(self._sync_ms, range(STAGES))) - self._sync_ms(stage)
+        waits = [Wait(f"pipeline {replica}", TRANSFERS, stage, STAGES, ms, ms / 4)]
+        links = self._probed_links[replica * STAGES + stage]
         if self._replicas > 1:
-            ms = max(spans_ms) - spans_ms[replica] + 1
+            ms = max(spans_ms) - spans_ms[replica] + 1 + self._sync_ms(stage)
             waits.append(Wait(f"stage {stage}", "all_reduce", replica, self._replicas, ms, ms))
         record = self._stage_record(replica, stage, timings, wait_ms)
         parts = {
             "stage": None if self.cannot_replan else record,
             "cannot_replan": self.cannot_replan or self.order_dependence,
-            "collectives": self.collectives,
+            "collectives": self.collectives and replace(self.collectives, links=links),
         }
         return RankStep(tuple(waits), parts)
 

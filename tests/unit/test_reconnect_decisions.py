@@ -8,6 +8,7 @@ from io import BytesIO
 import pytest
 
 from paceline.api.policy import Mode, RemedyName, StragglerPolicySpec
+from paceline.detect.start_check import SECOND_CHECK
 from paceline.recording import entries
 from paceline.remedies.reconnect_odds import candidates_needed, chance_of_success, odds_by_group
 from paceline.telemetry.probes import TroubledLink
@@ -261,7 +262,7 @@ def test_a_pipelines_link_with_no_slow_path_is_left_to_a_new_plan(gaps_ms, is_pr
     job.delay(1, 100, gaps_ms)
 
     assert {r.spec.remedy for r in job.run(12).remediations} == {"ReplanPipeline"}
-    assert bool(job.collectives.probe) == is_probed
+    assert (job.collectives.probe > SECOND_CHECK) == is_probed
 
 
 def test_the_odds_are_those_of_connections_hashed_at_random():

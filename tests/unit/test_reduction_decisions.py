@@ -144,8 +144,9 @@ def policy(mode):
 
 
 def test_an_observed_job_is_sent_nothing_and_so_never_times_its_buckets():
-    ddp = job(changes={"policy": policy("Observe")}).run(50)
-    assert (endings(ddp), ddp.published) == ([], "")
+    observed = {name: {"mode": "Observe"} for name in ("inNetworkReduction", "replanPipeline")}
+    ddp = job(changes={"policy": StragglerPolicySpec.model_validate({"remedies": observed})})
+    assert (endings(ddp.run(50)), ddp.published) == ([], "")
 
 
 def test_a_job_that_is_observed_after_its_probe_keeps_to_the_ring():

@@ -1,13 +1,20 @@
 """Where a probe places a network fault, and what `ReorderRing` and `Multipath` make of it."""
 
+import json
+from dataclasses import replace
 from io import BytesIO
 
 import pytest
 
 from paceline.api.policy import RemedyName, StragglerPolicySpec
+from paceline.detect.places import place
+from paceline.detect.start_check import FIRST_CHECK
 from paceline.recording import entries
 from paceline.recording.format_v1 import Stepped
-from simulation import DataParallelJob
+from paceline.telemetry.group_waits import GroupWaits
+from paceline.telemetry.probes import SlowLink
+from paceline.wire.records import CollectivesRecord, Wait
+from simulation import DataParallelJob, PipelineJob
 
 RING, MULTIPATH = RemedyName.REORDER_RING, RemedyName.MULTIPATH
 PAIR = {"slow_links": {frozenset((1, 2)): 20}}
@@ -41,7 +48,7 @@ def test_a_fault_is_placed_answered_kept_in_view_and_let_go_when_it_ends(fault, 
     assert (places(job), job.status.health) == ([], "Healthy")
     assert (job.route.multipath, job.route.avoided_links) == (False, ())
     assert len(job.status.past_findings) == 1
-    assert job.link_probes <= 4
+    assert job.link_probes <= 5
 
 
 @pytest.mark.parametrize(
@@ -103,17 +110,137 @@ def test_a_second_slow_link_gets_an_order_that_avoids_both():
     assert job.status.health == "Mitigated"
 
 
-def test_a_healthy_job_is_never_probed_and_nor_is_one_that_is_only_watched():
-    assert DataParallelJob().run(40).published == ""
+def test_a_healthy_job_is_probed_only_at_its_start_and_one_that_is_only_watched_never():
+    assert [each.probe.time for each in DataParallelJob().run(40).followed] == [FIRST_CHECK]
     policy = StragglerPolicySpec.model_validate(
         {"remedies": {"replanPipeline": {"mode": "Observe"}}}
     )
-    watched = spoilt(PAIR | {"policy": policy})
+    watched = spoilt(PAIR, policy=policy)
     assert (places(watched), watched.published) == ([(None, ())], "")
 
 
-def test_a_recording_keeps_what_the_probe_found():
+def test_on_nccl_a_pair_of_four_nodes_is_placed_and_no_order_is_tried():
+    job = spoilt(PAIR, backend="nccl")
+
+    assert (places(job), job.remediations) == ([("Link", ("node-1", "node-2"))], [])
+    assert "NCCL's ring and trees join every pair of four nodes" in job.why_not(RING)
+
+
+class TwoGroups(DataParallelJob):
+    """Its gradients go round one group, and a loss round another over the same nodes."""
+
+    operation = "all_reduce"
+
+    def _probe(self, rank):
+        links = [link._replace(group="gradients") for link in super()._probe(rank)]
+        return (*links, *(link._replace(group="loss", step_bytes=8) for link in links))
+
+    def _waits(self, rank, ms):
+        return (
+            Wait("gradients", self.operation, rank, self.world_size, ms, ms),
+            Wait("loss", "all_reduce", rank, self.world_size, 1, 1),
+        )
+
+
+@pytest.mark.parametrize("fault", [PAIR, PATH])
+def test_only_the_group_that_loses_the_time_is_moved(fault):
+    job = TwoGroups().run(14).set(**fault).run(14)
+
+    (remediation,) = job.remediations
+    assert remediation.spec.proposal.route.groups == ("gradients",)
+    assert "of process group gradients" in remediation.spec.proposal.summary
+    assert {each.groups for each in job.followed if each.remediation} == {("gradients",)}
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        ({"unmovable": (("gradients", "a graph holds it"),)}, "gradients cannot be moved: a graph"),
+        ({"keeps_bits": True}, "deterministic algorithms"),
+    ],
+)
+def test_a_job_that_cannot_be_moved_gets_a_place_and_the_reason(facts, reason):
+    job = TwoGroups(route=CollectivesRecord(**facts)).run(14).set(**PAIR).run(14)
+
+    assert (places(job), job.remediations) == ([("Link", ("node-1", "node-2"))], [])
+    assert reason in job.why_not(RING)
+    assert reason in job.why_not(MULTIPATH)
+
+
+def test_only_a_moved_group_that_turns_unmovable_ends_its_route():
+    job = TwoGroups().run(14).set(**PAIR).run(14)
+
+    job.route = replace(job.route, unmovable=(("loss", "a graph holds it"),))
+    assert job.run(3).endings == [(RING, "Active", "Verified")]
+    job.route = replace(job.route, unmovable=(("gradients", "a graph holds it"),))
+    assert job.run(3).endings == [(RING, "Withdrawn", "Unfit")]
+
+
+def test_a_group_whose_bytes_are_unknown_is_placed_by_its_waits():
+    class Compiled(DataParallelJob):
+        def _link(self, *ends):
+            return super()._link(*ends)._replace(step_bytes=0)
+
+    job = Compiled().run(14).set(**PAIR).run(14).run_for(30)
+
+    assert places(job) == [("Link", ("node-1", "node-2"))]
+    assert job.endings == [(RING, "Active", "Verified")]
+
+
+def test_a_slow_link_of_the_trees_is_not_blamed_in_a_group_that_only_gathers():
+    class Sharded(TwoGroups):
+        operation = "all_gather"
+
+        def _own_mbps(self, a, b):
+            return self.slow_path_mbps or self.link_mbps
+
+    job = Sharded(8, backend="nccl", slow_links={frozenset((2, 4)): 20})
+
+    assert places(job.run(14).set(**PATH).run(14)) == [("Paths", ())]
+
+
+def test_a_pipelines_data_parallel_ring_is_reordered_and_its_own_link_gets_a_new_plan():
+    job = PipelineJob(replicas=4)
+    job.gradient_bytes = 2**24
+    job.run(14).slow_links = {frozenset((6, 10)): 100}
+    job.run(20).delay(1, 60)
+    job.run(20)
+
+    ring, plan = job.remediations
+    assert (ring.spec.remedy, ring.spec.proposal.route.groups) == (RING, ("stage 2",))
+    assert plan.spec.remedy is RemedyName.REPLAN_PIPELINE
+    assert (job.phases, job.status.health) == (["Active", "Active"], "Mitigated")
+
+
+def test_one_slow_link_outranks_the_counters_that_name_one_of_its_ends():
     job = spoilt(PAIR)
+    window, (finding,) = job.engine.store.steps.view(job.now), job.status.findings
+    probe = window.steps[-1].collectives.probe
+
+    def placed_from(node):
+        ends = {"ranks": (node,), "pods": (f"pod-{node}",), "nodes": (f"node-{node}",)}
+        by_counters = finding.replace(extent=None, port=f"node-{node}/eth0", **ends)
+        placed = place(by_counters, probe, GroupWaits(), window.hosts)
+        return placed.nodes, placed.port
+
+    assert placed_from(2) == (("node-1", "node-2"), "node-2/eth0")
+    assert placed_from(3) == (("node-1", "node-2"), None)
+
+
+def test_a_recording_from_before_links_had_groups_opens_whole():
+    step = spoilt(PAIR).engine.store.steps.dump()[-1]
+    entry = json.loads(entries.encode(entries.to_stepped(step)))
+    link = {"ranks": [1, 2], "ring_nodes": 4, "mbps": 20.0, "step_ms": 2500.0}
+    entry["heard"]["step"]["collectives"]["probe"]["slow_links"] = [link]
+
+    (read,) = entries.read(BytesIO(json.dumps(entry).encode()))
+
+    probe = entries.from_stepped(read).step.collectives.probe
+    assert probe.slow_links == (SlowLink((1, 2), 4, 20.0, 2500.0),)
+
+
+def test_a_recording_keeps_what_the_probe_found():
+    job = spoilt(PAIR, route=CollectivesRecord(keeps_bits=True, unmovable=(("world", "why"),)))
     step = job.engine.store.steps.dump()[-1]
 
     (entry,) = entries.read(BytesIO(entries.encode(entries.to_stepped(step))))

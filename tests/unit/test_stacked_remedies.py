@@ -144,19 +144,15 @@ def test_ranks_that_list_nothing_are_sent_only_what_they_know_and_can_take_both(
     assert all(directive.probe for directive in job.followed[switches:])
 
 
-@pytest.mark.parametrize("cannot_replan", ["", "a stock schedule"])
-def test_what_a_pipeline_says_of_its_data_parallel_groups_changes_no_decision(cannot_replan):
+def test_a_pipelines_slow_link_gets_a_new_plan_whatever_its_data_parallel_groups_say():
     def course(collectives):
         job = PipelineJob(replicas=2)
-        job.collectives, job.cannot_replan = collectives, cannot_replan
-        job.placement = (
-            DataParallelJob().offer([{"name": "a", "pod": "a", "linkMbps": 1000}]).placement
-        )
+        job.collectives = collectives
         job.run(14).delay(2, 60)
-        return job.run(16).status, job.remediations, job.followed
+        places = [finding.place for finding in job.run(16).status.findings]
+        return places, [(r.spec.remedy, r.phase) for r in job.remediations], job.order
 
-    status, _, followed = with_groups = course(CollectivesRecord(is_reducible=True))
+    _, remedies, _ = with_groups = course(CollectivesRecord())
 
     assert with_groups == course(None)
-    assert [finding.kind for finding in status.findings] == ["Network"]
-    assert not any(directive.probe for directive in followed)
+    assert remedies == [("ReplanPipeline", "Active")]

@@ -117,7 +117,7 @@ class Finding(Model):
     loss: Loss | None = None
     """What a `Network` fault has cost, where that can be told."""
     first_step: int | None = None
-    """The first slow step, outside a pipeline."""
+    """The first slow step, outside a pipeline. 0 if the check at the job's start has found it."""
     last_step: int | None = None
     """The last, once it has ended."""
     since: datetime
@@ -198,6 +198,8 @@ class Finding(Model):
 class Baseline(Model):
     step_ms: float
     """The healthy step time."""
+    estimated: bool | None = None
+    """Set while no healthy step has been seen, since a link has been slow from the first."""
     spread_ms: float | None = None
     """How much healthy steps vary, if that is much. It is tolerated on top of the threshold."""
     traits: tuple[Trait, ...] = ()

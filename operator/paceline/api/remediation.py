@@ -78,6 +78,8 @@ class RoutePlan(Model):
     """The links whose nodes are no longer to be neighbours. The ranks work out the order."""
     multipath: bool = False
     """Whether the collectives go over Paceline's transport."""
+    groups: tuple[str, ...] = ()
+    """The process groups that lose the time, and are moved. If there are none, all busy ones."""
 
 
 class ReconnectPlan(Model):
@@ -140,7 +142,7 @@ class Proposal(Model):
     def answers(self, finding: Finding) -> bool:
         # These help on every link, also on one that is found slow later.
         if self.reduction or (self.route and self.route.multipath):
-            return finding.kind is FindingKind.NETWORK and not finding.path
+            return finding.kind is FindingKind.NETWORK and not (finding.path or finding.stages)
         return any(finding.identity == own.identity for own in self.findings)
 
 

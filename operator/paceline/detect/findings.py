@@ -16,6 +16,7 @@ from paceline.detect.hang import HangDetector
 from paceline.detect.per_sample import PerSampleDetector
 from paceline.detect.pipeline.detector import PipelineDetector
 from paceline.detect.probes import ProbeDetector
+from paceline.detect.start_check import is_from_the_start
 from paceline.telemetry.store import Telemetry
 
 DETECTORS: tuple[Detector, ...] = (
@@ -57,7 +58,8 @@ def diagnose(
         if not (seen := detector.detect(telemetry, prior, policy, now)):
             diagnosis = replace(diagnosis, findings=(*diagnosis.findings, *own))
             continue
-        candidates = list(_adding_to(diagnosis, prior.quiet, seen.candidates))
+        earlier = replace(diagnosis, baseline=seen.baseline)
+        candidates = list(_adding_to(earlier, prior.quiet, seen.candidates))
         found, ended = _tracked(candidates, own, telemetry, now)
         diagnosis = Diagnosis(
             seen.baseline,
@@ -144,6 +146,8 @@ def _same_fault(known: Finding, seen: Finding) -> bool:
     unplaced |= seen.kind is known.kind is FindingKind.HANG and not known.pods
     # Noise can move a likely link one place along its ring.
     unplaced |= bool(seen.likely and known.likely and set(seen.pods) & set(known.pods))
+    # A probe may move a fault to a surer place.
+    unplaced |= bool(seen.extent) and (seen.kind, seen.since) == (known.kind, known.since)
     # An ended fault stays in the window for a while, and a new one may begin at its place.
     earlier = seen.last_step is not None and seen.last_step < (known.first_step or 0)
     return not earlier and (unplaced or seen.replace(since=known.since).identity == known.identity)
@@ -155,7 +159,8 @@ def _continued(known: Finding, candidate: Candidate) -> Finding:
         return seen
     moved = not known.cost_is_near(seen.cost_ms or 0, _UPDATED_AT) and known.pods == seen.pods
     surer = seen.pods and (not known.pods or (known.likely and not seen.likely))
-    surer = surer or seen.extent != known.extent
+    is_placed_anew = seen.extent is not None and seen.pods != known.pods
+    surer = surer or seen.extent != known.extent or is_placed_anew
     return (seen if candidate.updates and (moved or surer) else known).replace(
         since=known.since,
         found_after_ms=known.found_after_ms,
@@ -168,10 +173,16 @@ def _continued(known: Finding, candidate: Candidate) -> Finding:
 
 def _recorded(ended: Finding, past: Sequence[Finding]) -> bool:
     """A detector that goes by step numbers reports an ended fault for many passes."""
-    return ended.first_step is not None and any(
-        (old.last_step or old.first_step or -1) >= ended.first_step
-        and (len(past) >= _PAST_STORED or old.kind is ended.kind)
-        for old in past
+    if (first_step := ended.first_step) is None:
+        return False
+
+    def overlaps(old: Finding) -> bool:
+        if is_from_the_start(old):  # a probe may have closed it, which counts no steps
+            return ended.began < (old.until or old.since)
+        return (old.last_step or old.first_step or -1) >= first_step
+
+    return any(
+        overlaps(old) and (len(past) >= _PAST_STORED or old.kind is ended.kind) for old in past
     )
 
 

@@ -28,6 +28,7 @@ from paceline.policy.inputs import JobInputs
 from paceline.policy.pruning import prunable
 from paceline.recording.recorder import Recorder
 from paceline.remedies.base import Context
+from paceline.telemetry.group_waits import GroupWaits
 from paceline.telemetry.sources.base import Delivery, Host
 from paceline.telemetry.store import Telemetry, TelemetryStore
 from paceline.wire.reports import NicAnomaly, PodReport
@@ -95,6 +96,7 @@ def decide(snapshot: Snapshot) -> Outcome:
             job=job.replace(status=status),
             steps=telemetry.window.steps if telemetry.window and diagnosis.pace else (),
             heartbeats=tuple(received.heartbeat for received in telemetry.heartbeats.latest),
+            waits=GroupWaits(telemetry.heartbeats),
             pace=diagnosis.pace,
             unanswered=health.unanswered(status.findings, remediations) if diagnosis.heard else (),
             placement=inputs.placement,

@@ -8,13 +8,17 @@ from paceline.api.diagnosis import Finding, FindingKind, Loss
 from paceline.api.job import TrainingJob
 from paceline.api.policy import Mode, RemedyName
 from paceline.api.remediation import Remediation
+from paceline.detect.start_check import FIRST_CHECK, SECOND_CHECK
 from paceline.policy.gates import pause
 from paceline.policy.inputs import JobInputs
 from paceline.remedies.reduction.remedy import why_not_offered
+from paceline.telemetry.collectives import CollectivesStep
+from paceline.telemetry.group_waits import STEPS_COMPARED
 from paceline.telemetry.steps import Step
 from paceline.wire.directive import ProbeRequest
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 20, 320
+_ROUTES = RemedyName.REORDER_RING, RemedyName.MULTIPATH, RemedyName.RECONNECT
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -25,20 +29,26 @@ def due_probe(
     inputs: JobInputs,
     now: datetime,
 ) -> ProbeRequest | None:
-    """One as soon as there is cause, and then ever less often. A watched job is never asked."""
+    """One at the job's start, one as soon as there is cause, and then ever less often.
+
+    A job that is only watched is never asked.
+    """
 
     def may_act(*remedies: RemedyName) -> bool:
         return any(inputs.mode(remedy) in (Mode.APPROVE, Mode.AUTO) for remedy in remedies)
 
     route, status = latest.collectives, job.status
     on_trial = any(remediation.phase.on_trial for remediation in remediations)
-    if not route or route.obstacle or on_trial or pause(inputs, now) or not status.baseline:
+    if not route or route.obstacle or on_trial or pause(inputs, now):
         return None
     faults = [f.since for f in status.findings if may_act(*_remedies_that_need_a_probe(f))]
     links = bool(faults)
+    if not links and may_act(*_ROUTES) and (check := _due_check(latest, route, remediations)):
+        return ProbeRequest(time=check, links=True)
     buckets = (
-        route.is_reducible
-        and not (route.is_rerouted or why_not_offered(inputs.placement))
+        status.baseline is not None
+        and route.is_reducible
+        and not (route.is_rerouted or route.keeps_bits or why_not_offered(inputs.placement))
         and latest.reduction_mode == "ring"
         and may_act(RemedyName.IN_NETWORK_REDUCTION)
     )
@@ -55,7 +65,26 @@ def _remedies_that_need_a_probe(finding: Finding) -> tuple[RemedyName, ...]:
         return ()
     if finding.stages:  # a pipeline has placed it already
         return (RemedyName.RECONNECT,) if finding.loss is Loss.BANDWIDTH else ()
-    return RemedyName.REORDER_RING, RemedyName.MULTIPATH, RemedyName.RECONNECT
+    return _ROUTES
+
+
+def _due_check(
+    latest: Step, route: CollectivesStep, remediations: Sequence[Remediation]
+) -> int | None:
+    """The check at the start, or its repetition if it has left a link in doubt.
+
+    Neither shares a directive with a remedy, since ranks that refuse one would refuse both.
+    """
+    is_remedy_due = any(not remediation.phase.ended for remediation in remediations)
+    is_undisturbed = not (latest.directive.refusal or latest.was_aided or is_remedy_due)
+    # Ranks that lack this capability would count the probe's pause as a slow step.
+    if not (is_undisturbed and "groups" in latest.capabilities):
+        return None
+    if not route.probed:
+        return FIRST_CHECK
+    is_in_doubt = route.probe and any(link.stands_out for link in route.probe.slow_links)
+    has_been_judged = latest.number > latest.directive.since_step + STEPS_COMPARED
+    return SECOND_CHECK if route.probed == FIRST_CHECK and is_in_doubt and has_been_judged else None
 
 
 def _last_due_s(age_s: float) -> int:

@@ -15,6 +15,7 @@ from paceline.api.policy import StragglerPolicySpec
 from paceline.api.remediation import Proposal, Remediation, RemediationPhase, Result
 from paceline.api.units import share
 from paceline.detect.base import Pace
+from paceline.telemetry.group_waits import GroupWaits
 from paceline.telemetry.sources.steps import typical_step_ms
 from paceline.telemetry.steps import Step
 from paceline.wire.records import Heartbeat
@@ -46,6 +47,7 @@ class Context:
     """Empty while telemetry is missing."""
     heartbeats: tuple[Heartbeat, ...]
     """Each rank's latest."""
+    waits: GroupWaits = field(default_factory=GroupWaits)
     pace: Pace | None
     unanswered: tuple[Finding, ...]
     """The findings that no verified remedy answers. Empty while telemetry is missing."""

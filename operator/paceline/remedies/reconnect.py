@@ -13,7 +13,7 @@ from paceline.api.diagnosis import Finding, FindingKind, Loss
 from paceline.api.remediation import Proposal, ReconnectPlan, Remediation, Result
 from paceline.api.remediation import RemediationPhase as Phase
 from paceline.api.units import in_words, span
-from paceline.detect.probes import paying_links
+from paceline.detect.places import paying_links
 from paceline.remedies.base import (
     Cause,
     Context,

@@ -163,7 +163,8 @@ spec:
                           description: What a `Network` fault has cost, where that can be told.
                         firstStep:
                           type: integer
-                          description: The first slow step, outside a pipeline.
+                          description: The first slow step, outside a pipeline. 0 if the check at the
+                            job's start has found it.
                         lastStep:
                           type: integer
                           description: The last, once it has ended.
@@ -369,6 +370,13 @@ spec:
                         default: false
                         description: Whether the collectives go over Paceline's transport.
                         type: boolean
+                      groups:
+                        default: []
+                        description: The process groups that lose the time, and are moved. If there are
+                          none, all busy ones.
+                        items:
+                          type: string
+                        type: array
                     type: object
                     description: The plan, for `ReorderRing` and `Multipath`.
                   reconnect:
