@@ -47,6 +47,7 @@ def on_gpu(gang, gpus):
         # NCCL refuses two ranks on one GPU of one host.
         os.environ["NCCL_HOSTID"] = f"host-{rank}"
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ["NCCL_ALGO"] = "Ring"  # NCCL's trees would join every pair of four nodes
 
     gang.enter = enter
     gang.backend = "nccl"

@@ -87,7 +87,8 @@ class Gang:
 
     def steps(self):
         """Joining fails unless all ranks agree on the directive in force at each step."""
-        return [join(records) for records in zip(*self.records(), strict=True)]
+        ends_evenly = self.backend != "nccl"  # a step is written once the device has ended it
+        return [join(records) for records in zip(*self.records(), strict=ends_evenly)]
 
     def _as_rank(self, work, rank, ranks, sender):
         try:

@@ -30,14 +30,15 @@ def routes_in_force():
 
 
 class Training:
-    def __init__(self, parallel, device="cpu"):
+    def __init__(self, parallel, device="cpu", group=None, dtype=torch.float64):
         torch.manual_seed(0)
         layers = nn.Sequential(nn.Linear(37, 201), nn.Tanh(), nn.Linear(201, 1))
-        self._whole, self._device = layers.double().to(device), device
+        self._whole, self._device = layers.to(device, dtype), device
+        self._dtype = dtype
         self.gradient_bytes = sum(weight.nbytes for weight in layers.parameters())
         self.model = model = copy.deepcopy(layers)
         if parallel == "ddp":
-            self.model = DistributedDataParallel(model, bucket_cap_mb=0.001)
+            self.model = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.001)
         else:
             shape = (dist.get_world_size(),) if parallel == "fsdp" else (2, 2)
             mesh = init_device_mesh(
@@ -63,12 +64,12 @@ class Training:
             return sum(group._get_sequence_number_for_group() for group in users_groups())
 
         before = begun()
-        self.model(torch.ones(2, 37, dtype=torch.float64, device=self._device)).sum().backward()
+        self.model(torch.ones(2, 37, dtype=self._dtype, device=self._device)).sum().backward()
         return begun() - before
 
     def run(self, steps):
         for _ in range(steps):
-            inputs = torch.randn(dist.get_world_size(), 2, 37, dtype=torch.float64).to(self._device)
+            inputs = torch.randn(dist.get_world_size(), 2, 37, dtype=self._dtype).to(self._device)
             for model, batch in (self.model, inputs[dist.get_rank()]), (self._whole, inputs):
                 model.zero_grad()
                 model(batch).square().mean().backward()

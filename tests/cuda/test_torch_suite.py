@@ -31,18 +31,19 @@ def run_suite(request, gpus, emulated, tmp_path):
     elif gpus < RANKS:
         pytest.skip(f"it needs {RANKS} GPUs")
 
-    def run(*launcher):
+    def run(*launcher, options=()):
         outcomes = tmp_path / ("watched.json" if launcher else "stock.json")
-        command = [*launcher, sys.executable, SUITE, backend, outcomes]
+        command = [*launcher, sys.executable, SUITE, backend, outcomes, *options]
         subprocess.run(command, env=environment, cwd=tmp_path, check=True)
         return json.loads(outcomes.read_text())
 
     return run
 
 
-def test_each_ends_as_it_does_in_stock(run_suite):
+@pytest.mark.parametrize("options", [(), ("--permuted",)], ids=["watched", "permuted"])
+def test_each_ends_as_it_does_in_stock(run_suite, options):
     stock = run_suite()
-    watched = run_suite(*PACELINE, "run", "--")
+    watched = run_suite(*PACELINE, "run", "--", options=options)
 
     changed = {name: ours for name, ours in watched.items() if ours["end"] != stock[name]["end"]}
     assert changed == {}

@@ -1,9 +1,10 @@
 """Runs the distributed tests that ship in torch's wheel, and writes how each one ended as JSON.
 
-    python torch_suite.py {gloo,nccl} OUTCOMES.json [PART OF A NAME...]
+    python torch_suite.py {gloo,nccl} OUTCOMES.json [--permuted] [PART OF A NAME...]
 
 Each test gets freshly forked ranks. They first train for a few steps, so that Paceline is fully on
 if this program runs under `paceline run`. For nccl it needs a GPU for each of the three ranks.
+With --permuted, the world's ring is then put in another order, and so is each new group's.
 """
 
 import argparse
@@ -38,10 +39,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["gloo", "nccl"])
     parser.add_argument("outcomes", type=Path)
+    parser.add_argument("--permuted", action="store_true")
     parser.add_argument("parts", nargs="*", default=[""])
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
 
-    suite = Suite(arguments.backend)
+    suite = Suite(arguments.backend, arguments.permuted)
     outcomes = {}
     for name in suite.names():
         if any(part in name for part in arguments.parts):
@@ -51,7 +53,7 @@ def main():
 
 
 class Suite:
-    def __init__(self, backend):
+    def __init__(self, backend, permuted):
         os.environ.update(
             BACKEND=backend,
             WORLD_SIZE=str(RANKS),
@@ -66,7 +68,7 @@ class Suite:
         from torch.testing._internal.common_distributed import TEST_SKIPS
         from torch.testing._internal.distributed import distributed_test
 
-        self._backend = backend
+        self._backend, self._permuted = backend, permuted
         self._module = distributed_test
         self._tests = distributed_test.DistributedTest._DistTestBase
         self._skip_statuses = {skip.exit_code for skip in TEST_SKIPS.values()}
@@ -116,7 +118,10 @@ class Suite:
         timeout = timedelta(seconds=timeout_s)
         dist.init_process_group(self._backend, case.init_method, timeout, RANKS, rank)
 
-        _train(torch.device("cuda", rank) if self._backend == "nccl" else torch.device("cpu"))
+        device = torch.device("cuda", rank) if self._backend == "nccl" else torch.device("cpu")
+        _train(device)
+        if self._permuted:
+            _permute_all_rings(device)
         if "paceline_torch" in sys.modules:
             (folder / f"{rank}.watched").touch()
         case._barrier(timeout=TIME_LIMIT_S)
@@ -137,6 +142,35 @@ def _train(device):
     for _ in range(3):
         weight.sum().backward()
         optimizer.step()
+
+
+def _permute_all_rings(device):
+    """Without a directive, since most tests make no step at which one could take effect."""
+    from paceline_torch import _process
+    from paceline_torch._measure.groups import group_for
+    from paceline_torch._plugins.routes import kernels
+    from paceline_torch._plugins.routes.detour import Detour
+    from paceline_torch._plugins.routes.plugin import Routes
+    from paceline_torch._plugins.routes.reordered import Reordered
+    from paceline_torch._plugins.routes.selection import groups_on, has_ended
+
+    runtime, new_group = _process.runtime, dist.new_group
+    switchboard = runtime.plugin(Routes).router.switchboard
+
+    def permute(torch_group):
+        is_member = torch_group != dist.GroupMember.NON_GROUP_MEMBER
+        group = group_for(torch_group) if is_member else None
+        if _process.runtime is runtime and group in groups_on(device):
+            first, *others = group.members
+            route = Reordered(group, [*others, first], device, runtime.run.store(group.name))
+            kernels.install()
+            route.start()
+            kept = {each: way for each, way in switchboard.detours.items() if not has_ended(each)}
+            switchboard.use(kept | {group: Detour(route, None)})
+        return torch_group
+
+    permute(dist.group.WORLD)
+    dist.new_group = lambda *args, **kwargs: permute(new_group(*args, **kwargs))
 
 
 def _run_to_the_end(ranks):

@@ -28,8 +28,8 @@ MESHES = {
     "ddp": [Mesh(replicas=2), Mesh(replicas=3), Mesh(replicas=4), Mesh(replicas=4)],
     "fsdp2": [Mesh(shards=2), Mesh(shards=4)],
     "hsdp": [Mesh(replicas=2, shards=2)],
-    "fsdp1": [Mesh(shards=2)],
-    "tp": [Mesh(tensor=2)],
+    "fsdp1": [Mesh(shards=2), Mesh(shards=4)],
+    "tp": [Mesh(tensor=2), Mesh(tensor=2), Mesh(tensor=4)],
     "fsdp2+tp": [Mesh(shards=2, tensor=2)],
     "pipeline": [Mesh(pipeline=2), Mesh(pipeline=3)],
     "pipeline+ddp": [Mesh(pipeline=2, replicas=2)],
@@ -78,6 +78,7 @@ class Program:
     accumulates: bool = False
     balanced: bool = False
     unused_parameters: bool = False
+    communication_hook: bool = False
     deterministic: bool = False
     second_optimizer: bool = False
     """Rank 0 alone has it."""
@@ -174,6 +175,7 @@ def _draw_options(program, dice):
     program.activation_checkpointing = sometimes(0.3)
     if program.parallelism == "ddp" and not program.balanced:
         program.unused_parameters = sometimes(0.4)
+        program.communication_hook = sometimes(0.25)
     program.deterministic = sometimes(0.12)
     program.second_optimizer = sometimes(0.15)
     program.steps_before_init = sometimes(0.15)
@@ -190,11 +192,6 @@ def _draw_actions(program, dice):
     yield from some_events(2)
     if program.parallelism == "none":
         yield from some_events(3)
-        return
-
-    if program.parallelism in ("tp", "fsdp1"):
-        # Their ranks report no capabilities, and so are sent no directive but this.
-        yield from (Action("direct", (CHECKPOINT,)), *some_events(1), SETTLE, *some_events(3))
         return
 
     for _ in range(dice.randint(1, 3)):
@@ -228,7 +225,7 @@ def _events_for(program):
         and program.layers in ("plain", "batch norm", "layer scale")
         and program.optimizer in ("SGD", "own")
         and not (program.compiled or program.unused_parameters or program.balanced)
-        and not program.activation_checkpointing
+        and not (program.activation_checkpointing or program.communication_hook)
     )
     if can_capture:
         events.append("replay_graph")
@@ -248,7 +245,7 @@ def _remedies_for(program):
     choices += [(MULTIPATH,), (MULTIPATH,), (PROBE,), (MULTIPATH, PROBE)]
     if program.ranks == 4:
         choices += [(REORDER,), (REORDER,), (REORDER, MULTIPATH), (REORDER, PROBE)]
-    if program.parallelism == "ddp":
+    if program.parallelism == "ddp" and not program.communication_hook:
         choices += [(REDUCE,), (REDUCE,)]
     if program.balanced:
         choices += [(REBALANCE,)] * 4 + [(REBALANCE, MULTIPATH)]

@@ -19,6 +19,8 @@ MEETINGS = {
     "a deterministic job, sent another order of sums",
     "recomputed state, sent another order of passes",
     "DDP under ReorderRing",
+    "a communication hook under a route",
+    "compiled collectives under a route",
     "FSDP2 infers under Multipath",
     "small gradients under InNetworkReduction",
     "retry under ReplanPipeline",
@@ -74,6 +76,11 @@ def _meetings(program, event, in_force):
         yield JOINED
     if program.parallelism == "ddp" and programs.REORDER in in_force:
         yield "DDP under ReorderRing"
+    is_rerouted = {programs.REORDER, programs.MULTIPATH} & set(in_force)
+    if program.communication_hook and is_rerouted:
+        yield "a communication hook under a route"
+    if program.uses("tp") and program.compiled and is_rerouted:
+        yield "compiled collectives under a route"
     if event == "infer" and program.uses("fsdp2") and programs.MULTIPATH in in_force:
         yield "FSDP2 infers under Multipath"
     if event == "replay_graph" and programs.MULTIPATH in in_force:

@@ -23,6 +23,7 @@ _VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
+    "NCCL_ALGO": "Ring",  # its trees would join every pair of four nodes
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic mode demands it
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or looking for a GPU would leave us unable to fork
     "TORCHINDUCTOR_COMPILE_THREADS": "1",

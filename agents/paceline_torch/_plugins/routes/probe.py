@@ -21,6 +21,7 @@ from paceline_torch._plugins.routes import probe_nccl
 from paceline_torch._plugins.routes.communicator import CannotStart
 from paceline_torch._plugins.routes.probe_rounds import Ends, collective_links, transfer_links
 from paceline_torch._plugins.routes.probe_tcp import FILLER_BYTES, TcpGauge, TcpRate
+from paceline_torch._plugins.routes.selection import uses_trees
 from paceline_torch._transport.interfaces import usable_interfaces
 from paceline_torch._transport.sockets import Offer
 
@@ -97,7 +98,7 @@ class Probe:
         is_ring_idle = ballot.decide(f"probe/{group.name}/idle", str(has_only_transfers)) == "True"
         if is_ring_idle or not (is_nccl or self._rank == own_node[0]):
             return links
-        return [*collective_links(nodes, self._rank, trees=is_nccl), *links]
+        return [*collective_links(nodes, self._rank, trees=uses_trees(group, self._device)), *links]
 
     def _transfer_peers(self, own_node: Sequence[int], ballot: Ballot) -> list[int]:
         """The ranks on other nodes with which this one trades most, if they count it in too."""

@@ -32,7 +32,13 @@ from paceline_torch._plugins.routes.reduction.reductions import Reductions
 from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
 from paceline_torch._plugins.routes.resources import Needs
 from paceline_torch._plugins.routes.route import Route
-from paceline_torch._plugins.routes.selection import Selection, Spread, groups_on, has_ended
+from paceline_torch._plugins.routes.selection import (
+    Selection,
+    Spread,
+    groups_on,
+    has_ended,
+    uses_trees,
+)
 from paceline_torch._plugins.routes.sprayed import Sprayed
 from paceline_torch._plugins.routes.switchboard import Switchboard
 
@@ -274,7 +280,7 @@ class Router:
         node_of = self._selection.node_of
         avoided = [tuple(map(node_of, link)) for link in directive.avoided_links]
         ranks_on = {node_of(ranks[0]): ranks for ranks in nodes}
-        has_trees = group.backend(device) == "nccl" and not directive.multipath
+        has_trees = uses_trees(group, device) and not directive.multipath
         if not (names := ring_order(list(ranks_on), avoided, trees=has_trees)):
             raise DirectiveError(f"unfit: no order of process group {group.name} avoids the links")
         order = [rank for name in names for rank in ranks_on[name]]

@@ -92,6 +92,11 @@ def groups_on(device: torch.device) -> list[Group]:
     ]
 
 
+def uses_trees(group: Group, device: torch.device) -> bool:
+    """Whether its all-reduces may take NCCL's trees, as they do unless NCCL_ALGO is Ring."""
+    return group.backend(device) == "nccl" and os.environ.get("NCCL_ALGO", "").lower() != "ring"
+
+
 def has_ended(group: Group) -> bool:
     """Whether the job has destroyed the group."""
     try:
