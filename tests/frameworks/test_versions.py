@@ -1,6 +1,7 @@
 """The oldest Python and torch that the library watches, and each torch that it re-plans on."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import zipfile
@@ -79,6 +80,21 @@ def test_on_too_old_a_torch_a_pipeline_trains_and_is_declined_with_the_reason(to
         "Schedule1F1B cannot be re-planned: this torch lacks"
         in run.pipeline_steps[-1].cannot_replan
     )
+
+
+@pytest.mark.parametrize(("python", "torch"), [("3.10", "2.4"), ("3.10", "2.8"), ("3.13", "2.14")])
+def test_every_form_of_operation_is_rerouted_on(python, torch):
+    python = python_with(python, torch)
+    run(python, "-m", "pip", "install", "hypothesis", "pytest", "pytest-timeout")
+
+    done = subprocess.run(
+        [python, "-m", "pytest", "-q", "-m", "not gpu", ROOT / "tests/training/test_operations.py"],
+        env=os.environ | {"PYTHONPATH": f"{ROOT}/operator:{ROOT}/agents:{ROOT}/e2e"},
+        capture_output=True,
+        text=True,
+    )
+
+    assert done.returncode == 0, done.stdout[-6000:]
 
 
 @pytest.mark.parametrize(("python", "torch"), [("3.11", "2.12"), ("3.13", "2.14")])

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -112,6 +113,8 @@ class Training:
                 process_group=self.mesh.get_group("replicas") if program.schedule else None,
                 find_unused_parameters=program.unused_parameters,
             )
+            if program.communication_hook:
+                model.register_comm_hook(None, allreduce_hook)
         elif program.uses("fsdp1"):
             with warnings.catch_warnings(action="ignore"):
                 model = FullyShardedDataParallel(stage, device_id=self.device, use_orig_params=True)
