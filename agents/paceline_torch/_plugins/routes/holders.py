@@ -34,7 +34,7 @@ def why_unmovable(group: Group, device: torch.device) -> str:
     kinds = dist.ProcessGroupGloo, getattr(dist, "ProcessGroupNCCL", None)
     if type(group.own) is not dist.ProcessGroup or type(backend) not in kinds:
         return f"its backend is a {type(backend).__name__}, and not plain gloo or NCCL"
-    if group.own._has_hooks():
+    if group.own.name() == "nccl" and group.own._has_hooks():
         return "it has a hook that waits for the end of each collective"
     return ""
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from paceline.wire.directive import DirectiveError
 from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._background import Background
+from paceline_torch._measure.collectives import timed_wait
 from paceline_torch._measure.ddp import hooked_models
 from paceline_torch._measure.groups import Group
 from paceline_torch._measure.timing import SideStream, TimingEvent
@@ -115,7 +116,8 @@ class Sprayed(Route):
             self._worker.submit(self._run_tasks)
         if self.device.type == "cuda" or not (call.is_from_python or call.is_from_ddps_reducer):
             # As on NCCL, callbacks then run in the caller's order. And C++ would miss an error.
-            task.result.wait()
+            kind = "gradient all_reduce" if call.is_from_ddps_reducer else "functional collective"
+            timed_wait(task.result.wait, kind, self.group)
         elif call.is_from_ddps_reducer:
             futures.wait_before_reducer(task.result)
         return futures.work_of(task.result)

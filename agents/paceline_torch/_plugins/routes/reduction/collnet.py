@@ -5,6 +5,7 @@ other algorithm, which NCCL answers with an error, and an all-reduce that works 
 """
 
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -62,14 +63,16 @@ class InSwitches(Timed):
     def start(self) -> None:
         """If the proof fails, the ring stands in, and other routes may still be tried."""
         super().start()
+        proofs, self._proofs = self._proofs, None  # it would keep the job's store alive
+        assert proofs, "it is started once"
         try:
             with communicator.environment(_ONLY_COLLNET):
                 self._connections.start()
-                self._connections.try_out(self._prove)
+                self._connections.try_out(partial(self._prove, proofs))
         except communicator.CannotStart as error:
             self._failure = f"NCCL cannot run CollNet here: {error}"
             self._connections.close()
-        self._proofs = None  # it would keep the job's store alive
+        proofs.delete_key("proven")
 
     def begin(self, call: Call) -> Any:
         self._connections.set_timeout(self.group.timeout(self.device))
@@ -87,10 +90,9 @@ class InSwitches(Timed):
         kinds = [(tensor.dtype, call.reduction) for tensor in call["tensors"]]
         return not self._failure and all(kind in self._proven for kind in kinds)
 
-    def _prove(self) -> None:
+    def _prove(self, proofs: Store) -> None:
         """Finds the types and reductions that the switches take. Not all take bfloat16."""
-        proofs, proven = self._proofs, []
-        assert proofs, "it is started once"
+        proven = []
         for kind in product(sorted(FLOATS, key=str), (dist.ReduceOp.SUM, dist.ReduceOp.AVG)):
             with suppress(dist.DistBackendError):
                 self._try(*kind)

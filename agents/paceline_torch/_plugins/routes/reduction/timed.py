@@ -23,6 +23,8 @@ from paceline_torch._plugins.routes.reduction.telemetry import BucketTrace, Redu
 from paceline_torch._plugins.routes.route import Route
 
 _LATENCY_SAMPLES = 4
+_MOST_BUCKETS = 2**14
+"""Of one step. A long evaluation makes no steps, and would pile them up."""
 _ALL_REDUCES = "allreduce_", "allreduce_coalesced_"
 
 
@@ -80,7 +82,8 @@ class Timed(Route):
         self._values += values
         self._bucket = BucketTrace(values, size_bytes, fits, TimingEvent(self.device))
         self._trace = self._trace or self._new_trace(is_trial)
-        self._trace.buckets.append(self._bucket)
+        if len(self._trace.buckets) < _MOST_BUCKETS:
+            self._trace.buckets.append(self._bucket)
         return fits and not is_trial and self._can_sum(call)
 
     def begin_on_own(self, call: Call) -> Any:
