@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from paceline.telemetry.probes import compare_links
 from paceline.wire.directive import ProbeRequest
@@ -52,3 +53,21 @@ def test_the_links_of_a_slow_node_read_far_below_the_others(on_gpu, emulated):
     links = [(record.rank, link) for record in last for link in record.collectives.links]
     probe = compare_links(PROBE.time, links, node_of={})
     assert {link.ranks for link in probe.slow_links} == {(0, 1), (1, 2)}
+
+
+def test_training_goes_on_when_one_rank_has_no_memory_for_the_probe(on_gpu):
+    def work(rank):
+        as_nodes(rank)
+        training = Training("ddp", "cuda")
+        if rank == 1:
+            _, total_bytes = torch.cuda.mem_get_info()
+            allowed_bytes = torch.cuda.memory_reserved() + 2**24
+            torch.cuda.set_per_process_memory_fraction(allowed_bytes / total_bytes)
+        training.follow(directive(1, None, probe=PROBE))
+        return training.worst_error
+
+    assert max(on_gpu.run(work, ranks=2)) < 1e-12
+
+    for records in on_gpu.records():
+        assert "no memory to spare" in records[-1].collectives.obstacle
+        assert not records[-1].collectives.links

@@ -94,9 +94,8 @@ class Probe:
         group, is_nccl = self._group, self._backend == "nccl"
         own_node = next(ranks for ranks in nodes if self._rank in ranks)
         links = transfer_links(self._rank, self._transfer_peers(own_node, ballot))
-        has_only_transfers = bool(group.transfers) and not group.latest_operation
-        is_ring_idle = ballot.decide(f"probe/{group.name}/idle", str(has_only_transfers)) == "True"
-        if is_ring_idle or not (is_nccl or self._rank == own_node[0]):
+        uses_ring = ballot.decide(f"probe/{group.name}/ring", str(group.has_collectives))
+        if uses_ring != str(True) or not (is_nccl or self._rank == own_node[0]):
             return links
         return [*collective_links(nodes, self._rank, trees=uses_trees(group, self._device)), *links]
 

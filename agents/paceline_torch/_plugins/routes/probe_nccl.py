@@ -8,13 +8,14 @@ times each of many operations, and the median counts.
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline_torch._c10d import new_nccl_group
 from paceline_torch._measure.timing import TimingEvent
@@ -30,6 +31,8 @@ _LONG_ENOUGH_MS = 10.0
 _TRIES_A_SIZE, _MOST_AT_ONCE = 3, 128
 _STEADY_WITHIN = 1.5
 _LEAST_MS = 0.01
+_ERRORS_END_ONLY_THE_COMMUNICATOR = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+"""By default, torch's watchdog ends the process when a link of any communicator fails."""
 
 
 class NcclRate(NamedTuple):
@@ -46,26 +49,25 @@ def measure_link(
     Args:
         like: The job's backend, whose settings the communicator keeps.
     """
-    most_part_bytes = min(_MOST_PART_BYTES, _MOST_BYTES // len(ranks))
-    whole = torch.empty(most_part_bytes * len(ranks), dtype=torch.uint8, device=device)
-    backend: Any = new_nccl_group(store, ranks, timeout, like)
+    with communicator.environment(_ERRORS_END_ONLY_THE_COMMUNICATOR):
+        backend: Any = new_nccl_group(store, ranks, timeout, like)
     communicator.start(backend, device, store, timeout)
 
-    def time_gathers(part_bytes: int, repeats: int) -> list[float]:
-        """An all-gather always takes the ring, where an all-reduce might take a tree."""
-        output = whole[: part_bytes * len(ranks)]
-        own_part = output.view(len(ranks), part_bytes)[backend.rank()]
-        marks = [TimingEvent(device)]
-        for _ in range(repeats):
-            backend._allgather_base(output, own_part).wait()
-            marks.append(TimingEvent(device))
-        torch.cuda.current_stream(device).synchronize()
-        return _longest_on_any_rank(backend, [b.ms_since(a) for a, b in pairwise(marks)], device)
+    most_part_bytes = min(_MOST_PART_BYTES, _MOST_BYTES // len(ranks))
+    whole = _allocate(most_part_bytes * len(ranks), device)
+    rates: list[NcclRate] = []
 
-    try:
-        return rate_by(time_gathers, len(ranks), most_part_bytes)
-    finally:
-        communicator.free(backend)
+    def measure() -> None:
+        if whole is None:
+            raise RuntimeError("the GPU has no memory to spare")
+        rates.append(rate_by(partial(_time_gathers, backend, whole), len(ranks), most_part_bytes))
+
+    votes = PrefixStore("measured", store)
+    if objection := communicator.try_together(measure, device, votes, len(ranks), timeout):
+        communicator.abort(backend)
+        raise communicator.CannotStart(f"NCCL could not measure a link ({objection[:120]})")
+    communicator.free(backend)
+    return rates[0]
 
 
 def rate_by(
@@ -95,9 +97,26 @@ def rate_by(
     return NcclRate(8e-3 * crossing_bytes / usual_ms, usual_ms <= _STEADY_WITHIN * quick_ms)
 
 
-def _longest_on_any_rank(backend: Any, times_ms: list[float], device: torch.device) -> list[float]:
-    shared = torch.tensor(times_ms, device=device)
+def _allocate(size_bytes: int, device: torch.device) -> torch.Tensor | None:
+    """On the job's stream, since the allocator would keep another stream's memory from it."""
+    try:
+        return torch.empty(size_bytes, dtype=torch.uint8, device=device)
+    except torch.cuda.OutOfMemoryError:
+        return None
+
+
+def _time_gathers(backend: Any, whole: torch.Tensor, part_bytes: int, repeats: int) -> list[float]:
+    """Each one's time on its slowest rank. Unlike an all-reduce, it always takes the ring."""
+    device, output = whole.device, whole[: part_bytes * backend.size()]
+    own_part = output.view(backend.size(), part_bytes)[backend.rank()]
+    marks = [TimingEvent(device)]
+    for _ in range(repeats):
+        backend._allgather_base(output, own_part).wait()
+        marks.append(TimingEvent(device))
+    torch.cuda.current_stream(device).synchronize()
+
+    times_ms = torch.tensor([b.ms_since(a) for a, b in pairwise(marks)], device=device)
     options = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-    backend.allreduce([shared], options).wait()
-    return [max(ms, _LEAST_MS) for ms in shared.tolist()]
+    backend.allreduce([times_ms], options).wait()
+    return [max(ms, _LEAST_MS) for ms in times_ms.tolist()]
