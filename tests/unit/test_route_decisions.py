@@ -101,6 +101,19 @@ def test_a_slow_node_is_named_alone_though_one_direction_lies_idle_in_the_probe(
     assert places(spoilt(NODE | {"idle_direction": direction})) == [("Node", ("node-1",))]
 
 
+@pytest.mark.parametrize("healthy_steps", [0, 14])
+def test_a_node_whose_firewall_stops_the_probe_is_neither_named_nor_avoided(healthy_steps):
+    class Firewalled(DataParallelJob):
+        def _link(self, rank, other_node, use):
+            link = super()._link(rank, other_node, use)
+            return link._replace(mbps=0, multipath_mbps=0) if 0 in (rank, link.peer) else link
+
+    job = Firewalled().run(healthy_steps).set(**PAIR).run(14).run_for(30)
+
+    assert places(job) == [("Link", ("node-1", "node-2"))]
+    assert (job.endings, job.route.avoided_links) == ([(RING, "Active", "Verified")], ((1, 2),))
+
+
 def test_a_second_slow_link_gets_an_order_that_avoids_both():
     job = spoilt(PAIR, ranks=6)
     job.slow_links = job.slow_links | {frozenset((4, 5)): 20}

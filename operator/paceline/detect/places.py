@@ -25,12 +25,12 @@ def paying_links(probe: ProbeResult, finding: Finding) -> list[SlowLink]:
             return not named.isdisjoint(link.ranks)
         return named.issuperset(link.ranks)
 
-    return [
-        link
-        for link in probe.slow_links
-        if (link.use == "ring" and link.step_ms and _could_cost(link, cost_ms))
-        or (is_named(link) and (link.use != "ring" or not link.step_ms))
-    ]
+    def pays(link: SlowLink) -> bool:
+        if link.use != "ring" or not link.step_ms:
+            return is_named(link)
+        return _could_cost(link, cost_ms) and (is_named(link) or _is_reachable(link))
+
+    return list(filter(pays, probe.slow_links))
 
 
 def place(
@@ -79,13 +79,18 @@ def _explaining_links(probe: ProbeResult, finding: Finding, waits: GroupWaits) -
     paying, cost_ms = paying_links(probe, finding), finding.cost_ms or 0
 
     def is_waited_for(link: SlowLink) -> bool:
-        if link.step_ms and not _could_cost(link, cost_ms):
+        if not _is_reachable(link) or (link.step_ms and not _could_cost(link, cost_ms)):
             return False
         return (waits.least_ms(link.group, link.use) or 0) > _WAITED_SHARE * cost_ms
 
     links = [link for link in probe.slow_links if link in paying or is_waited_for(link)]
     # A pipeline's stages wait for transfers whatever the fault, so that is the weakest sign.
     return [link for link in links if link.use != "transfers"] or links
+
+
+def _is_reachable(link: SlowLink) -> bool:
+    """A job that trains has no dead link. If the probe finds one, a firewall has stopped it."""
+    return link.mbps > 0
 
 
 def _could_cost(link: SlowLink, cost_ms: float) -> bool:
