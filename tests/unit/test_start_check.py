@@ -116,6 +116,26 @@ def test_a_pipelines_data_parallel_group_is_repaired_from_the_start(cannot_repla
     assert job.status.baseline.step_ms == pytest.approx(job_with({}).run(1).step_ms, abs=0.01)
 
 
+class OnFourSpines(DataParallelJob):
+    """One spine has a tenth of its rate. A probe finds it, wherever the job's connections lie."""
+
+    def __init__(self, **settings):
+        super().__init__(spines=4, **settings)
+
+    def _link(self, *ends):
+        counts = {"connections": 24, "slow_connections": 6, "slow_mbps": 20}
+        return super()._link(*ends)._replace(mbps=620, is_troubled=True, **counts)
+
+
+def test_a_job_whose_connection_starts_on_a_slow_path_is_repaired_and_no_host_is_named():
+    job = OnFourSpines(slow_path_mbps=20).run(20)
+
+    assert places(job) == [("Paths", ())]
+    assert job.endings == [(RemedyName.MULTIPATH, "Active", "Verified")]
+    assert job.remediations[0].status.applied_at_step <= 12
+    assert job.status.baseline.step_ms == pytest.approx(healthy_step_ms(), rel=0.05)
+
+
 class Misread(DataParallelJob):
     """Its first probes read one link at a fraction of its rate."""
 
@@ -157,6 +177,7 @@ INNOCENT = {
     "ranks are short of CPU throughout": lambda: Starved(**NODE),
     "the link carries little": lambda: DataParallelJob(bucket_bytes=(2**12,), **PAIR),
     "computing hides the link": lambda: Overlapping(compute_ms=3000, **PAIR),
+    "the job misses the slow path": OnFourSpines,
     "all links are slow": lambda: DataParallelJob(link_mbps=20),
     "two racks": lambda: DataParallelJob(8, slow_links=racks(4, 4)),
     "uneven racks": lambda: DataParallelJob(8, backend="nccl", slow_links=racks(6, 2)),

@@ -41,16 +41,16 @@ def place(
     if links := _explaining_links(probe, finding, waits):
         return place_on_links(finding, links, probe, hosts)
     if probe.is_troubled and probe.usual_ms < cost_ms:
-        extent = Extent.PATHS
-        evidence = "between the same nodes, some connections are far slower than others"
-    elif probe.usual_ms * MOST_PATHS >= cost_ms and probe.least_mbps >= _ALIKE * probe.usual_mbps:
-        extent = Extent.FABRIC
+        return place_on_paths(finding)
+    if probe.usual_ms * MOST_PATHS >= cost_ms and probe.least_mbps >= _ALIKE * probe.usual_mbps:
         evidence = f"the ranks measure about {rate_in_words(probe.usual_mbps)} on every link"
-    else:
-        return None
-    if finding.port:  # the NIC's own counters know better
-        return finding.replace(extent=extent)
-    return _at(finding, extent, (), hosts, evidence)
+        return _at_no_host(finding, Extent.FABRIC, evidence)
+    return None
+
+
+def place_on_paths(finding: Finding) -> Finding:
+    evidence = "between the same nodes, some connections are far slower than others"
+    return _at_no_host(finding, Extent.PATHS, evidence)
 
 
 def place_on_links(
@@ -95,6 +95,12 @@ def _is_reachable(link: SlowLink) -> bool:
 
 def _could_cost(link: SlowLink, cost_ms: float) -> bool:
     return link.step_ms * MOST_PATHS >= cost_ms
+
+
+def _at_no_host(finding: Finding, extent: Extent, evidence: str) -> Finding:
+    if finding.port:  # the NIC's own counters know better
+        return finding.replace(extent=extent)
+    return _at(finding, extent, (), {}, evidence)
 
 
 def _at(

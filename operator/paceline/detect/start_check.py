@@ -5,16 +5,17 @@ probe must find that a link stands out from its group's, and the job must be see
 for as long as that link explains.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from typing import TypeVar
 
-from paceline.api.diagnosis import Baseline, Finding, FindingKind, Loss
+from paceline.api.diagnosis import Baseline, Extent, Finding, FindingKind, Loss
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.base import Pace
 from paceline.detect.contention import explains
-from paceline.detect.places import MOST_PATHS, place_on_links
+from paceline.detect.places import MOST_PATHS, place_on_links, place_on_paths
 from paceline.telemetry.group_waits import STEPS_COMPARED, GroupWaits
-from paceline.telemetry.probes import SLOW_AT, ProbeResult, SlowLink
+from paceline.telemetry.probes import SLOW_AT, ProbeResult, SlowLink, TroubledLink
 from paceline.telemetry.sources.steps import Window, typical_step_ms
 from paceline.telemetry.steps import Step
 from paceline.wire.sampling import LARGE_JOB_STRIDE
@@ -26,10 +27,14 @@ _GLARING_AT = 0.25
 """The share of the usual rate under which one probe is enough to name a link."""
 _FRESH_STEPS = 2 * LARGE_JOB_STRIDE
 _RATE_ERROR = 1.25
+_ON_THE_SLOW_PATH_AT = 0.5
+"""The share of a slow path's time for which a group must wait, to be taken to use that path."""
 _MOST_OF_A_STEP = 0.95
 _RELEARNING_STEPS = 5
 _KEEP_THE_JOBS_OWN_PACE = {"avoided_links", "reconnect"}
 """The instructions under which a step takes what it would take with no fault and no remedy."""
+
+_Link = TypeVar("_Link", SlowLink, TroubledLink)
 
 
 def is_from_the_start(finding: Finding) -> bool:
@@ -50,14 +55,11 @@ def find_slow_start(
         return None
 
     step_ms = typical_step_ms(window.steps[-STEPS_COMPARED:])
-    costs_ms = {
-        link: cost_ms
-        for link in probe.slow_links
-        if link.stands_out and (probe.time != FIRST_CHECK or _rate_share(link) < _GLARING_AT)
-        if (cost_ms := _cost_ms(link, waits, step_ms, policy.slowdown_share))
-    }
-    if not costs_ms:
-        return None
+
+    def costs_of(links: Iterable[_Link]) -> dict[_Link, float]:
+        priced = ((link, _cost_ms(link, waits, step_ms, policy.slowdown_share)) for link in links)
+        return {link: cost_ms for link, cost_ms in priced if cost_ms}
+
     finding = known or Finding(
         kind=FindingKind.NETWORK,
         loss=Loss.BANDWIDTH,
@@ -66,16 +68,30 @@ def find_slow_start(
         found_after_ms=round((latest.number + 1) * step_ms),
         evidence="",
     )
+    if by_link := costs_of(_odd_links(probe)):
+        finding = place_on_links(finding, list(by_link), probe, window.hosts)
+        cost_ms = max(by_link.values())
+    elif by_path := costs_of(_links_on_a_slow_path(probe, waits)):
+        finding, cost_ms = place_on_paths(finding), max(by_path.values())
+    else:
+        return None
     # One quick step, such as the first after the fault, must not lower a known cost.
-    finding = finding.replace(cost_ms=round(max(finding.cost_ms or 0, *costs_ms.values())))
-    finding = place_on_links(finding, list(costs_ms), probe, window.hosts)
+    finding = finding.replace(cost_ms=round(max(finding.cost_ms or 0, cost_ms)))
     return None if explains(finding, waits.heartbeats) else finding
+
+
+def leaves_doubt(probe: ProbeResult) -> bool:
+    """Whether a first check that has raised no finding is worth a second."""
+    has_odd_link = any(link.stands_out for link in probe.slow_links)
+    return has_odd_link or any(link.step_ms for link in probe.troubled_links)
 
 
 def is_disproved(finding: Finding, probe: ProbeResult | None) -> bool:
     """Whether a later probe has found no link slow, not even for want of a CPU."""
     if not probe or probe.time < int(finding.since.timestamp()):
         return False
+    if finding.extent is Extent.PATHS:
+        return not probe.troubled_links
     return not probe.slow_links and probe.least_mbps >= SLOW_AT * probe.usual_mbps
 
 
@@ -124,20 +140,32 @@ def _is_fresh_check(probe: ProbeResult, latest: Step) -> bool:
     return probe.time <= SECOND_CHECK and is_recent and not latest.was_aided
 
 
-def _cost_ms(link: SlowLink, waits: GroupWaits, step_ms: float, threshold: float) -> float | None:
+def _odd_links(probe: ProbeResult) -> list[SlowLink]:
+    odd = [link for link in probe.slow_links if link.stands_out]
+    if probe.time == FIRST_CHECK:
+        return [link for link in odd if link.rate_share < _GLARING_AT]
+    return odd
+
+
+def _links_on_a_slow_path(probe: ProbeResult, waits: GroupWaits) -> Iterator[TroubledLink]:
+    """Those on which the job's own connection seems to have drawn a slow path."""
+    if probe.time == FIRST_CHECK:
+        return
+    for link in probe.troubled_links:
+        if 0 < _ON_THE_SLOW_PATH_AT * link.step_ms <= (waits.least_ms(link.group, link.use) or 0):
+            yield link
+
+
+def _cost_ms(link: _Link, waits: GroupWaits, step_ms: float, threshold: float) -> float | None:
     """What the link adds to a step. None unless every witness puts that over the threshold."""
     wait_ms, stall_ms = waits.least_ms(link.group, link.use), waits.least_stall_ms
     if wait_ms is None or stall_ms is None:
         return None
     if link.step_ms > _RATE_ERROR * step_ms:  # the job is quicker than such a link would allow
         return None
-    usual_ms = link.step_ms * _rate_share(link)
+    usual_ms = link.step_ms * link.rate_share
     by_bytes_ms = link.step_ms - usual_ms
-    by_waits_ms = wait_ms * (1 - _rate_share(link))
+    by_waits_ms = wait_ms * (1 - link.rate_share)
     cost_ms = min(by_waits_ms, stall_ms, MOST_PATHS * by_bytes_ms, _MOST_OF_A_STEP * step_ms)
     proven_ms = min(cost_ms, by_bytes_ms, wait_ms - usual_ms)
     return cost_ms if proven_ms >= threshold * (step_ms - cost_ms) else None
-
-
-def _rate_share(link: SlowLink) -> float:
-    return link.mbps / link.usual_mbps if link.usual_mbps else 1.0

@@ -8,7 +8,7 @@ from paceline.api.diagnosis import Finding, FindingKind, Loss
 from paceline.api.job import TrainingJob
 from paceline.api.policy import Mode, RemedyName
 from paceline.api.remediation import Remediation
-from paceline.detect.start_check import FIRST_CHECK, SECOND_CHECK
+from paceline.detect.start_check import FIRST_CHECK, SECOND_CHECK, leaves_doubt
 from paceline.policy.gates import pause
 from paceline.policy.inputs import JobInputs
 from paceline.remedies.reduction.remedy import why_not_offered
@@ -82,7 +82,7 @@ def _due_check(
         return None
     if not route.probed:
         return FIRST_CHECK
-    is_in_doubt = route.probe and any(link.stands_out for link in route.probe.slow_links)
+    is_in_doubt = route.probe and leaves_doubt(route.probe)
     has_been_judged = latest.number > latest.directive.since_step + STEPS_COMPARED
     return SECOND_CHECK if route.probed == FIRST_CHECK and is_in_doubt and has_been_judged else None
 

@@ -81,12 +81,14 @@ class SlowLink(msgspec.Struct, omit_defaults=True):
     stands_out: bool = False
 
 
-class TroubledLink(msgspec.Struct):
+class TroubledLink(msgspec.Struct, omit_defaults=True):
     ranks: tuple[int, int]
     group: str
     use: Use
     connections: int
     slow_connections: int
+    step_ms: float = 0.0
+    rate_share: float = 1.0
 
 
 class ProbeResult(msgspec.Struct, omit_defaults=True):

@@ -20,15 +20,18 @@ class GroupWaits:
     """A group's member that comes last waits for nobody. So the least wait is the network's."""
 
     heartbeats: Heartbeats = field(default_factory=Heartbeats)
+    _least_ms: dict[tuple[str, Use], float | None] = field(default_factory=dict, init=False)
 
     def least_ms(self, group: str, use: Use) -> float | None:
         """In a step, in the operations that take such links. None if too few steps are timed."""
-        waits_ms = [
-            _usual_wait_ms(log, group, use) for log in self._members.get(group, {}).values()
-        ]
-        return min((ms for ms in waits_ms if ms is not None), default=None)
+        if (group, use) not in self._least_ms:
+            logs = self._members.get(group, {}).values()
+            waits_ms = (_usual_wait_ms(log, group, use) for log in logs)
+            known_ms = [ms for ms in waits_ms if ms is not None]
+            self._least_ms[group, use] = min(known_ms, default=None)
+        return self._least_ms[group, use]
 
-    @property
+    @cached_property
     def least_stall_ms(self) -> float | None:
         """How long even the busiest rank has not computed in its last step, for any reason."""
         stalls_ms = (received.heartbeat.stall_ms for received in self.heartbeats.latest)

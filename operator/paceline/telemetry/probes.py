@@ -39,6 +39,11 @@ class SlowLink:
     stands_out: bool = False
     """Whether the layout of the fabric, such as a cut between two racks, cannot explain it."""
 
+    @property
+    def rate_share(self) -> float:
+        """Its rate over the usual one."""
+        return self.mbps / self.usual_mbps if self.usual_mbps else 1.0
+
 
 @dataclass(frozen=True)
 class TroubledLink:
@@ -49,6 +54,10 @@ class TroubledLink:
     use: Use
     connections: int
     slow_connections: int
+    step_ms: float = 0.0
+    """What a step's bytes take on the slow connections' path. 0 if that is not known."""
+    rate_share: float = 1.0
+    """A slow connection's rate over a sound one's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,9 +205,21 @@ def _troubled_links(readings: Sequence[_Reading]) -> tuple[TroubledLink, ...]:
         (reading for reading in readings if reading.link.slow_connections),
         key=lambda reading: -reading.link.slow_connections / max(1, reading.link.connections),
     )
-    return tuple(
-        TroubledLink(ranks, link.group, link.use, link.connections, link.slow_connections)
-        for ranks, link, _ in _slower_directions(troubled)[:MAX_TROUBLED_LINKS]
+    return tuple(map(_troubled_link, _slower_directions(troubled)[:MAX_TROUBLED_LINKS]))
+
+
+def _troubled_link(reading: _Reading) -> TroubledLink:
+    ranks, link, _ = reading
+    counted = TroubledLink(ranks, link.group, link.use, link.connections, link.slow_connections)
+    sound_connections = link.connections - link.slow_connections
+    if not (link.is_troubled and sound_connections and 0 < link.slow_mbps < link.mbps):
+        return counted
+    slow_mbps = link.slow_mbps / link.slow_connections
+    sound_mbps = (link.mbps - link.slow_mbps) / sound_connections
+    return replace(
+        counted,
+        step_ms=_time_ms(link.step_bytes, link.slow_mbps),
+        rate_share=round(min(1, slow_mbps / sound_mbps), 3),
     )
 
 

@@ -32,6 +32,8 @@ class Link(NamedTuple):
     """How many TCP connections were opened. Each has drawn a path through the fabric."""
     slow_connections: int = 0
     """How many of them were far slower than the usual one."""
+    slow_mbps: float = 0.0
+    """What those carried together, which is their path's rate if they share one. 0 on NCCL."""
 
 
 def rounded_rate(mbps: float) -> float:

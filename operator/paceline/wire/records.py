@@ -238,7 +238,7 @@ class CollectivesRecord:
         _check_range("probe", 0, MAX_COUNT, self.probe)
         for link in self.links:
             _check_range("counts", 0, MAX_COUNT, link.peer, link.ring_nodes, link.step_bytes)
-            _check_range("rates", 0, _MAX_MBPS, link.mbps, link.multipath_mbps or 0)
+            _check_range("rates", 0, _MAX_MBPS, link.mbps, link.multipath_mbps or 0, link.slow_mbps)
             _check_range("counts", 0, MAX_COUNT, link.rails, link.connections)
             _check_range("slow connections", 0, link.connections, link.slow_connections)
             _check_range("text length", 0, MAX_TEXT_LENGTH, len(link.group), len(link.backend))

@@ -80,7 +80,7 @@ class Probe:
                 except CannotStart as error:  # which says nothing about the link
                     self.failure = str(error)
                     continue
-                link = link._replace(mbps=rounded_rate(mbps), is_limited=is_limited)
+                link = link._replace(mbps=rounded_rate(mbps), is_limited=is_limited, slow_mbps=0.0)
             if self._rank == pairing.ends.own[0]:
                 yield link
 
@@ -168,6 +168,7 @@ class Probe:
             rails=min(len(ends.own), len(ends.theirs)) if self._backend == "nccl" else 1,
             connections=own.connections,
             slow_connections=own.slow_connections,
+            slow_mbps=rounded_rate(own.slow_mbps),
         )
 
 

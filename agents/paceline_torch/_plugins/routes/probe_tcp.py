@@ -37,6 +37,8 @@ class TcpRate(NamedTuple):
     """Whether the network set that rate, and not a lack of CPU."""
     connections: int
     slow_connections: int
+    slow_mbps: float = 0.0
+    """What the slow connections have carried together."""
 
     @property
     def is_troubled(self) -> bool:
@@ -108,19 +110,21 @@ class TcpGauge:
 def rate_of(size_bytes: int, connections: Sequence[Work], elapsed_s: float) -> TcpRate:
     """A rank that is short of CPU sends slowly too, but then its connections lie idle."""
     usual_busy_s = median([each.busy_s for each in connections] or [0])
+    slow = _slow_ones(connections, elapsed_s)
     return TcpRate(
         mbps=8e-6 * size_bytes / elapsed_s,
         is_limited=usual_busy_s > _LIMITED_AT * elapsed_s,
         connections=len(connections),
-        slow_connections=_count_slow(connections, elapsed_s),
+        slow_connections=len(slow),
+        slow_mbps=8e-6 * sum(each.acknowledged_bytes for each in slow) / elapsed_s,
     )
 
 
-def _count_slow(connections: Sequence[Work], elapsed_s: float) -> int:
-    """How many have been busy for long, and far slower than the usual one."""
+def _slow_ones(connections: Sequence[Work], elapsed_s: float) -> list[Work]:
+    """Those that have been busy for long, and far slower than the usual one."""
     busy = [each for each in connections if each.busy_s]
     if not busy or median(each.acknowledged_bytes for each in busy) < _LEAST_BYTES_COMPARED:
-        return 0
+        return []
     least_rate = _FAR_SLOWER * median(each.acknowledged_bytes / each.busy_s for each in busy)
     stuck = (each for each in busy if each.busy_s > _STUCK_AT * elapsed_s)
-    return sum(1 for each in stuck if each.acknowledged_bytes < least_rate * each.busy_s)
+    return [each for each in stuck if each.acknowledged_bytes < least_rate * each.busy_s]
