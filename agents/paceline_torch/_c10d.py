@@ -132,6 +132,18 @@ def new_nccl_group(store: Store, ranks: Sequence[int], timeout: timedelta, like:
     return nccl(_own_connection(store), ranks.index(dist.get_rank()), len(ranks), options)
 
 
+def delete_nccl_keys(store: Store, backend: Any) -> None:
+    """Call it on all members, once all have started the group's first communicator.
+
+    torch has passed NCCL's id under the communicator's number. A large group has an id for each of
+    several roots, which are fewer than its members.
+    """
+    with contextlib.suppress(RuntimeError):  # the store has gone, or cannot delete
+        store.delete_key(f"UniqueNCCLID:{backend.rank()}")
+        if backend.rank() == 0:
+            store.delete_key("0")
+
+
 def interrupt_gloo(backend: Any) -> None:
     """Fails all that waits in a gloo group, now and later. Other backends are left alone.
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline_torch._background import Background
-from paceline_torch._c10d import interrupt_gloo
+from paceline_torch._c10d import delete_nccl_keys, interrupt_gloo
 from paceline_torch._measure.timing import SideStream, TimingEvent
 from paceline_torch._plugins.routes.resources import make_room_for_communicator
 from paceline_torch._plugins.routes.vote import first_objection
@@ -23,10 +23,18 @@ class CannotStart(Exception):
     """Raised on all of a communicator's ranks, or on none. The message is for the job's status."""
 
 
-def start(backend: Any, device: torch.device, store: Store, timeout: timedelta) -> None:
-    """Runs a first collective, for which NCCL makes the communicator. Call it between steps."""
+def start(
+    backend: Any, device: torch.device, store: Store, timeout: timedelta, *, is_eager: bool = False
+) -> None:
+    """Runs a first collective, for which NCCL makes the communicator. Call it between steps.
+
+    Args:
+        is_eager: Whether transfers are to share the communicator, as they do under `device_id=`.
+    """
 
     def add_up_ones() -> None:
+        if is_eager:  # it makes a communicator even if there is one, so it must come first
+            backend.eager_connect_single_device(device)
         total = torch.ones(1, dtype=torch.int32, device=device)
         backend.allreduce([total]).wait()
         if (ones := int(total.item())) != backend.size():
@@ -39,6 +47,8 @@ def start(backend: Any, device: torch.device, store: Store, timeout: timedelta) 
         abort(backend)
         library = "NCCL" if backend.name() == "nccl" else backend.name()
         raise CannotStart(f"{library} could not start another communicator ({objection[:120]})")
+    if backend.name() == "nccl":
+        delete_nccl_keys(store, backend)
 
 
 def try_together(

@@ -82,10 +82,9 @@ class Connections:
         Raises CannotStart on all members or on none.
         """
         backend, device = self.backend, self._device
-        communicator.start(backend, device, self._store, self._group.timeout(device))
-        if self.process_group.bound_device_id and backend.name() == "nccl":
-            # As in the job's group, transfers then share this communicator.
-            backend.eager_connect_single_device(device)
+        is_eager = bool(self.process_group.bound_device_id) and backend.name() == "nccl"
+        timeout = self._group.timeout(device)
+        communicator.start(backend, device, self._store, timeout, is_eager=is_eager)
 
     def try_out(self, task: Callable[[], object]) -> None:
         """Runs a task that uses them, under a time limit, and votes. All members call it at once.
