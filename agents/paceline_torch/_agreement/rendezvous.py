@@ -31,7 +31,7 @@ class Rendezvous(Store):
 
     def get(self, key: str) -> bytes:
         if key not in self._known:
-            value = Poller(self._ranks, self._limit_s, is_urgent=False).for_key(self._store, key)
+            value = Poller(self._ranks, self._limit_s, is_urgent=True).for_key(self._store, key)
             if value is None:
                 raise RuntimeError(f"a rank has not joined the new group in {self._limit_s:g} s")
             self._known[key] = value

@@ -11,6 +11,8 @@ from paceline_torch._agreement.polling import Poller, read
 
 _YES = "yes"
 _OUTCOME, _VOTES, _LEFT = "outcome", "votes", "left"
+_OWN_PERIOD_S = 0.01
+"""How often a rank looks for its own answer. That costs the store nothing."""
 
 
 def first_objection(
@@ -38,12 +40,16 @@ def _outcome(store: Store, ranks: int, patience_s: float, own: Callable[[], str 
         return store.compare_set(_OUTCOME, "", outcome[:MAX_TEXT_LENGTH]).decode()
 
     poller, has_voted = Poller(ranks, patience_s, is_urgent=True), False
+    read_at = time.monotonic() + poller.next_pause_s()
     while not poller.is_over:
         if not has_voted and (objection := own()) is not None:
             has_voted = True
             if objection or store.add(_VOTES, 1) == ranks:
                 return decide(objection or _YES)
-        time.sleep(poller.next_pause_s())
-        if outcome := read(store, _OUTCOME):
+        if (until_read_s := read_at - time.monotonic()) > 0:
+            time.sleep(until_read_s if has_voted else min(until_read_s, _OWN_PERIOD_S))
+        elif outcome := read(store, _OUTCOME):
             return outcome.decode()
+        else:
+            read_at = time.monotonic() + poller.next_pause_s()
     return decide(f"not all ranks were ready within {patience_s:g} s")
