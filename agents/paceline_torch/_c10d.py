@@ -209,5 +209,10 @@ def is_destroyed(group: Any) -> bool:
     return group not in distributed_c10d._world.pg_map
 
 
+def is_coalescing(group: Any) -> bool:
+    """Whether the group's calls are being gathered into a batch."""
+    return group in distributed_c10d._world.pg_coalesce_state
+
+
 def is_users(group: Any) -> bool:
     return not is_destroyed(group) and group.group_desc != OWN_GROUP

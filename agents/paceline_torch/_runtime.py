@@ -184,8 +184,9 @@ class Runtime:
         def apply() -> None:
             for change in changes:
                 change.apply()
-            # Ranks end a probe at different moments, and wait for the last in the step after it.
-            if directive.probe and directive.probe.links and self._meter:
+            # Ranks end a probe or a draw at different moments, and wait for the last in this step.
+            may_pause = directive.reconnect or (directive.probe and directive.probe.links)
+            if may_pause and self._meter:
                 self._meter.leave_step_untimed()
 
         def objection() -> str:

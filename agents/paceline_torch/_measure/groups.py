@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.wire.records import MAX_POSITIONS, Position, Progress
-from paceline_torch._c10d import is_users, timeout_of, users_groups
+from paceline_torch._c10d import is_coalescing, is_users, timeout_of, users_groups
 
 _LONGEST_DESCRIPTION = 128
 
@@ -50,6 +50,8 @@ class Group:
         """What is tied to its NCCL communicator, outside the group."""
         self.transfers = Counter[tuple[int, int]]()
         """By the positions of sender and receiver."""
+        self.batched_transfers = Counter[tuple[int, int]]()
+        """Those of them that NCCL has sent in batches."""
 
     @property
     def own(self) -> Any:
@@ -104,7 +106,10 @@ class Group:
         return "begun", _shared_count(self) - self.at_start
 
     def count_transfer(self, peer: int, sends: bool) -> None:
-        self.transfers[(self.position, peer) if sends else (peer, self.position)] += 1
+        ends = (self.position, peer) if sends else (peer, self.position)
+        self.transfers[ends] += 1
+        if is_coalescing(self.own):
+            self.batched_transfers[ends] += 1
 
     def progress(self, device: torch.device) -> Iterator[Progress]:
         """It may be called on any thread, and never touches the device."""

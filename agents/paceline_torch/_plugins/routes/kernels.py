@@ -119,7 +119,7 @@ def _functional_batch(keys: Any, *values: Any) -> Any:
     detour = _detours.get(registry._resolve_process_group(name))
     if not (detour and is_for(detour.route.device, keys) and detour.is_open):
         return operator.redispatch(keys, *values)
-    if not (there := detour.route.process_group):
+    if (there := detour.group_for_batches()) is detour.route.group.own:
         return operator.redispatch(keys, *values)
     registry._register_process_group(there.group_name, there)
     try:
@@ -165,7 +165,7 @@ def _batch_ender(original: Any) -> Callable[..., Any]:
 def _group_aborter(original: Any) -> Callable[..., Any]:
     def abort(self: Any) -> Any:
         if detour := _detours.get(self):
-            detour.route.abort()
+            detour.abort()
         return original(self)
 
     return abort
@@ -175,7 +175,7 @@ def _backend_aborter(original: Any) -> Callable[..., Any]:
     def abort(self: Any, *args: Any) -> Any:
         for group in groups_of(self):
             if detour := _detours.get(group.own):
-                detour.route.abort()
+                detour.abort()
         return original(self, *args)
 
     return abort

@@ -51,3 +51,11 @@ class Moved(OverConnections):
 
     def begin(self, call: Call) -> Any:
         return self._begin_there(call)
+
+    def adopt(self, call: Call) -> bool:
+        """Makes these the call's own connections, if they can carry it."""
+        if not self.takes(call):
+            return False
+        self.connections.set_timeout(self.group.timeout(self.device))
+        call.arguments["process_group"] = self.connections.process_group.boxed()
+        return True

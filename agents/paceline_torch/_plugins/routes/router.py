@@ -28,6 +28,7 @@ from paceline_torch._plugins.routes.determinism import ExitVote
 from paceline_torch._plugins.routes.detour import Detour
 from paceline_torch._plugins.routes.holders import why_unmovable
 from paceline_torch._plugins.routes.probe import Probe
+from paceline_torch._plugins.routes.reconnect import Reconnector
 from paceline_torch._plugins.routes.reduction.reductions import Reductions
 from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
 from paceline_torch._plugins.routes.resources import Needs
@@ -44,7 +45,7 @@ from paceline_torch._plugins.routes.switchboard import Switchboard
 
 log = logging.getLogger("paceline")
 
-INSTRUCTIONS = "avoided_links", "multipath", "probe", "reduction"
+INSTRUCTIONS = "avoided_links", "multipath", "probe", "reconnect", "reduction"
 _DESTROYED = "unfit: the job has destroyed the process group"
 _INSIDE_BACKWARD = "the optimizer steps inside the backward pass"
 
@@ -89,6 +90,8 @@ class _Plan:
     replaces_routes: bool
     detours: dict[Group, Detour] = field(default_factory=dict)
     probes: list[_GroupProbe] = field(default_factory=list)
+    drawing: dict[Group, Store] = field(default_factory=dict)
+    """The groups that are to try fresh connections."""
     resources: ExitStack = field(default_factory=ExitStack)
     """Closes all of these, unless the plan is applied."""
 
@@ -102,6 +105,7 @@ class Router:
         self.switchboard = Switchboard()
         self._selection = Selection(device)
         self._reductions = Reductions(device)
+        self._reconnector = Reconnector(device, self.switchboard)
         self._prepared = ExitStack()
         """Closes what has been made ready for a directive that is not applied yet."""
         self._steps = 0
@@ -126,6 +130,7 @@ class Router:
             avoided_links=self._setting.avoided_links,
             probe=self._probed,
             links=self._links,
+            reconnect=self._reconnector.record,
         )
 
     def begin_step(self) -> None:
@@ -141,12 +146,14 @@ class Router:
     def end_step(self, waits: Waits) -> ReductionTrace | None:
         self._selection.end_step()
         if waits.timing:
+            self._reconnector.note(waits.step)
             self._step_bytes.update({group: group.sent_bytes for group in self._selection.busy})
         routes = (detour.route for detour in self.switchboard.detours.values())
         return self._reductions.end_step(routes, waits.step)
 
     def check(self, directive: Directive) -> None:
-        if not any(getattr(directive, name) for name in INSTRUCTIONS):
+        is_drawing = self._reconnector.is_asked_to_draw(directive)
+        if not (any(_Setting.of(directive)) or directive.probe or is_drawing):
             return
         if self._obstacle:
             raise DirectiveError(f"unfit: {self._obstacle}")
@@ -156,6 +163,8 @@ class Router:
             if self._keeps_bits:
                 raise DirectiveError(f"unfit: {KEEPS_BITS}")
             kernels.check_schemas()
+        if is_drawing:
+            self._reconnector.check()
         if directive.avoided_links:
             reordered.check_schemas()
         if directive.reduction:
@@ -165,6 +174,7 @@ class Router:
         plan = self._plan(directive)
         self._prepared = plan.resources
         try:
+            plan.drawing = self._reconnector.choose(directive, self._selection, ballot)
             self._connect(plan, directive, ballot)
         except (DirectiveError, OSError, RuntimeError) as error:
             objection = str(error)
@@ -177,7 +187,9 @@ class Router:
             plan.resources.close()
             raise
         apply = partial(self._apply, plan, directive)
-        return Change(apply, plan.resources.close, partial(self._objection, plan, ballot))
+        return Change(
+            apply, plan.resources.close, partial(self._objection, plan, directive, ballot)
+        )
 
     def close(self) -> None:
         """Lets go of all routes and probes at once, and waits for no other rank."""
@@ -292,26 +304,34 @@ class Router:
 
     # The switch, between two steps.
 
-    def _objection(self, plan: _Plan, ballot: Ballot) -> str:
-        leaving = self.switchboard.detours if plan.replaces_routes else {}
-        if (plan.detours or plan.probes or leaving) and is_inside_backward():
+    def _objection(self, plan: _Plan, directive: Directive, ballot: Ballot) -> str:
+        moving = {*plan.detours, *plan.drawing}
+        moving.update(self.switchboard.detours if plan.replaces_routes else ())
+        moving.update(() if directive.reconnect else self.switchboard.homes)
+        if any(map(has_ended, plan.drawing)):
+            return _DESTROYED
+        if (moving or plan.probes) and is_inside_backward():
             return f"unfit: {_INSIDE_BACKWARD}"
         try:
             self._check_movable(list(plan.detours))
         except DirectiveError as error:
             return str(error)
-        is_even = all(self._is_even(group, ballot) for group in {*plan.detours, *leaving})
+        is_even = all(self._is_even(group, ballot) for group in moving)
         return "" if is_even else NOT_NOW
 
     def _is_even(self, group: Group, ballot: Ballot) -> bool:
         """Whether all members have begun the same collectives, so that none would go two ways."""
         name, count = group.shared_count(self._device)
-        key = f"even/{self._steps}/{group.name}/{name}"
-        return ballot.decide(key, str(count)) == str(count)
+        prefix = f"even/{self._steps}/{group.name}"
+        counts = {f"{prefix}/{name}": count}
+        if group in self.switchboard.homes:  # a receive must not be left there without its send
+            counts |= {f"{prefix}/{ends}": own for ends, own in group.transfers.items()}
+        return all(ballot.decide(key, str(own)) == str(own) for key, own in counts.items())
 
     def _apply(self, plan: _Plan, directive: Directive) -> None:
         plan.resources.pop_all()
         self._was_aided |= bool(directive.remediation)
+        self._reconnector.follow(directive, plan.drawing)
         if plan.replaces_routes:
             self._switch(plan)
         if plan.request:
