@@ -169,6 +169,8 @@ def _permute_all_rings(device):
             switchboard.use(kept | {group: Detour(route, None)})
         return torch_group
 
+    dist.all_reduce(torch.ones(1, device=device))
+    runtime.run.read_name()  # which is final only once the ranks have communicated
     permute(dist.group.WORLD)
     dist.new_group = lambda *args, **kwargs: permute(new_group(*args, **kwargs))
 

@@ -25,30 +25,17 @@ def wrap_reduce_ex():
         setattr(dist.ProcessGroup, name, _passing_on(getattr(dist.ProcessGroup, name)))
 
 
-class _RouteForIntegers(dist.ProcessGroup):
-    """Floats go to the group that Paceline gave, and integers by a way of their own."""
-
-    def __init__(self, given, for_integers):
-        super().__init__(given.rank(), given.size())
-        self._given, self._for_integers = given, for_integers
-
-    def allreduce(self, tensors, options):
-        group = self._given if tensors[0].is_floating_point() else self._for_integers
-        return group.allreduce(tensors, options)
-
-
 def route_integers():
-    """DDP's map of used weights takes a route, while a rank that has joined keeps to its group."""
-    for_integers, update = dist.new_group(), dist.Reducer._update_process_group
-    kept_alive = []
+    """DDP's map of used weights goes one way from its reducer, and another from a joined rank."""
+    from paceline_torch._plugins.routes.detour import Detour
 
-    def update_to_route(reducer, group):
-        if group is not dist.group.WORLD:
-            group = _RouteForIntegers(group, for_integers)
-            kept_alive.append(group)
-        update(reducer, group)
+    begin = Detour.begin
 
-    dist.Reducer._update_process_group = update_to_route
+    def begin_by_caller(detour, call):
+        is_map = call.operator.name == "allreduce_" and not call["tensors"][0].is_floating_point()
+        return call.begin() if is_map and call.is_from_ddps_reducer else begin(detour, call)
+
+    Detour.begin = begin_by_caller
 
 
 def leak():
