@@ -14,9 +14,8 @@ Figures = dict[str, float]
 
 _WARM_UP_STEPS = 3
 _STEPS = 10
-_SLOW_STOCK_STEPS = 2
+_SLOW_STOCK_STEPS = 3
 _NO_PATH_STEPS = 14
-_NO_PATH_STOCK_STEPS = 4
 _OVERHEAD_STEPS = 40
 _STUDENTS_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 9: 2.26}
 """For an interval of 95%, by degrees of freedom. The last is on the safe side for any more."""
@@ -83,15 +82,8 @@ def slow_from_start(lab: Lab, placements: range) -> Figures:
 
 
 def nothing_to_gain(lab: Lab, placements: range) -> Figures:
-    """It compares means, so that every pause for a probe or a search counts."""
-    stock_ms = []
-    with lab.job(DDP, stock=True) as job:
-        job.next_steps(_WARM_UP_STEPS)
-        for placement in placements:
-            no_good_path(job, placement)
-            stock_ms.append(fmean(job.next_steps(_NO_PATH_STOCK_STEPS)))
-            lab.heal()
-
+    """It takes the mean of the job's steps, so that every pause for a probe or a search counts."""
+    stock_ms = [each.degraded_ms for each in _stock_steps(lab, DDP, no_good_path, placements)]
     ratios: list[float] = []
     pauses_ms: list[float] = []
     lab.turn_off([RemedyName.MULTIPATH])
