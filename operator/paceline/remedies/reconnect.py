@@ -63,8 +63,8 @@ class Reconnect(Remedy):
         self, context: Context, history: Sequence[Remediation]
     ) -> Proposal | Declined | None:
         latest, pace = context.steps[-1], context.pace
-        slow = (f for f in context.unanswered if f.kind is FindingKind.NETWORK and not f.path)
-        finding, route = next(slow, None), latest.collectives
+        finding = next(filter(_may_need_other_paths, context.unanswered), None)
+        route = latest.collectives
         is_under_way = any(r.phase is Phase.PROPOSED or r.phase.on_trial for r in history)
         if not (finding and route and pace) or is_under_way or route.is_rerouted:
             return None
@@ -76,8 +76,6 @@ class Reconnect(Remedy):
             )
         if why_not_again := _why_not_again(history, route.reconnect, context):
             return Declined(why_not_again)
-        if finding.stages and finding.loss is Loss.LATENCY:
-            return Declined("the link has gained latency, and has not lost its rate")
         predicted_ms = _healthy_step_ms(finding, context)
         if predicted_ms > (1 - context.least_gain) * pace.step_ms:
             return Declined(f"better paths would not gain {context.policy.least_gain}")
@@ -145,6 +143,12 @@ class Reconnect(Remedy):
             return seen
         result = Result(step_ms=round(trial.step_ms), without_remedy_ms=proposal.degraded_step_ms)
         return replace(seen, result=result)
+
+
+def _may_need_other_paths(finding: Finding) -> bool:
+    """Latency on a pipeline's link is left to a new plan, and a Fabric's path to its driver."""
+    is_pipelines_latency = bool(finding.stages) and finding.loss is Loss.LATENCY
+    return finding.kind is FindingKind.NETWORK and not (finding.path or is_pipelines_latency)
 
 
 def _planned(remediation: Remediation) -> ReconnectPlan:
