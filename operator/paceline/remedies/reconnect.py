@@ -26,6 +26,7 @@ from paceline.remedies.base import (
     switch_of,
     trial_of,
 )
+from paceline.remedies.groups import choose_groups, why_unmovable
 from paceline.remedies.reconnect_odds import (
     NO_COLLISION,
     candidates_needed,
@@ -162,19 +163,20 @@ def _plan(
 ) -> ReconnectPlan | Declined:
     if why := _why_no_path_is_better(finding, probe):
         return Declined(why)
-    if odds := odds_by_group(probe.troubled_links, route.reconnect.connections_a_link):
-        if why := _why_unmovable(list(odds), route):
-            return Declined(why)
-        odds = {group: own for group, own in odds.items() if group not in dict(route.unmovable)}
+    if isinstance(groups := choose_groups(context, finding, probe, transfers=True), Declined):
+        return groups
+    links = [link for link in probe.troubled_links if link.group in groups or not groups]
+    if odds := odds_by_group(links, route.reconnect.connections_a_link):
         if chance_of_success(odds, MAX_CANDIDATES) < _LEAST_CHANCE:
             return Declined(_poor_odds(odds, probe))
+        groups = tuple(sorted(filter(None, odds)))
     elif why := _why_no_collision(finding, probe, context):
         return Declined(why)
 
     best_odds = {group: own * NO_COLLISION for group, own in (odds or {"": 1.0}).items()}
     budget = min(_BUDGET, span(context.policy.hang_timeout) / 2)
     return ReconnectPlan(
-        groups=tuple(sorted(filter(None, odds))),
+        groups=groups,
         odds_percent=round(100 * min(odds.values(), default=NO_COLLISION)),
         candidates=candidates_needed(best_odds),
         budget_seconds=max(1, int(budget.total_seconds())),
@@ -206,7 +208,7 @@ def _why_unmovable(groups: Sequence[str], route: CollectivesStep) -> str | None:
     """None unless there are such groups, and none of them can be moved."""
     reasons = dict(route.unmovable)
     if groups and all(group in reasons for group in groups):
-        return f"process group {groups[0]} cannot be moved: {reasons[groups[0]]}"
+        return why_unmovable(groups[0], reasons[groups[0]])
     return None
 
 
@@ -259,22 +261,13 @@ def _healthy_share(finding: Finding, context: Context) -> float:
         present_ms = pipeline.measured.link_delay_ms[link]
         lost_ms = present_ms - baseline.link_delay_ms[link]
     else:
-        present_ms = _longest_wait_ms(context)
+        waits = context.waits
+        waits_ms = (waits.least_ms(group, "ring") or 0 for group in waits.groups_across_pods)
+        present_ms = max(waits_ms, default=0)
         lost_ms = max(finding.cost_ms or 0, context.pace.step_ms - baseline.step_ms)
     if not 0 < lost_ms <= present_ms:
         return 0.0
     return 1 - _GOOD_ENOUGH * lost_ms / present_ms
-
-
-def _longest_wait_ms(context: Context) -> float:
-    """The longest that all members of one group have waited in it, in their last step."""
-    least_ms: dict[str, float] = {}
-    for heartbeat in context.heartbeats:
-        waits = heartbeat.waits or ()
-        for group in {wait.group for wait in waits}:
-            own_ms = sum(wait.total_ms for wait in waits if wait.group == group)
-            least_ms[group] = min(own_ms, least_ms.get(group, own_ms))
-    return max(least_ms.values(), default=0.0)
 
 
 def _why_no_winner(record: ReconnectRecord) -> str:
