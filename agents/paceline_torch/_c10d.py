@@ -55,7 +55,12 @@ def ring_neighbours(ranks: Sequence[int], rank: int) -> set[int]:
 
 
 def new_gloo_group(
-    store: Store, ranks: Sequence[int], timeout: timedelta, peers: Collection[int] | None = None
+    store: Store,
+    ranks: Sequence[int],
+    timeout: timedelta,
+    peers: Collection[int] | None = None,
+    *,
+    for_jobs_transfers: bool = False,
 ) -> Any:
     """Its ring runs in the order given. Only members take part, and the others get None.
 
@@ -70,6 +75,8 @@ def new_gloo_group(
         timeout: gloo applies it to collectives only. A transfer must be given it in `wait()`.
         peers: The only ranks that this one will talk to, each of which must name this one too.
             Where torch allows it no other is connected, and an operation that needs one fails.
+        for_jobs_transfers: A plain `wait()` has the time-out with which the group has connected.
+            So that is then `timeout` too, and the caller must limit the time to connect.
     """
     if dist.get_rank() not in ranks:
         return None
@@ -78,7 +85,8 @@ def new_gloo_group(
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [_gloo_device(is_lazy=is_sparse)]
-    options._timeout, options._threads = _CONNECT_TIMEOUT, 2
+    options._timeout = timeout if for_jobs_transfers else _CONNECT_TIMEOUT
+    options._threads = 2
 
     rendezvous = Rendezvous(store, len(ranks), _CONNECT_TIMEOUT)
     try:

@@ -185,6 +185,25 @@ def test_no_sample_is_sent_where_it_could_meet_the_jobs_own_traffic(gang):
         assert "another of the job's threads" in other_thread
 
 
+def test_a_moved_receive_waits_as_long_as_the_jobs_own_would(gang):
+    """gloo gives a receive the time-out with which its group has connected."""
+
+    def work(rank):
+        training, timeouts_s = build("Schedule1F1B"), []
+        Paths(SLOW_MS, QUICK_MS)
+        connect = dist.ProcessGroupGloo.__init__
+
+        def noting(backend, store, position, ranks, options):
+            timeouts_s.append(options._timeout.total_seconds())
+            connect(backend, store, position, ranks, options)
+
+        dist.ProcessGroupGloo.__init__ = noting
+        follow(training, asking(1))
+        return timeouts_s
+
+    assert gang.run(work, ranks=2) == [[gang.timeout_s]] * 2
+
+
 def test_a_rank_that_cannot_allocate_the_sample_leaves_none_waiting(gang):
     def work(rank):
         training = build("ddp")

@@ -56,7 +56,9 @@ class Connections:
         else:
             self._is_only_a_ring = not for_transfers
             peers = None if for_transfers else ring_neighbours(ranks, dist.get_rank())
-            self.backend = new_gloo_group(store, ranks, timeout, peers)
+            self.backend = new_gloo_group(
+                store, ranks, timeout, peers, for_jobs_transfers=for_transfers
+            )
         self.process_group: Any = unlisted_group(self.backend.rank(), len(ranks))
         self.process_group.bound_device_id = group.own.bound_device_id
         kind = getattr(dist.ProcessGroup.BackendType, self.backend.name().upper())
