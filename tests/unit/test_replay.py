@@ -14,7 +14,7 @@ from paceline.recording import recorder
 from paceline.recording.archive import Archive
 from paceline.recording.recorder import Chunk
 from paceline_lab.paths import CHART, EXAMPLE
-from simulation import PipelineJob, policy
+from simulation import DataParallelJob, PipelineJob, policy
 
 HEAD = "apiVersion: paceline.dev/v1alpha1\nkind: StragglerPolicy\nmetadata: {name: mine}\n"
 
@@ -65,6 +65,16 @@ def policy_file(tmp_path):
         return tmp_path / "mine.yaml"
 
     return write
+
+
+def test_a_job_that_was_slow_from_its_start_replays_exactly(tmp_path):
+    job = DataParallelJob(slow_links={frozenset((1, 2)): 20}).run(20)
+    (tmp_path / "start.gz").write_bytes(gzip.compress(job.recording()))
+
+    told = replay(tmp_path / "start.gz")
+
+    assert job.phases == ["Active"]
+    assert "exactly the live ones" in told
 
 
 def test_the_policy_that_ran_gives_the_live_findings_and_decisions(

@@ -240,6 +240,19 @@ def test_one_slow_link_outranks_the_counters_that_name_one_of_its_ends():
     assert placed_from(3) == (("node-1", "node-2"), None)
 
 
+def test_a_finding_that_a_probe_moves_to_a_surer_place_has_not_ended():
+    job = DataParallelJob().run(14).set(ignores_directives=True, **PAIR).run(6)
+    one_end = {"ranks": (2,), "pods": ("pod-2",), "nodes": ("node-2",), "port": "node-2/eth0"}
+    (unplaced,) = job.status.findings
+    job.job = job.job.replace(status=job.status.replace(findings=(unplaced.replace(**one_end),)))
+
+    job.set(ignores_directives=False).run(12)
+
+    assert places(job) == [("Link", ("node-1", "node-2"))]
+    assert job.status.past_findings == ()
+    assert "Recovered" not in job.story
+
+
 def test_a_recording_from_before_links_had_groups_opens_whole():
     step = spoilt(PAIR).engine.store.steps.dump()[-1]
     entry = json.loads(entries.encode(entries.to_stepped(step)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from paceline.api.base import Event
-from paceline.api.diagnosis import Health
+from paceline.api.diagnosis import FindingKind, Health
 from paceline.api.job import TrainingJobStatus
 from paceline.api.policy import RemedyName
 from paceline.api.remediation import Remediation, RemediationPhase
@@ -56,7 +56,8 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
     if was_heard and any(c.reason == "NoTelemetry" for c in new.conditions):
         yield Event("TelemetryLost", "Telemetry has stopped, so health is Unknown.", warning=True)
     if new.baseline and new.baseline.step_ms != (old.baseline and old.baseline.step_ms):
-        yield Event("BaselineLearned", f"A healthy step takes {new.baseline.step_ms:.0f} ms.")
+        takes = "is estimated to take" if new.baseline.estimated else "takes"
+        yield Event("BaselineLearned", f"A healthy step {takes} {new.baseline.step_ms:.0f} ms.")
 
     before, after = ({f.identity for f in status.findings} for status in (old, new))
     for finding in new.findings:
@@ -69,7 +70,10 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
             yield Event(finding.reason, f"{finding.message} It has ended.", warning=True)
     # Without telemetry, a finding that goes has only expired.
     placed = {finding.kind for finding in new.findings if finding.identity not in before}
+    probed_since = {finding.since for finding in new.findings if finding.extent}
     for finding in old.findings:
+        if finding.kind is FindingKind.NETWORK and finding.since in probed_since:
+            continue  # it lasts, though a probe may have moved it to a surer place
         ended = finding.identity not in after and (
             finding.nodes or finding.path or finding.kind not in placed
         )

@@ -20,7 +20,7 @@ MAX_BUCKET_SAMPLES = 32
 MAX_PIECE_SIZES = 32
 MAX_COUNT, MAX_SAMPLES = 2**53, 2**24
 MAX_WAITS, MAX_PROGRESS, MAX_POSITIONS = 64, 128, 4
-MAX_LINKS = MAX_AVOIDED_LINKS = 16
+MAX_LINKS, MAX_AVOIDED_LINKS = 32, 16
 MAX_INSTRUCTIONS = 32
 MAX_ROUTED_GROUPS = 8
 """Of one rank."""
@@ -231,7 +231,8 @@ class CollectivesRecord:
 
     def __post_init__(self) -> None:
         _check_range("text length", 0, MAX_TEXT_LENGTH, len(self.obstacle))
-        _check_range("links", 0, MAX_LINKS, len(self.links), len(self.avoided_links))
+        _check_range("links", 0, MAX_LINKS, len(self.links))
+        _check_range("avoided links", 0, MAX_AVOIDED_LINKS, len(self.avoided_links))
         _check_range("groups", 0, MAX_ROUTED_GROUPS, len(self.unmovable))
         texts = (text for pair in self.unmovable for text in pair)
         _check_range("text length", 0, MAX_TEXT_LENGTH, *map(len, texts))
