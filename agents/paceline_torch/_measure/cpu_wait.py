@@ -1,5 +1,6 @@
 """How much of a step a rank lost on the run queue, by the kernel's count."""
 
+import heapq
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,8 @@ _OWN, _ALL = Path("/proc/thread-self"), Path("/proc/self/task")
 _NOTABLE_SHARE = 0.01
 # Threads wait side by side, so their sum overstates the delay.
 _SHARE_OF_SUM = 0.5
+# Each idle gloo group polls on a thread of its own, and Megatron makes dozens. They delay nothing.
+_MOST_THREADS_SUMMED = 6
 
 
 class CpuWait:
@@ -22,7 +25,9 @@ class CpuWait:
         began, self._read_at = self._read_at, time.monotonic()
         totals_ms = {thread: _total_ms(thread) for thread in self._totals_ms}
         waits_ms = {each: max(0.0, ms - self._totals_ms[each]) for each, ms in totals_ms.items()}
-        lost_ms = max(waits_ms.pop(_OWN), _SHARE_OF_SUM * sum(waits_ms.values()))
+        own_ms = waits_ms.pop(_OWN)
+        longest_ms = heapq.nlargest(_MOST_THREADS_SUMMED, waits_ms.values())
+        lost_ms = max(own_ms, _SHARE_OF_SUM * sum(longest_ms))
 
         threads = [_OWN]
         if lost_ms > _NOTABLE_SHARE * 1000 * (self._read_at - began):
