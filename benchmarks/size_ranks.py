@@ -186,6 +186,8 @@ def _rank(
     os.environ[channels.DIRECTIVE_FILE_ENV] = str(folder / "directive")
     logging.getLogger("paceline").addHandler(logging.NullHandler())
     torch.set_num_threads(1)
+    # gloo's thread spins while another holds a lock, so on a shared core it must not preempt that.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         store = TCPStore("127.0.0.1", port)
         timeout = timedelta(seconds=_DEADLINE_S)
