@@ -1,12 +1,15 @@
 """A probe's short-lived communicators, on the links of NCCL's ring and trees."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from paceline.telemetry.probes import compare_links
 from paceline.wire.directive import ProbeRequest
+from paceline_torch._measure.groups import group_for
 from ranks import directive
 from rerouting import Training, as_nodes
 
@@ -18,6 +21,7 @@ PROBE = ProbeRequest(time=7, links=True)
 def test_a_nodes_gpus_measure_the_ring_and_the_trees_together(on_gpu):
     def work(rank):
         os.environ["GROUP_RANK"] = str(rank % 4)
+        os.environ.pop("NCCL_ALGO", None)
         training = Training("ddp", "cuda")
         training.follow(directive(1, None, probe=PROBE))
         return training.worst_error
@@ -32,7 +36,7 @@ def test_a_nodes_gpus_measure_the_ring_and_the_trees_together(on_gpu):
         3: ("ring", 1),
     }
     assert by_peer[2].step_bytes == round(by_peer[1].step_bytes / 4) > 0
-    assert all(link.mbps > 0 and link.backend == "nccl" for own in links for link in own)
+    assert all(link.mbps > 0 and link.has_trees for own in links for link in own)
     assert [len(own) for own in links] == [3, 3, 3, 3, 0, 0]
 
 
@@ -71,3 +75,22 @@ def test_training_goes_on_when_one_rank_has_no_memory_for_the_probe(on_gpu):
     for records in on_gpu.records():
         assert "no memory to spare" in records[-1].collectives.obstacle
         assert not records[-1].collectives.links
+
+
+def test_of_a_group_that_only_sends_and_receives_just_those_pairs_are_probed(on_gpu):
+    def work(rank):
+        as_nodes(rank)
+        training, pipeline = Training("ddp", "cuda"), dist.new_group(group_desc="pipeline")
+        activation = torch.ones(1, device="cuda")
+        if rank > 0:
+            dist.recv(activation, rank - 1, pipeline)
+        if rank < 2:
+            dist.send(activation, rank + 1, pipeline)
+        request = replace(PROBE, groups=(group_for(pipeline).name,))
+        training.follow(directive(1, None, probe=request))
+
+    on_gpu.run(work, ranks=3)
+
+    links = [records[-1].collectives.links for records in on_gpu.records()]
+    assert [sorted(link.peer for link in own) for own in links] == [[1], [0, 2], [1]]
+    assert all(link.use == "transfers" and link.mbps > 0 for own in links for link in own)

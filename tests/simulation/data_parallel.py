@@ -198,6 +198,7 @@ class DataParallelJob(SimulatedJob):
             group="world",
             use=use,
             backend=self.backend,
+            has_trees=self.backend == "nccl",
         )
 
     def _waits(self, rank, ms):

@@ -76,7 +76,7 @@ class SlowLink(msgspec.Struct, omit_defaults=True):
     step_ms: float
     group: str = ""
     use: Use = "ring"
-    backend: str = ""
+    has_trees: bool = False
     usual_mbps: float | None = None
     stands_out: bool = False
 

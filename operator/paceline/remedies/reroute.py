@@ -180,7 +180,7 @@ def _why_always_joined(link: SlowLink) -> str | None:
     """Why no order of the link's group would keep two of its nodes apart, if none would."""
     if link.ring_nodes < _LEAST_RING_NODES:
         return "in a ring of three nodes or two all are neighbours"
-    if link.backend == "nccl" and link.ring_nodes < _LEAST_NODES_WITH_TREES:
+    if link.has_trees and link.ring_nodes < _LEAST_NODES_WITH_TREES:
         return "NCCL's ring and trees join every pair of four nodes"
     return None
 

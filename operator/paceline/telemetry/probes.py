@@ -33,7 +33,8 @@ class SlowLink:
     """What a step's bytes take at that rate. 0 if they are not known."""
     group: str = ""
     use: Use = "ring"
-    backend: str = ""
+    has_trees: bool = False
+    """Whether its group's all-reduces may take NCCL's trees."""
     usual_mbps: float | None = None
     """The rate of the links that it was compared with. Older recordings have only the job's."""
     stands_out: bool = False
@@ -175,7 +176,7 @@ def _slow_links(like: Sequence[_Reading]) -> Iterator[SlowLink]:
                 step_ms=_time_ms(link.step_bytes, link.mbps),
                 group=link.group,
                 use=link.use,
-                backend=link.backend,
+                has_trees=link.has_trees,
                 usual_mbps=usual_mbps,
             )
             is_comparable = has_enough and link.use != "transfers"

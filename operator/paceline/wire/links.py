@@ -34,6 +34,8 @@ class Link(NamedTuple):
     """How many of them were far slower than the usual one."""
     slow_mbps: float = 0.0
     """What those carried together, which is their path's rate if they share one. 0 on NCCL."""
+    has_trees: bool = False
+    """Whether the group's all-reduces may take NCCL's trees."""
 
 
 def rounded_rate(mbps: float) -> float:

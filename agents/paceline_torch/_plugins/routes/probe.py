@@ -56,6 +56,7 @@ class Probe:
         """All of the group's ranks prepare at once. `nodes` has their global ranks."""
         self._group, self._node_count, self._device = group, len(nodes), device
         self._backend, self._rank = group.backend(device), ballot.rank
+        self._has_trees = uses_trees(group, device)
         self._interfaces = usable_interfaces(self._backend)
         if not self._interfaces:
             raise DirectiveError(f"unfit: the settings of rank {self._rank} leave it no interface")
@@ -97,7 +98,7 @@ class Probe:
         uses_ring = ballot.decide(f"probe/{group.name}/ring", str(group.has_collectives))
         if uses_ring != str(True) or not (is_nccl or self._rank == own_node[0]):
             return links
-        return [*collective_links(nodes, self._rank, trees=uses_trees(group, self._device)), *links]
+        return [*collective_links(nodes, self._rank, self._has_trees), *links]
 
     def _transfer_peers(self, own_node: Sequence[int], ballot: Ballot) -> list[int]:
         """The ranks on other nodes with which this one trades most, if they count it in too."""
@@ -169,6 +170,7 @@ class Probe:
             connections=own.connections,
             slow_connections=own.slow_connections,
             slow_mbps=rounded_rate(own.slow_mbps),
+            has_trees=self._has_trees,
         )
 
 
