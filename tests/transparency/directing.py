@@ -10,6 +10,7 @@ from aggregators import ticket
 from paceline.pipeline import Problem, plan
 from paceline.wire.channels import CHECKPOINT_FILE, PULSES_SUFFIX, STEPS_SUFFIX
 from paceline.wire.directive import Directive, ProbeRequest, Reduction
+from paceline.wire.reconnect import MAX_BUDGET_MS, Reconnection
 from transparency import programs
 from transparency.board import WATCHED
 from transparency.programs import CHECKPOINT, MICROBATCHES
@@ -117,6 +118,9 @@ class Director:
                 return {"avoided_links": ((1, 2),)}
             case programs.MULTIPATH:
                 return {"multipath": True}
+            case programs.RECONNECT:
+                request = Reconnection(number=generation, candidates=1, budget_ms=MAX_BUDGET_MS)
+                return {"reconnect": request}
             case programs.PROBE:
                 return {"probe": ProbeRequest(time=generation, links=True)}
             case programs.REBALANCE:

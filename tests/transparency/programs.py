@@ -9,8 +9,8 @@ MICROBATCHES = 4
 REPLAN, DELEGATE = "ReplanPipeline", "delegation"
 REORDER, MULTIPATH, PROBE = "ReorderRing", "Multipath", "probe"
 REBALANCE, REDUCE = "RebalanceBatch", "InNetworkReduction"
-CHECKPOINT = "checkpoint request"
-REMEDIES = REPLAN, DELEGATE, REORDER, MULTIPATH, PROBE, REBALANCE, REDUCE, CHECKPOINT
+RECONNECT, CHECKPOINT = "Reconnect", "checkpoint request"
+REMEDIES = REPLAN, DELEGATE, REORDER, MULTIPATH, PROBE, REBALANCE, REDUCE, RECONNECT, CHECKPOINT
 SUMMING_IN_ANOTHER_ORDER = {REORDER, MULTIPATH, REBALANCE, REDUCE}
 
 
@@ -235,14 +235,14 @@ def _events_for(program):
 
 
 def _remedies_for(program):
-    choices = [(CHECKPOINT,)]
+    choices = [(CHECKPOINT,), (RECONNECT,)]
     if program.uses("pipeline"):
         choices += [(REPLAN,), (REPLAN, DELEGATE)] * 2
         if program.uses("ddp") or program.uses("fsdp2"):
             choices += [(MULTIPATH,), (REPLAN, DELEGATE, MULTIPATH), (PROBE,)]
         return choices
 
-    choices += [(MULTIPATH,), (MULTIPATH,), (PROBE,), (MULTIPATH, PROBE)]
+    choices += [(MULTIPATH,), (MULTIPATH,), (PROBE,), (MULTIPATH, PROBE), (RECONNECT, MULTIPATH)]
     if program.ranks == 4:
         choices += [(REORDER,), (REORDER,), (REORDER, MULTIPATH), (REORDER, PROBE)]
     if program.parallelism == "ddp" and not program.communication_hook:

@@ -27,7 +27,7 @@ from transparency import census, faults
 from transparency.board import STOCK, WATCHED, Board, Journal
 from transparency.comparison import Numbers
 from transparency.models import BadBatch, Noise
-from transparency.programs import CHECKPOINT, MICROBATCHES
+from transparency.programs import CHECKPOINT, MICROBATCHES, RECONNECT
 from transparency.training import ROWS, Training
 
 _LONG_STEPS = 60
@@ -254,6 +254,8 @@ class Script:
         program, balanced = self._program, None
         if self._side == WATCHED and program.balanced:
             from paceline_torch import balanced
+        if self._side == WATCHED and program.is_sent(RECONNECT):
+            _let_any_candidate_win()
         self._training = Training(program, self._compile, balanced)
         if self._side == WATCHED and program.is_sent(CHECKPOINT):
             from paceline_torch import observe
@@ -343,6 +345,14 @@ class Script:
         while (excess := census.excess(count(), stock)) and time.monotonic() < deadline:
             time.sleep(0.1)
         self._note(subject, excess)
+
+
+def _let_any_candidate_win():
+    """On loopback none is quicker than the job's own connections."""
+    from paceline_torch._plugins.routes import draw, stopwatch
+
+    draw._CLEARLY_QUICKER = float("inf")
+    stopwatch._LONG_ENOUGH_MS = 0.001
 
 
 def _small_training(device):

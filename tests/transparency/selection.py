@@ -19,6 +19,7 @@ MEETINGS = {
     "a deterministic job, sent another order of sums",
     "recomputed state, sent another order of passes",
     "DDP under ReorderRing",
+    "a pipeline under Reconnect",
     "a communication hook under a route",
     "compiled collectives under a route",
     "FSDP2 infers under Multipath",
@@ -76,6 +77,8 @@ def _meetings(program, event, in_force):
         yield JOINED
     if program.parallelism == "ddp" and programs.REORDER in in_force:
         yield "DDP under ReorderRing"
+    if program.uses("pipeline") and programs.RECONNECT in in_force:
+        yield "a pipeline under Reconnect"
     is_rerouted = {programs.REORDER, programs.MULTIPATH} & set(in_force)
     if program.communication_hook and is_rerouted:
         yield "a communication hook under a route"

@@ -105,6 +105,11 @@ def _shows(step, remedy, directive):
             return collectives.get("avoided_links")
         case programs.MULTIPATH:
             return collectives.get("multipath")
+        case programs.RECONNECT:
+            record = collectives.get("reconnect", {})
+            is_answered = record.get("number") == directive.reconnect.number
+            draws = record["draws"] if is_answered else ()
+            return any(draw["has_switched"] or "CUDA graph" in draw["cut_short"] for draw in draws)
         case programs.PROBE:
             return collectives.get("probe") == directive.probe.time and collectives["links"]
         case programs.REBALANCE:
