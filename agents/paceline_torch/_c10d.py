@@ -17,8 +17,6 @@ from paceline_torch._transport.interfaces import address_towards_master, interfa
 
 T = TypeVar("T")
 
-OWN_GROUP = "paceline"
-
 MOST_GLOO_RANKS = 256
 """The limit on a gloo group in which every pair of ranks is connected."""
 
@@ -210,7 +208,7 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
 
 
 def users_groups() -> list[Any]:
-    return list(filter(is_users, list(distributed_c10d._world.pg_map)))
+    return list(distributed_c10d._world.pg_map)
 
 
 def is_destroyed(group: Any) -> bool:
@@ -220,7 +218,3 @@ def is_destroyed(group: Any) -> bool:
 def is_coalescing(group: Any) -> bool:
     """Whether the group's calls are being gathered into a batch."""
     return group in distributed_c10d._world.pg_coalesce_state
-
-
-def is_users(group: Any) -> bool:
-    return not is_destroyed(group) and group.group_desc != OWN_GROUP

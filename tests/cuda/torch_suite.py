@@ -121,6 +121,7 @@ class Suite:
         device = torch.device("cuda", rank) if self._backend == "nccl" else torch.device("cpu")
         _train(device)
         if self._permuted:
+            case._barrier(timeout=TIME_LIMIT_S)  # rank 0 has then named the run
             _permute_all_rings(device)
         if "paceline_torch" in sys.modules:
             (folder / f"{rank}.watched").touch()
@@ -169,8 +170,7 @@ def _permute_all_rings(device):
             switchboard.use(kept | {group: Detour(route, None)})
         return torch_group
 
-    dist.all_reduce(torch.ones(1, device=device))
-    runtime.run.read_name()  # which is final only once the ranks have communicated
+    runtime.run.read_name()
     permute(dist.group.WORLD)
     dist.new_group = lambda *args, **kwargs: permute(new_group(*args, **kwargs))
 

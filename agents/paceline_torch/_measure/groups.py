@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.wire.records import MAX_POSITIONS, Position, Progress
-from paceline_torch._c10d import is_coalescing, is_users, timeout_of, users_groups
+from paceline_torch._c10d import is_coalescing, is_destroyed, timeout_of, users_groups
 
 _LONGEST_DESCRIPTION = 128
 
@@ -158,7 +158,7 @@ def group_for(group: Any) -> Group | None:
     try:
         return _groups[group]
     except KeyError:
-        if not is_users(group):
+        if is_destroyed(group):
             return None
         return _groups.setdefault(group, Group(group) if group.size() > 1 else None)
     except TypeError:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
-from paceline_torch._c10d import OWN_GROUP, new_gloo_group, new_nccl_group, ring_neighbours
+from paceline_torch._c10d import new_gloo_group, new_nccl_group, ring_neighbours
 from paceline_torch._measure.groups import Group
 from paceline_torch._plugins.routes import communicator
 from paceline_torch._plugins.routes.calls import TRANSFER_OPERATORS, Call
@@ -65,13 +65,15 @@ class Connections:
         self.process_group._register_backend(device, kind, self.backend)
         if hasattr(self.process_group, "_set_default_backend"):
             self.process_group._set_default_backend(kind)
-        self.process_group._set_group_name(f"{OWN_GROUP} for {group.own.group_name}")
-        self.process_group._set_group_desc(OWN_GROUP)
+        self.process_group._set_group_name(f"paceline for {group.own.group_name}")
+        self.process_group._set_group_desc(group.own.group_desc)  # which a profile shows
 
     def can_carry(self, call: Call) -> bool:
         name = call.operator.name
         if name in TRANSFER_OPERATORS:
             return self.for_transfers
+        if name == "barrier":  # NCCL picks its device by what the backend has been used for
+            return False
         if not self._is_only_a_ring:
             return True
         if name == "allreduce_":

@@ -1,6 +1,7 @@
 """Divides a rerouted group's calls between its route and its own connections, in their order."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -101,7 +102,17 @@ class Detour:
         return not thread.name.startswith(("Dummy-", "paceline-"))
 
 
-def is_for(device: torch.device, keys: Any) -> bool:
-    """Whether a call with these dispatch keys has real tensors of the device's type."""
-    key = keys.highestPriorityTypeId().name
-    return bool(key.removeprefix("Sparse").lower() == device.type)
+def is_for(device: torch.device, keys: Any, values: Sequence[Any]) -> bool:
+    """Whether a call has real tensors on the device. NCCL has other communicators for others."""
+    if keys.highestPriorityTypeId().name.removeprefix("Sparse").lower() != device.type:
+        return False
+    return device.type == "cpu" or _first_device(values) == device
+
+
+def _first_device(values: Sequence[Any]) -> torch.device | None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            return value.device
+        if isinstance(value, list) and (device := _first_device(value)):
+            return device
+    return None

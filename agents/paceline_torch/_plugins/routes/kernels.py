@@ -6,7 +6,7 @@ group itself never changes, so all that a route holds can be freed again.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FrameType
@@ -87,11 +87,15 @@ def _may_be_in_use() -> bool:
 def _kernel(operator: Operator) -> Callable[..., Any]:
     group_at = operator.parameters.index("process_group")
 
+    def is_routed(detour: Detour, keys: Any, values: Sequence[Any]) -> bool:
+        """A barrier's tensor may be on any device, and it never leaves the job's connections."""
+        return operator.name == "barrier" or is_for(detour.route.device, keys, values)
+
     def dispatch(keys: Any, *values: Any) -> Any:
         keys = keys.remove(torch._C.DispatchKey.BackendSelect)
         group = dist.ProcessGroup.unbox(values[group_at])
         detour = _detours.get(group)
-        is_rerouted = detour and is_for(detour.route.device, keys) and detour.is_open
+        is_rerouted = detour and detour.is_open and is_routed(detour, keys, values)
         if not (way := detour if is_rerouted else _decoys.get(group)):
             return operator.overload.redispatch(keys, *values)
         call = Call(operator, keys, values, _file_that_called(kernel))
@@ -117,7 +121,7 @@ def _functional_batch(keys: Any, *values: Any) -> Any:
     registry: Any = torch._C._distributed_c10d
     *others, name = values
     detour = _detours.get(registry._resolve_process_group(name))
-    if not (detour and is_for(detour.route.device, keys) and detour.is_open):
+    if not (detour and is_for(detour.route.device, keys, values) and detour.is_open):
         return operator.redispatch(keys, *values)
     if (there := detour.group_for_batches()) is detour.route.group.own:
         return operator.redispatch(keys, *values)
@@ -142,8 +146,10 @@ def _wrap_methods() -> None:
 def _detour_of_batch(group: Any, device: torch.device) -> Detour | None:
     """Only NCCL has batches."""
     detour = _detours.get(group)
-    is_nccl = detour and torch.device(device).type == detour.route.device.type == "cuda"
-    return detour if detour and is_nccl and detour.is_open else None
+    if not (detour and detour.is_open and (device := torch.device(device)).type == "cuda"):
+        return None
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return detour if torch.device("cuda", index) == detour.route.device else None
 
 
 def _batch_starter(original: Any) -> Callable[..., Any]:

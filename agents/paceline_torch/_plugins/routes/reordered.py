@@ -25,7 +25,6 @@ from paceline_torch._plugins.routes.moved import OverConnections
 
 _SAME_IN_ANY_ORDER = {
     "async_op",
-    "device_ids",
     "process_group",
     "reduce_op",
     "root_tensor",
@@ -118,7 +117,6 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 _RULES: dict[str, tuple[Callable[[Reordered, Call], Any], set[str]]] = {
     "allreduce_": (Reordered._as_it_is, {"tensors"}),
     "allreduce_coalesced_": (Reordered._as_it_is, {"tensors"}),
-    "barrier": (Reordered._as_it_is, {"tensor"}),
     "broadcast_": (Reordered._rooted, {"tensors", "root_rank"}),
     "reduce_": (Reordered._rooted, {"tensors", "root_rank"}),
     "allgather_": (Reordered._all_gather_lists, {"output_tensors", "input_tensors"}),
