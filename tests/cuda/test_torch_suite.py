@@ -14,6 +14,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(3600)]
 SUITE = Path(__file__).with_name("torch_suite.py")
 PACELINE = sys.executable, "-c", "from paceline.cli import app; app()"
 RANKS = 3
+READS_THE_ORDER = "test_ddp_profiling_torch_profiler"
+"""On NCCL it asserts that a profile shows the ranks at an even stride, as no permuted ring has."""
 
 
 @pytest.fixture(params=["gloo", "nccl"])
@@ -46,6 +48,8 @@ def test_each_ends_as_it_does_in_stock(run_suite, options):
     watched = run_suite(*PACELINE, "run", "--", options=options)
 
     changed = {name: ours for name, ours in watched.items() if ours["end"] != stock[name]["end"]}
+    if options and READS_THE_ORDER in changed:
+        assert "Global rank stride" in changed.pop(READS_THE_ORDER)["output"]
     assert changed == {}
     assert watched.keys() == stock.keys()
     assert [name for name, ours in watched.items() if not ours["watched"]] == []
