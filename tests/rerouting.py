@@ -6,6 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -37,8 +38,10 @@ class Training:
         self._dtype = dtype
         self.gradient_bytes = sum(weight.nbytes for weight in layers.parameters())
         self.model = model = copy.deepcopy(layers)
-        if parallel == "ddp":
+        if parallel.endswith("ddp"):
             self.model = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.001)
+            if parallel == "hooked ddp":
+                self.model.register_comm_hook(group, allreduce_hook)
         else:
             shape = (dist.get_world_size(),) if parallel == "fsdp" else (2, 2)
             mesh = init_device_mesh(

@@ -136,7 +136,7 @@ def test_aborting_the_group_ends_a_collective_that_waits_on_its_route(on_gpu):
     on_gpu.run(work, ranks=4)
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "hsdp"])
+@pytest.mark.parametrize("parallel", ["ddp", "hooked ddp", "hsdp"])
 def test_collnet_needs_no_code_and_tries_the_ring_now_and_then(on_gpu, emulated, parallel):
     if not emulated:
         pytest.skip("the emulated NCCL stands in for switches that sum")

@@ -11,6 +11,7 @@ import pytest
 
 from builders import NOW, training_job
 from captures import TRUTH, logs_of
+from paceline.detect.base import RELEARNING_STEPS
 from paceline.detect.collective.search import find_faults
 from paceline.engine.in_memory import InMemoryJob
 from paceline.engine.job import JobEngine
@@ -434,6 +435,15 @@ def test_waits_for_a_cpu_add_up_round_a_ring_and_slight_ones_hide_no_fault(
 
     assert job.places == places
     assert (job.status.condition("Healthy").reason == "ShortOfCpu") == (not places)
+
+
+def test_steps_that_are_slow_for_want_of_a_cpu_are_never_learned_as_healthy(job):
+    healthy = job.status.baseline.step_ms
+
+    job.train(RELEARNING_STEPS + 10, (110, 110, 110, 110), cpu_wait_ms=25)
+
+    assert "Relearning" not in job.story
+    assert job.status.baseline.step_ms == healthy
 
 
 def test_the_status_says_on_which_node_records_were_lost(job):

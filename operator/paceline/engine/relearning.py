@@ -17,9 +17,11 @@ def relearn(
         for f in (*status.findings, *diagnosis.findings)
         if f.pods or f.kind is not FindingKind.COMPUTE
     ]
+    # A lack of CPU holds findings back, so their absence then says nothing of the workload.
+    has_other_cause = bool(faults or diagnosis.short_of_cpu)
     if asked and asked != status.relearned:
         status, why = status.replace(relearned=asked), "as asked"
-    elif diagnosis.pace and diagnosis.pace.workload_grew and not faults:
+    elif diagnosis.pace and diagnosis.pace.workload_grew and not has_other_cause:
         why = f"since all ranks have computed longer for {RELEARNING_STEPS} steps"
     else:
         return status, diagnosis, None
