@@ -107,6 +107,9 @@ def test_a_probe_measures_each_ranks_links_once(gang, parallel, ranks, peers):
 
     for rank, records in enumerate(gang.records()):
         links = records[-1].collectives.links
+        assert len({(link.group, link.peer) for link in links}) == len(links)
+        if parallel == "hsdp":  # the test's own barriers keep the world busy too
+            links = [link for link in links if link.group != "world"]
         assert len({link.peer for link in links} - {rank}) == len(links) == peers
         assert all(link.mbps == link.multipath_mbps > 0 and link.step_bytes for link in links)
     if parallel == "ddp":
