@@ -4,6 +4,7 @@ import random
 import socket
 import threading
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -148,3 +149,20 @@ def test_like_interfaces_are_paired_and_an_odd_one_with_the_peers_first():
 def test_a_probe_judges_a_link_by_its_connections(connections, limited, troubled):
     rate = rate_of(1, connections, elapsed_s=0.2)
     assert (rate.is_limited, rate.is_troubled) == (limited, troubled)
+
+
+@pytest.mark.parametrize(
+    ("kilobytes", "slow"),
+    [
+        ({16: 4, 32: 3, 49: 7, 82: 5, 114: 1, 934: 4}, 20),
+        ({32: 15, 65: 7, 1787: 2}, 22),
+        ({360: 10, 530: 7, 740: 5, 1706: 2}, 0),
+        ({32: 7, 49: 10, 65: 4, 110: 3}, 0),
+        ({0: 12, 16: 4, 49: 8}, 0),
+    ],
+    ids=["three slow spines", "and two quick connections", "healthy", "all slow", "a trickle"],
+)
+def test_slow_connections_are_counted_though_they_are_the_most(kilobytes, slow):
+    """How many connections have carried each amount. The first four are rounded from the lab's."""
+    connections = [Work(1000 * size, 0.145) for size in Counter(kilobytes).elements()]
+    assert rate_of(1, connections, elapsed_s=0.15).slow_connections == slow

@@ -240,6 +240,38 @@ def test_two_pods_on_one_machine_do_not_make_a_third_look_slow():
     assert not compare_links(FIRST_CHECK, links, node_of={0: "a", 1: "a", 2: "b"}).slow_links
 
 
+def with_slow_paths(reading, slow_connections):
+    rank, link = reading
+    counts = {"connections": 24, "slow_connections": slow_connections}
+    return rank, link._replace(is_troubled=slow_connections > 1, **counts)
+
+
+def with_one_slow_link(links):
+    (rank, link), *others = links
+    return [with_slow_paths((rank, link._replace(mbps=link.mbps / 5)), 0), *others]
+
+
+@pytest.mark.parametrize(("slow_connections", "is_named"), [(0, True), (6, True), (18, False)])
+def test_a_link_is_not_named_if_all_its_connections_may_have_drawn_slow_paths(
+    slow_connections, is_named
+):
+    links = [with_slow_paths(each, slow_connections) for each in ring("world", range(4), 250)]
+
+    probe = compare_links(FIRST_CHECK, with_one_slow_link(links), node_of={})
+
+    assert [link.ranks for link in probe.slow_links] == [(0, 1)] * is_named
+
+
+@pytest.mark.parametrize(("troubled", "is_named"), [(1, False), (3, True)], ids=["near", "far"])
+def test_on_nccl_a_link_is_not_named_if_one_of_its_ends_has_a_slow_path(troubled, is_named):
+    links = ring("world", range(6), 400_000, backend="nccl")
+    links[troubled] = with_slow_paths(links[troubled], 6)
+
+    probe = compare_links(FIRST_CHECK, with_one_slow_link(links), node_of={})
+
+    assert [link.ranks for link in probe.slow_links] == [(0, 1)] * is_named
+
+
 class Noisy(DataParallelJob):
     """A healthy job of any shape, with warm-up, jitter, uneven hashes and hiccups in its probe."""
 

@@ -20,6 +20,8 @@ _LEAST_MBPS = 0.1
 _LEAST_LINKS_COMPARED = 3
 _ALIKE_WITHIN = 2
 """Slow links whose rates differ by less than this factor may have one cause."""
+_NEGLIGIBLE_CHANCE = 1e-6
+"""That a sound link's connections all draw slow paths. A large job's probe has 1,000 links."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ def _slow_links(like: Sequence[_Reading]) -> Iterator[SlowLink]:
         slow = [reading for reading in own if reading.link.mbps < SLOW_AT * usual_mbps]
         # A sender that is short of CPU must not hide what the other direction has shown.
         limited = _slower_directions(reading for reading in slow if reading.link.is_limited)
-        for ranks, link, _ in limited[:MAX_AVOIDED_LINKS]:
+        for ranks, link, _ in _beyond_bad_luck(limited, own)[:MAX_AVOIDED_LINKS]:
             found = SlowLink(
                 ranks=ranks,
                 ring_nodes=link.ring_nodes,
@@ -181,6 +183,31 @@ def _slow_links(like: Sequence[_Reading]) -> Iterator[SlowLink]:
             )
             is_comparable = has_enough and link.use != "transfers"
             yield replace(found, stands_out=is_comparable and _has_one_place(found, own))
+
+
+def _beyond_bad_luck(slow: Sequence[_Reading], group: Sequence[_Reading]) -> list[_Reading]:
+    """The slow links that cannot merely have drawn slow paths, which the group's others share.
+
+    Over TCP, all of a link's connections must draw one for that. On NCCL a single one is enough.
+    """
+    slow_ranks = {reading.ranks for reading in slow}
+    others = [reading.link for reading in group if reading.ranks not in slow_ranks]
+    connections = sum(link.connections for link in others)
+    slow_share = sum(link.slow_connections for link in others) / max(1, connections)
+    ranks_on_slow_paths = {
+        rank
+        for ranks, link, _ in group
+        if link.is_troubled and link.slow_connections
+        for rank in ranks
+    }
+
+    def may_be_unlucky(reading: _Reading) -> bool:
+        if reading.link.backend == "nccl":
+            return not ranks_on_slow_paths.isdisjoint(reading.ranks)
+        chance = slow_share**reading.link.connections
+        return reading.link.connections > 0 and chance > _NEGLIGIBLE_CHANCE
+
+    return [reading for reading in slow if not may_be_unlucky(reading)]
 
 
 def _has_one_place(link: SlowLink, readings: Sequence[_Reading]) -> bool:

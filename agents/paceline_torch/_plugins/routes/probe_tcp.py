@@ -6,9 +6,11 @@ that there is, and a thread that is short of CPU would count too late.
 
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from statistics import median
+from itertools import accumulate
+from statistics import fmean, median
 from typing import NamedTuple
 
 from paceline_torch._transport.frames import BLOCK_BYTES, LinkError
@@ -27,6 +29,8 @@ _CONNECT_S, _MEET_S = 1.0, 2.0
 _LIMITED_AT, _STUCK_AT = 0.65, 0.4
 """The shares of a turn for which a connection is busy if it is at its limit, or stuck."""
 _FAR_SLOWER = 0.25
+_USUAL_AT = 0.4
+"""A share of a link's bytes. Under a half, so that a few lucky connections set no standard."""
 _LEAST_BYTES_COMPARED = 2 * BLOCK_BYTES
 """While connections have carried less, those that came last to one queue look slow."""
 
@@ -123,8 +127,22 @@ def rate_of(size_bytes: int, connections: Sequence[Work], elapsed_s: float) -> T
 def _slow_ones(connections: Sequence[Work], elapsed_s: float) -> list[Work]:
     """Those that have been busy for long, and far slower than the usual one."""
     busy = [each for each in connections if each.busy_s]
-    if not busy or median(each.acknowledged_bytes for each in busy) < _LEAST_BYTES_COMPARED:
+    if not busy or fmean(each.acknowledged_bytes for each in busy) < _LEAST_BYTES_COMPARED:
         return []
-    least_rate = _FAR_SLOWER * median(each.acknowledged_bytes / each.busy_s for each in busy)
+    least_rate = _FAR_SLOWER * _usual_rate(busy)
     stuck = (each for each in busy if each.busy_s > _STUCK_AT * elapsed_s)
     return [each for each in stuck if each.acknowledged_bytes < least_rate * each.busy_s]
+
+
+def _usual_rate(busy: Sequence[Work]) -> float:
+    """The usual connection's bytes a second.
+
+    It is picked by bytes and not by count, since most connections may be on slow paths.
+    """
+
+    def rate(connection: Work) -> float:
+        return connection.acknowledged_bytes / connection.busy_s
+
+    slowest_first = sorted(busy, key=rate)
+    carried = list(accumulate(each.acknowledged_bytes for each in slowest_first))
+    return rate(slowest_first[bisect_left(carried, _USUAL_AT * carried[-1])])
