@@ -43,6 +43,17 @@ def test_the_phase_follows_the_whole_gang(pods, phase):
     assert seen(training_job(nodes=2), pods).phase == phase
 
 
+@pytest.mark.parametrize(("exit_code", "reason"), [(0, "Succeeded"), (1, "PodFailed")])
+def test_a_proxy_that_a_webhook_has_put_first_does_not_hide_the_trainers_exit(exit_code, reason):
+    meshed = pod(0, exit_code, phase="Running")
+    meshed["spec"]["containers"].insert(0, {"name": "proxy"})
+    meshed["status"]["containerStatuses"].insert(0, {"name": "proxy", "state": {"running": {}}})
+
+    status = seen(training_job(RUNNING, nodes=1), [meshed])
+
+    assert reason in {condition.reason for condition in status.conditions}
+
+
 def test_a_restart_waits_for_all_pods_and_names_the_one_that_failed_first():
     job, failed = training_job(RUNNING), [pod(0, 1, "10:00:05"), pod(1, 137, "10:00:01")]
 

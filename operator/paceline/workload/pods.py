@@ -24,8 +24,11 @@ _OWN_DOING = "Evicted", "DeadlineExceeded"
 
 
 def trainer(job: TrainingJob, pod_spec: Manifest) -> Manifest:
+    """The container that trains: by default the template's first, whatever a webhook has added."""
     containers: list[Manifest] = pod_spec["containers"]
-    return next((c for c in containers if c["name"] == job.spec.trainer_container), containers[0])
+    written = job.spec.template["spec"]["containers"] if job.spec.template else containers
+    name = job.spec.trainer_container or written[0]["name"]
+    return next((c for c in containers if c["name"] == name), containers[0])
 
 
 def trainer_status(job: TrainingJob, pod: Manifest) -> Manifest:
