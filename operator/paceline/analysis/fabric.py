@@ -14,6 +14,7 @@ _HEALTH_STYLE = {
     PathHealth.BAD: "red",
     PathHealth.PARTLY_BAD: "yellow",
     PathHealth.RECOVERING: "cyan",
+    PathHealth.UNVERIFIED: "yellow",
     PathHealth.UNKNOWN: "dim",
 }
 _CONDITION_STYLE = {"True": "", "False": "yellow", "Unknown": "dim"}
