@@ -65,6 +65,37 @@ def test_the_command_prints_a_job_that_selects_the_owners_pods_and_only_observes
     } == {"add"}
 
 
+def spec_for(owner, body):
+    return TrainingJob.model_validate(yaml.safe_load(attach(owner, job=body).stdout)).spec
+
+
+@pytest.mark.parametrize(("version", "label"), [("v2beta1", "job-role"), ("v1", "replica-type")])
+def test_each_version_of_mpijob_is_selected_by_its_own_labels(version, label):
+    replicas = {role: {"replicas": 2, "template": TEMPLATE} for role in ("Launcher", "Worker")}
+    body = {"apiVersion": f"kubeflow.org/{version}", "kind": "MPIJob", "metadata": {"name": "ddp"}}
+
+    spec = spec_for("mpijob/ddp", body | {"spec": {"mpiReplicaSpecs": replicas}})
+
+    (test,) = spec.attach.selector.match_expressions
+    assert (test.key, test.values) == (f"training.kubeflow.org/{label}", ("worker",))
+
+
+@pytest.mark.parametrize(
+    "devices", [{"limits": {"nvidia.com/gpu": 8}}, {"claims": [{"name": "gpus"}]}], ids=str
+)
+def test_an_initializer_without_devices_is_no_rank(devices):
+    def part(name, pods, resources):
+        template = {"spec": {"containers": [{"name": name, "resources": resources}]}}
+        return {"name": name, "template": {"spec": {"parallelism": pods, "template": template}}}
+
+    body, _ = foreign_job("jobset", TEMPLATE)
+    body["spec"]["replicatedJobs"] = [part("download", 1, {}), part("train", 4, devices)]
+
+    spec = spec_for("jobset/ddp", body)
+
+    assert (spec.nodes, spec.trainer_container) == (4, "train")
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -26,8 +26,8 @@ _FOR_MPI = """\
 Ranks that mpirun starts over SSH do not get their container's variables. Give mpirun each one
 that the patch sets, as -x NAME=VALUE.
 """
-_Found = tuple["Manifest", "Manifest | None"]
-"""A job, and its runtime."""
+_Found = tuple["OwnerKind", "Manifest", "Manifest | None"]
+"""A job's kind and version, the job, and its runtime."""
 
 
 def attach(
@@ -62,7 +62,7 @@ def attach(
     from paceline.analysis.errors import AnalysisError
     from paceline.analysis.manifests import as_yaml
     from paceline.api.base import without_nulls
-    from paceline.workload.owners import Owner, OwnerError, owner_kind, runtime_of
+    from paceline.workload.owners import Owner, OwnerError, owner_kinds, runtime_of
 
     word, _, name = owner.partition("/")
     if not name:
@@ -73,9 +73,10 @@ def attach(
         fail("--library-image has no effect without --instrument")
     target = Target(namespace=namespace, context=context, kubeconfig=kubeconfig)
     try:
-        kind = owner_kind(word)
-        body, runtime = (
-            _read(file, kind, name) if file else target.run(lambda to: _fetch(to, kind, name))
+        kinds = owner_kinds(word)
+        kind = kinds[0]
+        kind, body, runtime = (
+            _read(file, kinds, name) if file else target.run(lambda to: _fetch(to, kinds, name))
         )
         if (wanted := runtime_of(kind, body)) and not runtime:
             warn(f"{' '.join(wanted)} was not found, so its launcher is taken to be no rank.")
@@ -105,39 +106,46 @@ def attach(
     )
 
 
-async def _fetch(access: "Access", kind: "OwnerKind", name: str) -> _Found:
+async def _fetch(access: "Access", kinds: "list[OwnerKind]", name: str) -> _Found:
     from paceline.client.access import ClientError
     from paceline.kube import ApiError, Kind
     from paceline.workload.owners import runtime_of
 
-    api, served_as = access.api, Kind(kind.api_version, kind.kind, kind.plural)
-    if body := await api.get(served_as, access.namespace, name):
-        if wanted := runtime_of(kind, body):
-            runtimes = Kind(kind.api_version, wanted[0], f"{wanted[0].lower()}s")
-            namespace = "" if wanted[0].startswith("Cluster") else access.namespace
-            with contextlib.suppress(ApiError):  # a tenant may not be allowed to read it
-                return body, await api.get(runtimes, namespace, wanted[1])
-        return body, None
-    if kind.plural in await api.served(kind.api_version):
+    api = access.api
+    served = [kind for kind in kinds if kind.plural in await api.served(kind.api_version)]
+    if not served:
+        versions = " or ".join(kind.api_version for kind in kinds)
+        advice = "Check --context, or give its manifest with -f"
+        raise ClientError(f"this cluster has no {kinds[0].plural} of {versions}. {advice}")
+    kind = served[0]
+    body = await api.get(Kind(kind.api_version, kind.kind, kind.plural), access.namespace, name)
+    if not body:
         raise ClientError(
             f"there is no {kind.aliases[0]} {name} in the namespace {access.namespace}"
         )
-    advice = "Check --context, or give its manifest with -f"
-    raise ClientError(f"this cluster has no {kind.plural} of {kind.api_version}. {advice}")
+    if wanted := runtime_of(kind, body):
+        runtimes = Kind(kind.api_version, wanted[0], f"{wanted[0].lower()}s")
+        namespace = "" if wanted[0].startswith("Cluster") else access.namespace
+        with contextlib.suppress(ApiError):  # a tenant may not be allowed to read it
+            return kind, body, await api.get(runtimes, namespace, wanted[1])
+    return kind, body, None
 
 
-def _read(file: Path, kind: "OwnerKind", name: str) -> _Found:
+def _read(file: Path, kinds: "list[OwnerKind]", name: str) -> _Found:
     from paceline.analysis.errors import AnalysisError
     from paceline.analysis.manifests import manifests_in
     from paceline.workload.owners import name_of, runtime_of
 
+    kind = kinds[0]
     with manifests_in(file) as objects:
         group = kind.api_version.partition("/")[0]
         ours = [o for o in _unwrapped(objects) if str(o.get("apiVersion")).startswith(group)]
         found = {name_of(each): each for each in ours if each.get("kind") == kind.kind}
         if body := found.get(name.rstrip("-")):
+            kind = next((each for each in kinds if each.api_version == body["apiVersion"]), kind)
             wanted = runtime_of(kind, body)
-            return body, next((o for o in ours if (o.get("kind"), name_of(o)) == wanted), None)
+            runtime = next((o for o in ours if (o.get("kind"), name_of(o)) == wanted), None)
+            return kind, body, runtime
         held = sorted({f"{each.get('kind')} of {each.get('apiVersion')}" for each in objects})
         hint = f"It has {', '.join(found)}" if any(found) else "It has none with a name"
         if not found:

@@ -114,6 +114,15 @@ OWNER_KINDS = (
         _mpi_replica_types,
     ),
     OwnerKind(
+        "kubeflow.org/v1",
+        "MPIJob",
+        "mpijobs",
+        ("mpijob",),
+        "training.kubeflow.org/job-name",
+        "training.kubeflow.org/replica-type",
+        _mpi_replica_types,
+    ),
+    OwnerKind(
         "jobset.x-k8s.io/v1alpha2",
         "JobSet",
         "jobsets",
@@ -138,13 +147,17 @@ class OwnerError(ValueError):
     """Something that the user can put right. The message says what."""
 
 
-def owner_kind(word: str) -> OwnerKind:
-    """By any name that kubectl knows it by. A plain `job` is Kubernetes' own."""
-    for each in OWNER_KINDS:
-        short = word.lower().removesuffix(f".{each.api_version.partition('/')[0]}")
-        if word.lower() in each.aliases or (each.kind != "Job" and short in _names(each)):
-            return each
-    known = ", ".join(each.aliases[0] for each in OWNER_KINDS)
+def owner_kinds(word: str) -> list[OwnerKind]:
+    """A kind's versions, the newest first, by any name that kubectl knows it by."""
+
+    def is_meant(kind: OwnerKind) -> bool:
+        """A plain `job` is Kubernetes' own."""
+        short = word.lower().removesuffix(f".{kind.api_version.partition('/')[0]}")
+        return word.lower() in kind.aliases or (kind.kind != "Job" and short in _names(kind))
+
+    if versions := list(filter(is_meant, OWNER_KINDS)):
+        return versions
+    known = ", ".join(dict.fromkeys(each.aliases[0] for each in OWNER_KINDS))
     raise OwnerError(
         f"the kind must be one of {known}, not {word!r}. For any other, write spec.attach yourself"
     )
@@ -221,7 +234,7 @@ class Owner:
         if not training:
             missing = f"a container {self.container}" if self.container else "any pods"
             raise OwnerError(f"{self.name} does not have {missing}")
-        training = [role for role in training if _gpus(self._trainer(role))] or training
+        training = [role for role in training if _has_devices(self._trainer(role))] or training
         return training, [role for role in roles if role not in training]
 
     def _containers(self, role: Role) -> list[Manifest]:
@@ -236,7 +249,7 @@ class Owner:
     def _trainer(self, role: Role) -> Manifest:
         def likeness(container: Manifest) -> tuple[bool, bool, bool]:
             name = container["name"]
-            return name == self.container, bool(_gpus(container)), name in _TRAINER_NAMES
+            return name == self.container, _has_devices(container), name in _TRAINER_NAMES
 
         return max(self._containers(role), key=likeness)
 
@@ -306,6 +319,11 @@ def _gpus(container: Manifest) -> int:
     resources = container.get("resources", {})
     asked = resources.get("requests", {}) | resources.get("limits", {})
     return sum(int(count) for name, count in asked.items() if name.endswith("/gpu"))
+
+
+def _has_devices(container: Manifest) -> bool:
+    """A claim, under dynamic resource allocation, does not say how many or of which kind."""
+    return bool(_gpus(container) or container.get("resources", {}).get("claims"))
 
 
 def _usable_name(name: str) -> str:
