@@ -7,7 +7,7 @@ import random
 import pytest
 
 from analyzing import analyze, findings, verdict
-from captures import write_logs
+from captures import public_data, write_logs
 
 SIZES = 2**24, 2**22, 2**20
 
@@ -114,6 +114,72 @@ def test_a_rank_that_left_no_dump_is_pointed_out_and_its_waiters_are_not_blamed(
     (found,) = findings(tmp_path)
 
     assert (found["ranks"], found["evidence"].endswith("died first: 2")) == ([], True)
+
+
+def hangs_in(folder, dumps):
+    write_logs(folder, {f"rank_{rank}": pickle.dumps(dump) for rank, dump in enumerate(dumps)})
+    return [found["ranks"] for found in findings(folder)]
+
+
+def only_unfinished(begun, ended):
+    dump = flight_dump((1, [0, 1, 2, 3], begun, ended))
+    entries = [entry | {"pg_id": 5} for entry in dump["entries"] if not entry["retired"]]
+    return dump | {"entries": entries, "pg_status": {"5": {"last_enqueued_collective": begun}}}
+
+
+@pytest.mark.parametrize(
+    ("begun", "ended", "named"),
+    [(40, 40, [2]), (42, 37, [2]), (42, 39, []), (42, 42, [])],
+    ids=["its host hangs", "its GPU has failed", "it ends one later", "it has ended all"],
+)
+def test_dumps_of_only_the_unfinished_operations_place_a_hang(tmp_path, begun, ended, named):
+    dumps = [only_unfinished(42, 40)] * 4
+    dumps[2] = only_unfinished(begun, ended)
+
+    assert hangs_in(tmp_path, dumps) == [named]
+
+
+@pytest.mark.parametrize(("begun", "hangs"), [(3, []), (4, [[0]])], ids=["healthy", "hung"])
+def test_the_transfers_of_a_batch_end_with_it(tmp_path, begun, hangs):
+    transfer = {"process_group": ("9", "mesh_pp"), "collective_seq_id": 0, "is_p2p": True}
+    batch = [
+        transfer | {"profiling_name": "nccl:send 0->1", "state": "scheduled"},
+        transfer | {"profiling_name": "nccl:coalesced", "state": "completed"},
+    ]
+    dumps = [flight_dump((1, [0, 1], count, 3)) for count in (3, begun)]
+
+    batched = [dump | {"entries": batch * 2 + dump["entries"]} for dump in dumps]
+
+    assert hangs_in(tmp_path, batched) == hangs
+
+
+@pytest.mark.parametrize(
+    ("case", "culprits"),
+    [
+        ("gpu_error_1st", [12, 14]),
+        ("gpu_error_2nd", [9, 14]),
+        ("lock_gil_1st", [9, 14]),
+        ("lock_gil_2nd", [10, 15]),
+    ],
+)
+def test_megatrons_real_hangs_name_the_ranks_that_nvidia_broke(case, culprits):
+    (found,) = findings(public_data("nvrx-dumps") / case)
+    assert found["ranks"] == culprits
+
+
+def test_a_profilers_trace_is_not_called_a_damaged_dump(tmp_path):
+    trace = {"schemaVersion": 1, "distributedInfo": {"pg_config": []}, "traceEvents": []}
+    write_logs(tmp_path, {"trace_rank0.json": json.dumps(trace, indent=2).encode()})
+
+    assert "a trace of torch.profiler" in " ".join(analyze(tmp_path).stderr.split())
+
+
+def test_a_small_pickle_that_unpacks_to_gigabytes_is_refused(tmp_path):
+    dump = flight_dump((1, [0], 1, 1))
+    dump["entries"] = [dump["entries"][0] | {"input_sizes": [[1] * 1000] * 1000}] * 1000
+    write_logs(tmp_path, {"rank_0": pickle.dumps(dump)})
+
+    assert "it unpacks to far more" in " ".join(analyze(tmp_path).stderr.split())
 
 
 def test_dumps_with_timings_also_show_a_rank_that_was_late(tmp_path):

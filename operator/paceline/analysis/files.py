@@ -31,6 +31,7 @@ MOST_BAD_LINES = 100_000
 # By how a file begins.
 _MISTAKES = {
     re.compile(rb"(?s)\xff\xfe.\x00|\xfe\xff\x00"): "UTF-16 text. Save it as UTF-8",
+    re.compile(rb'\s*\{\s*"schemaVersion"'): "a trace of torch.profiler, which is not read",
     re.compile(rb"PK\x03\x04"): "a zip archive. Unpack it",
     re.compile(rb"(?s).{257}ustar"): "a tar archive. Unpack it",
     re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{"): "a JSON array. Give a record a line: jq -c '.[]'",

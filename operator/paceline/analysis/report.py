@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from paceline.analysis.flight_recorder import RANK_PREFIX, FlightDump, explain
+from paceline.analysis.dumped_hangs import explain
+from paceline.analysis.flight_recorder import RANK_PREFIX, FlightDump
 from paceline.analysis.views import Views, make_views
 from paceline.api.diagnosis import FindingKind, Loss
 from paceline.api.policy import StragglerPolicySpec
