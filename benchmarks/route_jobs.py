@@ -122,7 +122,8 @@ class Job:
         return verified()
 
     def tell_events(self) -> None:
-        self._wait_for(lambda: True)
+        """The audience's reading of the cluster is one behind, so it takes a while."""
+        self._audience.watch_steps(1)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         self._audience.watch_until("the operator has acted", condition)
