@@ -354,6 +354,25 @@ def test_ranks_say_whether_their_operations_wait_for_other_pipelines(gang, paral
     assert {each.synchronized for each in gang.steps()[-1].pipeline.replicas} == {synchronized}
 
 
+@pytest.mark.parametrize("parallel", [with_fsdp, with_tensor_parallelism])
+def test_a_wait_for_a_slow_peer_passes_for_neither_compute_nor_a_link(gang, monkeypatch, parallel):
+    pause, job = shared_pauses(monkeypatch), Job(parallel=parallel)
+
+    def work(rank):
+        instrument()
+        training = job.build()
+        if rank == 0:
+            training.stages[0].submod.register_forward_pre_hook(pause)
+        training.run(3)
+
+    gang.run(work, ranks=4)
+
+    slow, waiting = gang.steps()[-1].pipeline.replicas
+    assert slow.measured.rank_ms(0) - slow.stall_ms[0] > PAUSE_MS / 2
+    assert waiting.measured.rank_ms(0) - waiting.stall_ms[0] < PAUSE_MS / 2
+    assert max(*slow.measured.link_delay_ms, *waiting.measured.link_delay_ms) < PAUSE_MS / 4
+
+
 @pytest.mark.parametrize("when", ["before a plan", "under a plan"])
 def test_a_failure_on_one_rank_is_one_line_in_its_log_and_changes_no_number(
     gang, monkeypatch, when

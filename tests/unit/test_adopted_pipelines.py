@@ -34,7 +34,7 @@ def slowed(rank, factor=1.5):
     return replace(HEALTHY, backward_ms=tuple(times))
 
 
-def steps(*timings, more_waiting_ms=0, **how):
+def steps(*timings, more_waiting_ms=0, stalls_ms=None, **how):
     """Of a job with one replica for each of the timings."""
     step_ms = max(makespan(each, OWN_ORDER) for each in timings) + more_waiting_ms
     replicas = tuple(
@@ -43,6 +43,7 @@ def steps(*timings, more_waiting_ms=0, **how):
             measured=each,
             wait_ms=tuple(step_ms - MICROBATCHES * each.rank_ms(rank) for rank in range(RANKS)),
             delegation=("Off",) * RANKS,
+            stall_ms=stalls_ms[number] if stalls_ms else (),
             **how,
         )
         for number, each in enumerate(timings)
@@ -113,3 +114,14 @@ def test_ranks_that_wait_for_one_another_are_named_only_by_a_node_that_they_shar
 
     assert (finding.kind, finding.nodes) == ("Compute", named)
     assert "2 ranks of stage 2 wait for one another" in finding.evidence
+
+
+@pytest.mark.parametrize("waiter", [2, 3], ids=["its own peer", "the peer of its next stage"])
+def test_a_rank_that_waits_for_a_late_peer_inside_its_passes_is_not_named(waiter):
+    usual_ms = (5.0,) * RANKS
+    longer_ms = tuple(ms + 40 * (rank == waiter) for rank, ms in enumerate(usual_ms))
+    how = {"synchronized": (0, 1, 2, 3), "stalls_ms": (usual_ms, longer_ms)}
+
+    (finding,) = findings(steps(slowed(2), slowed(waiter), **how))
+
+    assert (finding.kind, finding.ranks, finding.nodes) == ("Compute", (2,), ("node-2",))

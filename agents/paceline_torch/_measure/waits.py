@@ -39,6 +39,22 @@ _UNTIMED = {stalls_compute: Call(None, stalls_compute) for stalls_compute in (Fa
 """Made once, since a step may have thousands of calls."""
 
 
+class WorkSpan(NamedTuple):
+    """A piece of the job's work, and the waits within it that held up computing."""
+
+    began: TimingEvent
+    ended: TimingEvent
+    stalls: list[Span]
+
+    @property
+    def ms(self) -> float:
+        return self.ended.ms_since(self.began)
+
+    @property
+    def computing_ms(self) -> float:
+        return max(0.0, self.ms - sum(ended.ms_since(began) for began, ended in self.stalls))
+
+
 class Whereabouts(NamedTuple):
     """What a stalled rank says of itself. The fields are a heartbeat's."""
 

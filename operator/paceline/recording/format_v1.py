@@ -52,6 +52,7 @@ class Replica(msgspec.Struct, omit_defaults=True):
     delegation: tuple[Delegation, ...]
     synchronized: tuple[int, ...] = ()
     late_receives: bool = False
+    stall_ms: _Times = ()
 
 
 class PipelineStep(msgspec.Struct):

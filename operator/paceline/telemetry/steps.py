@@ -33,6 +33,8 @@ class Replica:
     delegation: tuple[Delegation, ...]
     synchronized: tuple[int, ...] = ()
     """The places of the ranks whose operations may wait for other replicas."""
+    stall_ms: tuple[float, ...] = ()
+    """For each rank, how much of a microbatch's operations is such waiting. () if not timed."""
     late_receives: bool = False
     """Receives were posted where the job's own order has them. Any plan posts them early."""
 
@@ -240,6 +242,7 @@ def _join_stages(
     forward_ms, backward_ms, weight_ms = zip(*(next(own[rank]) for rank in placement), strict=True)
     senders = records[: count_links(placement)]
     links = [link_timing(record, records[(record.index + 1) % count]) for record in senders]
+    stalls_ms = tuple(record.stall_ms for record in records if record.stall_ms is not None)
     return Replica(
         ranks=ranks,
         measured=Problem(
@@ -255,6 +258,7 @@ def _join_stages(
         wait_ms=tuple(record.wait_ms for record in records),
         delegation=tuple(record.delegation for record in senders),
         synchronized=tuple(record.index for record in records if record.synchronized),
+        stall_ms=stalls_ms if len(stalls_ms) == count else (),
         late_receives=all(record.order == record.own_order for record in records)
         and any(record.downstream and record.downstream.posted_ms for record in records),
     )

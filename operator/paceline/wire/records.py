@@ -92,6 +92,8 @@ class StageRecord:
     """The whole step's waiting for tensors."""
     synchronized: bool = False
     """Its operations hold collectives, as under tensor parallelism, and so may wait for a peer."""
+    stall_ms: float | None = None
+    """How much of a microbatch's operations is such waiting. None if that was not timed."""
 
     # All stages sample the same microbatches, so neighbours' values pair up by position.
     round_trip_ms: tuple[float, ...] = ()
@@ -119,6 +121,7 @@ class StageRecord:
         _check_range("link samples", 0, MAX_LINK_SAMPLES, *map(len, links))
         times = self.forward_ms, self.backward_ms, self.weight_ms, self.wait_ms, *later
         _check_range("durations", 0, _MAX_MS, *times, *(ms for link in links for ms in link))
+        _check_range("stall_ms", 0, _MAX_MS, self.stall_ms or 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,12 @@ import torch
 
 from paceline.wire.records import MAX_MICROBATCHES, MAX_PIECE_SIZES, BatchRecord
 from paceline_torch._measure.timing import TimingEvent
-from paceline_torch._measure.waits import Span, Waits
+from paceline_torch._measure.waits import Waits, WorkSpan
 
 
 class _Piece(NamedTuple):
     size: int
-    span: Span
-    stalls: list[Span]
-    """The waits within it that held up computing. FSDP's collectives mostly run beside it."""
+    span: WorkSpan
 
 
 class BatchTrace:
@@ -41,19 +39,15 @@ class BatchTrace:
         stalls = waits.step.stalls
         began, earlier = TimingEvent(device), len(stalls)
         yield
-        self._pieces.append(_Piece(size, (began, TimingEvent(device)), stalls[earlier:]))
+        self._pieces.append(_Piece(size, WorkSpan(began, TimingEvent(device), stalls[earlier:])))
 
     @property
     def reached(self) -> bool:
-        return all(piece.span[1].reached for piece in self._pieces)
+        return all(piece.span.ended.reached for piece in self._pieces)
 
     def fields(self, began: TimingEvent) -> dict[str, Any]:
         times = defaultdict(list)
-        for size, span, stalls in self._pieces:
-            times[size].append(max(0.0, _ms(span) - sum(map(_ms, stalls))))
+        for size, span in self._pieces:
+            times[size].append(span.computing_ms)
         pieces = tuple((size, len(own), round(sum(own), 3)) for size, own in sorted(times.items()))
         return {"batch": replace(self._record, pieces=pieces[-MAX_PIECE_SIZES:])}
-
-
-def _ms(span: Span) -> float:
-    return span[1].ms_since(span[0])

@@ -59,7 +59,8 @@ def watching(schedule: Any, caps: tuple[int, ...] | None = None) -> Iterator[Non
     try:
         if runtime and is_training:
             _begin_step(runtime, adoption)
-        with pipeline.step(schedule) if pipeline else nullcontext():
+        waits = runtime.waits if runtime else None
+        with pipeline.step(schedule, waits) if pipeline else nullcontext():
             yield
     finally:
         adoption.is_stepping = False

@@ -12,6 +12,7 @@ from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import NOT_NOW, Change
 from paceline_torch._failsafe import guarded
 from paceline_torch._measure.groups import collectives_begun
+from paceline_torch._measure.waits import Waits
 from paceline_torch._plugins.pipeline import schedules
 from paceline_torch._plugins.pipeline.layout import Layout, group_of, stages_share_weights
 from paceline_torch._plugins.pipeline.link import Carrier, Link
@@ -53,10 +54,10 @@ class Pipeline:
         """The last step."""
 
     @contextmanager
-    def step(self, schedule: Any) -> Iterator[None]:
+    def step(self, schedule: Any, waits: Waits | None) -> Iterator[None]:
         """The plan in force runs even once Paceline is off, since the other ranks keep to it."""
         with ExitStack() as stack:
-            trace = self._begin(schedule, stack)
+            trace = self._begin(schedule, waits, stack)
             if self._plan.lowered:
                 stack.enter_context(schedules.running(schedule, self._plan.lowered))
             delegates = {
@@ -68,7 +69,7 @@ class Pipeline:
             yield
 
     @guarded
-    def _begin(self, schedule: Any, stack: ExitStack) -> Trace:
+    def _begin(self, schedule: Any, waits: Waits | None, stack: ExitStack) -> Trace:
         layout, sample = self._layout, None
         is_planned = self._plan.order != layout.own_order
         period = _SAMPLE_EVERY_PLANNED_STEPS if is_planned else _SAMPLE_EVERY_STEPS
@@ -77,7 +78,8 @@ class Pipeline:
             sample = Sample(schedules.stages_of(schedule), layout.device, may_wait=is_decisive)
         self._steps += 1
 
-        trace, collectives = Trace(layout.device), collectives_begun(group_of(schedule))
+        trace = Trace(layout.device, waits)
+        collectives = collectives_begun(group_of(schedule))
         timing = partial(trace.wrap, schedules.stages_of(schedule))
         stack.enter_context(schedules.wrapping_operations(schedule, timing))
         if sample:  # around the timing, so that it is not taken for the stage's own work

@@ -41,7 +41,7 @@ class PipelinePart(NamedTuple):
 
 def _stage_record(stage: StageTrace) -> StageRecord:
     layout, trace = stage.layout, stage.trace
-    spans = {key: [end.ms_since(start) for start, end in own] for key, own in trace.spans.items()}
+    spans = {key: [span.ms for span in own] for key, own in trace.spans.items()}
 
     def typical_ms(index: int, *operations: Operation | None) -> float:
         """The first and the last of a step may also hold FSDP's or DDP's wait for other ranks."""
@@ -61,6 +61,10 @@ def _stage_record(stage: StageTrace) -> StageRecord:
         for link, peer in layout.neighbours.items()
     }
     busy_ms = sum(map(sum, spans.values()))
+    typical_stalls_ms = (
+        median(spans[key]) - median(span.computing_ms for span in own)
+        for key, own in trace.spans.items()
+    )
     return StageRecord(
         replica=layout.ranks[0],
         index=layout.index,
@@ -76,6 +80,7 @@ def _stage_record(stage: StageTrace) -> StageRecord:
         later_stages_ms=tuple(later),
         wait_ms=round(max(0.0, trace.last_ended.ms_since(trace.ready) - busy_ms), 3),
         synchronized=trace.synchronized,
+        stall_ms=round(sum(typical_stalls_ms), 3) if trace.times_stalls else None,
         upstream=ends.get(False),
         downstream=ends.get(True),
         delegation=stage.delegation,

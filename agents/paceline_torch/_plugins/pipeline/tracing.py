@@ -11,6 +11,7 @@ import torch
 from paceline.pipeline import Operation
 from paceline_torch._failsafe import guarded
 from paceline_torch._measure.timing import TimingEvent
+from paceline_torch._measure.waits import Waits, WorkSpan
 from paceline_torch._plugins.pipeline import schedules
 
 
@@ -29,11 +30,11 @@ class Traffic:
 
 
 class Trace:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, waits: Waits | None) -> None:
         self._device, self.ready = device, TimingEvent(device)
-        self.spans = defaultdict[
-            tuple[int, Operation | None], list[tuple[TimingEvent, TimingEvent]]
-        ](list)
+        self._stalls = waits.step.stalls if waits else []
+        self.times_stalls = bool(waits and waits.timing)
+        self.spans = defaultdict[tuple[int, Operation | None], list[WorkSpan]](list)
         """By stage and operation, with None for the loss. None includes waiting for an input."""
         self.traffic = defaultdict[int, Traffic](Traffic)
         """By the neighbour's global rank."""
@@ -50,9 +51,9 @@ class Trace:
         operation: Operation | None,
     ) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            began = self.mark()
+            began, earlier_stalls = self.mark(), len(self._stalls)
             result = method(*args, **kwargs)
-            self._note(stages, stage, operation, began)
+            self._note(stages, stage, operation, began, earlier_stalls)
             return result
 
         return timed
@@ -73,8 +74,10 @@ class Trace:
         stage: int,
         operation: Operation | None,
         began: TimingEvent | None,
+        earlier_stalls: int,
     ) -> None:
         assert began, "Paceline is never turned on again"
         self.last_ended = TimingEvent(self._device)
-        self.spans[stage, operation].append((began, self.last_ended))
+        span = WorkSpan(began, self.last_ended, self._stalls[earlier_stalls:])
+        self.spans[stage, operation].append(span)
         self.peak_activations = max(self.peak_activations, schedules.activations_held(stages))

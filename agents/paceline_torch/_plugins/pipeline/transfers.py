@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import OpType  # type: ignore[attr-defined]
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from paceline_torch._c10d import timeout_of
 from paceline_torch._failsafe import guarded
@@ -32,6 +33,12 @@ class _Batch:
         self.group = operations[0].group
         self.sends = [operation for operation in operations if operation.op is dist.isend]
         self.receives = [operation for operation in operations if operation.op is dist.irecv]
+
+    def await_collectives(self) -> None:
+        """Sending a tensor-parallel output waits for its peers, which is no delay of the link's."""
+        for send in self.sends:
+            if isinstance(send.tensor, AsyncCollectiveTensor):
+                send.tensor.trigger_wait()
 
     def note(
         self, trace: Trace | None, began: TimingEvent, arrived: Future[TimingEvent] | None
@@ -58,6 +65,7 @@ class Transfers:
     ) -> list[Any]:
         """A batch holds one microbatch's send, or one's receive; under 1F1B's loop, one of each."""
         batch = _Batch(operations)
+        batch.await_collectives()
         if delegate := delegates.get(operations[0].peer):
             return self._delegate(batch, delegate, trace)
         now = trace.mark() if trace else None

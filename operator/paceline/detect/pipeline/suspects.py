@@ -84,8 +84,8 @@ def _slow_stages(
     places = range(healthy.ranks)
     usual = list(map(healthy.rank_ms, places))
     factors = [
-        [each.measured.rank_ms(place) / usual[place] if usual[place] else 1.0 for place in places]
-        for each in replicas
+        [ms / usual_ms if usual_ms else 1.0 for ms, usual_ms in zip(own, usual, strict=True)]
+        for own in _own_work_ms(replicas)
     ]
     common = max(1.0, median_low(factor for own in factors for factor in own))
     shared = _scaled(healthy, [common for _ in places])
@@ -114,11 +114,26 @@ def _slow_stages(
         column = [(replica, own[place]) for replica, own in zip(replicas, factors, strict=True)]
         slow = [member for member in column if member[1] > common * _COMPUTE_NOISE]
         if slow and any(place in replica.synchronized for replica, _ in slow):
-            # Ranks that wait for a slow peer inside their operations look as slow as it does.
+            # Where a wait for a slow peer was not timed, a rank looks as slow as that peer.
             worst = max(factor for _, factor in slow)
             yield suspect(place, [member for member in column if member[1] > (common + worst) / 2])
         else:
             yield from (suspect(place, [member]) for member in slow)
+
+
+def _own_work_ms(replicas: Sequence[Replica]) -> list[list[float]]:
+    """Each rank's time for a microbatch, less what it has waited for late peers in its passes.
+
+    The rank that stalls least among a stage's peers shows what their collectives themselves take.
+    """
+    times_ms = [list(map(each.measured.rank_ms, range(len(each.ranks)))) for each in replicas]
+    if not all(replica.stall_ms for replica in replicas):
+        return times_ms
+    for place, stalls_ms in enumerate(zip(*(each.stall_ms for each in replicas), strict=True)):
+        least_ms = min(stalls_ms)
+        for own, stall_ms in zip(times_ms, stalls_ms, strict=True):
+            own[place] -= stall_ms - least_ms
+    return times_ms
 
 
 def _scaled(problem: Problem, factors: Sequence[float]) -> Problem:
