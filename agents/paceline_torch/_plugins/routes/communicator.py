@@ -18,6 +18,9 @@ from paceline_torch._plugins.routes.vote import first_objection
 
 _LONGEST_TRIAL_S = 60.0
 
+_idle_streams: dict[torch.device, SideStream] = {}
+"""They are reused, since the allocator keeps memory for each stream that has ever had any."""
+
 
 class CannotStart(Exception):
     """Raised on all of a communicator's ranks, or on none. The message is for the job's status."""
@@ -63,7 +66,8 @@ def try_together(
         store: Used for no other vote.
         timeout: How long the job's other ranks would wait for this one.
     """
-    stream, jobs_work = SideStream(device), TimingEvent(device)
+    stream = _idle_streams.pop(device, None) or SideStream(device)
+    jobs_work = TimingEvent(device)
 
     def run() -> None:
         with stream.after(jobs_work):
@@ -81,7 +85,10 @@ def try_together(
         return " ".join(f"{type(error).__name__}: {error}".split()) if error else ""
 
     patience_s = min(_LONGEST_TRIAL_S, timeout.total_seconds() / 4)
-    return first_objection(store, ranks, patience_s, own_objection)
+    objection = first_objection(store, ranks, patience_s, own_objection)
+    if not objection:  # otherwise the stream may still wait for a peer
+        _idle_streams[device] = stream
+    return objection
 
 
 def abort(backend: Any) -> None:
