@@ -57,15 +57,22 @@ def test_a_link_that_has_lost_bandwidth_is_named_and_gets_no_useless_plan(kubect
     job = start(kubectl, "--rows=1024")
     link = min(stage, 2)
 
+    def is_judged():
+        """`Reconnect` is declined first, until the ranks have probed the link."""
+        return "RemedyActive" in job.story or "lost bandwidth" in (replanning().reason or "")
+
+    def replanning():
+        return next(each for each in job.status.remedies if each.name == "ReplanPipeline")
+
     fault("throttle", job.nodes()[stage], 2)
-    job.wait_for("it is judged", lambda: {"RemedyDeclined", "RemedyActive"} & set(job.story))
+    job.wait_for("it is judged", is_judged)
 
     status = job.status
     assert [(f.stages, f.loss) for f in status.findings] == [((link, link + 1), "Bandwidth")]
     if job.remediations:
         assert job.remediations[-1].status.result.gains(0.2)
     else:
-        assert (status.health, "lost bandwidth" in status.remedies[0].reason) == ("Degraded", True)
+        assert status.health == "Degraded"
     assert "RemedyReverted" not in job.story
     job.assert_never_interrupted()
 
