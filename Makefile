@@ -9,11 +9,12 @@ IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 demo: $(READY)  ## Watch a slow link being found and repaired; or SCENARIO=torchtitan, multipath, paths, reduction, gpu
 	@$(BIN)/paceline-lab demo $(if $(SCENARIO),--scenario=$(SCENARIO)) $(DEMO_FLAGS)
 
-test: tools unit  ## Unit, training-process and cluster tests
+test: tools unit  ## Unit, engine, training-process and cluster tests
+	$(BIN)/pytest tests/engine $(IN_PARALLEL)
 	$(BIN)/pytest -m "not slow" tests/pages tests/training tests/transparency tests/frameworks $(IN_PARALLEL)
 	$(BIN)/pytest -m "not slow" e2e
 
-unit: $(READY)  ## The tests that need no torch processes, browser or cluster
+unit: $(READY)  ## The tests of single parts, with no torch process, browser or cluster
 	$(BIN)/pytest tests/unit $(IN_PARALLEL)
 
 test-frameworks: $(READY)  ## Trainer, torchtitan, DeepSpeed and others, and other Pythons and torches

@@ -1,0 +1,1 @@
+from simulation.shortcuts import quick_simulations  # noqa: F401
