@@ -1,11 +1,13 @@
 """Finds the training pods on this node, and keeps their telemetry until it is delivered."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from paceline.lifelines import Lifelines
 from paceline.tailing import MAX_FILES, FolderTail
 from paceline.telemetry.codec import decode_heartbeat, decode_record
 from paceline.telemetry.nccl.json_lines import LogDecoder, version_notice
@@ -30,6 +32,7 @@ _STEPS_KEPT_FOR_RETRY = 8
 class PodReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._tail = folder, FolderTail(folder)
+        self._lifelines = Lifelines(folder)
         self._decoders: dict[str, LogDecoder] = {}
         self._summer, self._thinner = PodSummer(), Thinner()
         self._warned: set[str] = set()
@@ -56,6 +59,8 @@ class PodReader:
         lost += round(self._tail.skipped_bytes * used / max(1, logged_bytes))
         self._tail.skipped_bytes = 0
         self._summer.mark(pending.heartbeats[known:])
+        heard = (heartbeat.rank for heartbeat in pending.heartbeats[known:])
+        pending.gil_holders, pending.gone_ranks = self._lifelines.poll(heard, time.monotonic())
         pending.sums = self._summer.add(merge(logged), lost)
         metrics.LINES.labels("used").inc(used)
         metrics.LINES.labels("lost").inc(sum(part.lost for part in pending.sums))

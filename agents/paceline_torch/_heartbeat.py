@@ -10,6 +10,7 @@ from typing import Any
 from paceline.wire.channels import PULSES_SUFFIX
 from paceline.wire.records import Checkpoint, Heartbeat
 from paceline_torch._agreement.run import Run
+from paceline_torch._lifeline import Lifeline
 from paceline_torch._measure.groups import traffic
 from paceline_torch._measure.waits import Whereabouts
 from paceline_torch._writer import TelemetryWriter
@@ -24,6 +25,7 @@ class HeartbeatSender:
         self._run = run
         self._whereabouts = whereabouts
         self._writer = TelemetryWriter(run.rank, PULSES_SUFFIX)
+        self._lifeline = Lifeline(run.rank)
         self._steps_done = 0
         self._step_sent_at = self._moved_at = time.monotonic()
         self._stopped = threading.Event()
@@ -34,6 +36,12 @@ class HeartbeatSender:
     def start(self) -> None:
         if not self._thread.ident:
             self._thread.start()
+            # A process with no peers holds nobody up, and may be a helper beside the real rank 0.
+            if self._run.ranks > 1 and not self._stopped.is_set():
+                self._lifeline.start()
+
+    def leave_to_parent(self) -> None:
+        self._lifeline.leave_to_parent()
 
     def note_movement(self) -> None:
         """The job has done something that is neither a step nor a collective, so it is not hung."""
@@ -54,6 +62,7 @@ class HeartbeatSender:
             self._thread.join(BEAT_S)
         if self._thread.ident or failure:
             self._send(exited=True, failure=failure)
+        self._lifeline.stop()
 
     def _beat(self) -> None:
         traffic_before = None

@@ -89,6 +89,7 @@ def _leave_to_parent() -> None:
     global runtime
     if runtime:
         _parents_runtimes.append(runtime)
+        runtime.leave_to_parent()
     runtime = collectives.waits = None
 
 

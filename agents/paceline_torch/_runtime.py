@@ -221,6 +221,10 @@ class Runtime:
             self.run.read_name()
         self._heartbeats.stop(reason)
 
+    def leave_to_parent(self) -> None:
+        """For a fork of the rank's process."""
+        self._heartbeats.leave_to_parent()
+
     def stop(self) -> None:
         """Ends the runtime's threads, and says goodbye. That is all that an exit needs."""
         self.run.ended.set()

@@ -84,11 +84,17 @@ class WatchedJob(InMemoryJob):
             self.look()
         return self
 
-    def stall(self, seconds, silent=(), unreported=(), **by_rank):
+    def stall(self, seconds, silent=(), unreported=(), gil_holders=(), gone=(), **by_rank):
+        silences = {rank: {} for rank in silent}
+        silences |= {rank: {"gil_holders": (rank,)} for rank in gil_holders}
+        silences |= {rank: {"gone_ranks": (rank,)} for rank in gone}
         for stalled_s in range(0, seconds, 2):
             for rank in set(range(4)) - set(unreported):
                 news = {"stalled_s": stalled_s} | progress(world=9) | by_rank.get(f"rank{rank}", {})
-                self.report(rank) if rank in silent else self.heartbeat(rank, **news)
+                if rank in silences:
+                    self.report(rank, **silences[rank])
+                else:
+                    self.heartbeat(rank, **news)
             self.look(seconds=2)
         return self
 
@@ -212,6 +218,53 @@ def test_a_frozen_rank_is_named_at_every_position_and_let_go(job, frozen):
 def test_a_live_rank_that_never_joins_a_collective_is_named_after_the_policys_time(job):
     assert job.stall(590, rank1=progress(world=8)).places == []
     assert job.stall(610, rank1=progress(world=8)).places == [("Hang", "node1")]
+
+
+def test_a_rank_that_keeps_the_gil_is_named_only_after_the_policys_time(job):
+    assert job.stall(590, gil_holders=[1]).places == []
+
+    (finding,) = job.stall(610, gil_holders=[1]).status.findings
+    assert finding.nodes == ("node1",)
+    assert "has kept the GIL" in finding.evidence
+
+
+def test_a_frozen_rank_is_named_and_one_that_keeps_the_gil_beside_it_is_not(job):
+    assert job.stall(30, silent=[2], gil_holders=[1]).places == [("Hang", "node2")]
+
+
+def test_a_rank_that_freezes_while_it_keeps_the_gil_is_named(job):
+    assert job.stall(60, gil_holders=[1]).places == []
+    assert job.stall(30, silent=[1]).places == [("Hang", "node1")]
+
+
+@pytest.mark.parametrize(
+    ("last_waits", "places"), [(True, [("Hang", "node1")]), (False, []), (None, [])]
+)
+def test_a_rank_that_has_ended_is_named_only_if_all_others_wait(job, last_waits, places):
+    waits = {"blocked": True}
+
+    job.stall(60, gone=[1], rank0=waits, rank2=waits, rank3={"blocked": last_waits})
+
+    assert job.places == places
+
+
+def test_ranks_that_have_ended_are_not_named_while_one_keeps_the_gil(job):
+    assert job.stall(60, gone=[1, 2], gil_holders=[0], rank3={"blocked": True}).places == []
+
+
+def test_a_pod_cannot_excuse_another_pods_frozen_rank(job):
+    job.report(0, gone_ranks=(1,))
+
+    assert job.stall(30, silent=[1]).places == [("Hang", "node1")]
+
+
+def test_a_recordings_memory_knows_why_a_rank_is_silent(job):
+    job.stall(30, gone=[2], gil_holders=[1])
+    (memory,) = entries.read(io.BytesIO(entries.memory_of(job.engine.store)()))
+
+    job.engine.store = entries.from_memory(memory)
+
+    assert job.look().places == []
 
 
 def test_a_dead_agent_during_a_pause_is_unknown_and_no_hang(job):

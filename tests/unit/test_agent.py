@@ -239,3 +239,11 @@ def test_an_older_library_need_send_only_what_the_first_did(volume, tmp_path):
     append(volume, b'{"run": "0", "rank": 0, "world_size": 2, "step": 3, "step_ms": 9}\n')
 
     assert steps(claimed(tmp_path).collect()) == {"pod-uid": [3]}
+
+
+def test_a_rank_whose_lifeline_has_no_writer_is_reported_as_gone(volume, tmp_path):
+    os.mkfifo(volume / "rank-5.lifeline")
+
+    (pod,) = claimed(tmp_path).collect().pods
+
+    assert (pod.gone_ranks, pod.gil_holders) == ((5,), ())

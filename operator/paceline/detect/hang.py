@@ -12,7 +12,7 @@ from paceline.telemetry.sources.heartbeats import Received
 from paceline.telemetry.store import Telemetry
 from paceline.wire.records import Heartbeat, Progress
 
-# A live rank sends a heartbeat every two seconds, whatever its main thread is doing.
+# A rank sends a heartbeat every two seconds, unless it is frozen or some call keeps its GIL.
 _ALIVE, _FROZEN = timedelta(seconds=8), timedelta(seconds=20)
 _SHARE_OF_A_TIMEOUT, _PLACES_STORED = 2 / 3, 16
 
@@ -48,15 +48,23 @@ def _find_hang(
     policy: StragglerPolicySpec,
     now: datetime,
 ) -> Finding | None:
-    frozen = [
+    silent = [
         r
         for r in telemetry.heartbeats.latest
         if now - r.at > _FROZEN and not r.heartbeat.exited and r.host in telemetry.nics
     ]
-    if frozen and stalled_s >= _FROZEN.total_seconds() / 2 and _silence_tells(frozen, alive):
-        silent_s = (now - max(r.at for r in frozen)).total_seconds()
-        why = f"its process has given no sign of life for {silent_s:.0f} s, though its node reports"
-        return _finding(frozen, why, stalled_s, now)
+    gone = [r for r in silent if r.is_gone]
+    holds_gil = [r for r in silent if _holds_gil(r, now)]
+    frozen = [r for r in silent if not (r.is_gone or _holds_gil(r, now))]
+    if stalled_s >= _FROZEN.total_seconds() / 2:
+        if frozen and _silence_tells(frozen, alive):
+            silent_s = _silent_s(frozen, now)
+            why = f"its process has given no sign of life for {silent_s:.0f} s"
+            return _finding(frozen, f"{why}, though its node reports", stalled_s, now)
+        # A rank that has finished looks the same, while another saves the model.
+        if gone and len(gone) == len(silent) and all(r.heartbeat.blocked for r in alive):
+            why = "its process has ended, while every other rank waits in a collective"
+            return _finding(gone, why, stalled_s, now)
     progress = {received.heartbeat.rank: _progress(received.heartbeat) for received in alive}
     lag, stuck = None, list[Received]()
     if len(alive) == alive[0].heartbeat.world_size and all(progress.values()):
@@ -69,6 +77,9 @@ def _find_hang(
         return None
     if stuck:
         return _stuck_gpu(stuck, alive, stalled_s, now)
+    if holds_gil and _silence_tells(holds_gil, alive):
+        why = f"one call in its process has kept the GIL for {_silent_s(holds_gil, now):.0f} s"
+        return _finding(holds_gil, why, stalled_s, now)
     if not lag:
         return _finding([], "no rank is known to be behind the others", stalled_s, now)
     behind = [received for received in alive if received.heartbeat.rank in lag.ranks]
@@ -77,6 +88,15 @@ def _find_hang(
     finding = _finding(behind, f"it is alive, but {lag.evidence}", stalled_s, now)
     # Ranks that cannot say where their devices are may be hosts that have run ahead of a hung GPU.
     return finding if _running(alive) is not None else finding.replace(likely=True)
+
+
+def _holds_gil(silent: Received, now: datetime) -> bool:
+    seen_at = silent.held_gil_at
+    return not silent.is_gone and seen_at is not None and now - seen_at <= _FROZEN
+
+
+def _silent_s(silent: Sequence[Received], now: datetime) -> float:
+    return (now - max(received.at for received in silent)).total_seconds()
 
 
 def _silence_tells(silent: Sequence[Received], alive: Sequence[Received]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from paceline.api.base import Metadata
 from paceline.api.job import JobPhase, TrainingJob, TrainingJobSpec, TrainingJobStatus
 from paceline.engine.in_memory import InMemoryJob
 from paceline.library import copy_library
+from paceline.lifelines import Lifelines
 from paceline.tailing import FolderTail
 from paceline.telemetry.codec import decode_heartbeat, decode_record
 from paceline.telemetry.sources.base import Host
@@ -36,6 +38,7 @@ class LocalJob(InMemoryJob):
         self.steps_done: dict[int, int] = {}
         """By rank, for those that have been heard."""
         self._folder, self._telemetry = folder, FolderTail(folder)
+        self._lifelines = Lifelines(folder)
         self._directive = folder / "directive.json"
         self.variables = {
             channels.JOB_UID_ENV: job.metadata.uid,
@@ -69,10 +72,15 @@ class LocalJob(InMemoryJob):
         for heartbeat in _decoded(blocks, channels.PULSES_SUFFIX, decode_heartbeat):
             self._note_rank(heartbeat.rank, heartbeat.world_size, heartbeat.steps_done)
             heartbeats[heartbeat.rank].append(heartbeat)
+        silent = self._lifelines.poll(heartbeats, time.monotonic())
         # A silent rank is reported too, as its node's agent would. That is how a frozen one shows.
         for rank in sorted(self.steps_done):
             report = PodReport(
-                pod_uid="", records=tuple(records[rank]), pulses=tuple(heartbeats[rank])
+                pod_uid="",
+                records=tuple(records[rank]),
+                pulses=tuple(heartbeats[rank]),
+                gil_holders=(rank,) if rank in silent.gil_holders else (),
+                gone_ranks=(rank,) if rank in silent.gone else (),
             )
             self.engine.ingest(report, (), host_of(rank), now)
 

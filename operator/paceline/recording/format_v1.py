@@ -140,6 +140,8 @@ class HeardPulse(msgspec.Struct):
     pulse: Heartbeat
     host: Host
     at: datetime
+    held_gil_at: datetime | None = None
+    is_gone: bool = False
 
 
 class AnomalyLog(msgspec.Struct):

@@ -21,6 +21,8 @@ class PodTelemetry:
     records: list[StepRecord] = field(default_factory=list)
     heartbeats: list[Heartbeat] = field(default_factory=list)
     sums: list[ProcessReport] = field(default_factory=list)
+    gil_holders: tuple[int, ...] = ()
+    gone_ranks: tuple[int, ...] = ()
 
 
 class Thinner:
@@ -51,7 +53,8 @@ class Thinner:
             _kept(part, lambda step: step not in unwanted) if part.cadence == REPORTED else part
             for part in telemetry.sums
         )
-        return PodTelemetry(
+        return replace(
+            telemetry,
             records=[record for record in telemetry.records if self._wants(record.step)],
             heartbeats=heartbeats,
             sums=[part for part in sums if part.steps or part.lost or part.cadence != REPORTED],
@@ -91,7 +94,8 @@ def is_uneventful(report: Report) -> bool:
 
 def has_news(pod: PodReport) -> bool:
     """Whether it says more than that a large job's ranks are alive, and have not stalled."""
-    return bool(pod.records or pod.sums) or not all(map(_is_sign_of_life, pod.pulses))
+    news = pod.records, pod.sums, pod.gil_holders, pod.gone_ranks
+    return any(news) or not all(map(_is_sign_of_life, pod.pulses))
 
 
 def _is_sign_of_life(heartbeat: Heartbeat) -> bool:
@@ -128,6 +132,8 @@ def _fit(pod_uid: str, telemetry: PodTelemetry, budget: int) -> PodReport:
                 for p in telemetry.heartbeats
                 if p.step_ms is None or (p.steps_done - 1) % stride == 0
             ),
+            gil_holders=telemetry.gil_holders,
+            gone_ranks=telemetry.gone_ranks,
             sums=tuple(
                 _kept(part, partial(_is_multiple, stride)) if stride > 1 else part
                 for part in telemetry.sums

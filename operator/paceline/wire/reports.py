@@ -51,6 +51,10 @@ class PodReport:
     """Taken from the volume's path, which the pod cannot choose."""
     records: tuple[StepRecord, ...] = ()
     pulses: tuple[Heartbeat, ...] = ()
+    gil_holders: tuple[int, ...] = ()
+    """Ranks that send no heartbeat, though their processes run."""
+    gone_ranks: tuple[int, ...] = ()
+    """Those whose processes have ended without saying so."""
     sums: tuple[ProcessReport, ...] = ()
     operations: tuple[StreamReport, ...] = ()
     """The first release's agent sends these in place of sums."""

@@ -26,6 +26,10 @@ class Received:
     heartbeat: Heartbeat
     host: Host
     at: datetime
+    held_gil_at: datetime | None = None
+    """When its process was last seen to run, since this heartbeat."""
+    is_gone: bool = False
+    """Its process has ended since this heartbeat."""
 
     @property
     def process(self) -> Process:
@@ -64,6 +68,10 @@ class HeartbeatSource:
     def add(self, delivery: Delivery) -> int:
         report, _, host, now = delivery
         latest, dropped = self._latest, 0
+        for rank in report.gil_holders:
+            self._note_silence(rank, host, held_gil_at=now)
+        for rank in report.gone_ranks:
+            self._note_silence(rank, host, is_gone=True)
         for heartbeat in report.pulses:
             if self._run != (heartbeat.run, heartbeat.world_size):
                 if self._is_stray(heartbeat, now):
@@ -92,7 +100,7 @@ class HeartbeatSource:
     def dump(self) -> dict[str, Any]:
         latest = self._latest.values()
         return {
-            "pulses": [{"pulse": r.heartbeat, "host": r.host, "at": r.at} for r in latest],
+            "pulses": [_stored(received) for received in latest],
             "waits": [partial(log.to_report, Process("", n)) for n, log in self._logs.items()],
             "matching": self._matching.dump(),
         }
@@ -112,6 +120,11 @@ class HeartbeatSource:
                 known, (done, step_ms, sync_ms) = self._latest[rank], numbers[at : at + 3]
                 step = {"steps_done": int(done), "step_ms": step_ms, "sync_ms": sync_ms or None}
                 self._add_step(replace(known.heartbeat, **step), known.host)
+
+    def _note_silence(self, rank: int, host: Host, **why: Any) -> None:
+        """A pod speaks only for its own ranks."""
+        if (known := self._latest.get(rank)) and known.host == host:
+            self._latest[rank] = replace(known, **why)
 
     def _is_stray(self, heartbeat: Heartbeat, now: datetime) -> bool:
         """Whether a heartbeat of another run should be passed over, and not begin that run.
@@ -153,3 +166,13 @@ class HeartbeatSource:
         step_us, for_a_cpu_us = int(1000 * heartbeat.step_ms), int(1000 * heartbeat.cpu_wait_ms)
         step = number, step_us, heartbeat.ended_us, 0, 0, 0, 0, for_a_cpu_us, 0
         self._logs[rank] = log.extended(REPORTED, step, sums)
+
+
+def _stored(received: Received) -> dict[str, Any]:
+    return {
+        "pulse": received.heartbeat,
+        "host": received.host,
+        "at": received.at,
+        "held_gil_at": received.held_gil_at,
+        "is_gone": received.is_gone,
+    }
