@@ -205,6 +205,27 @@ def test_suspending_frees_every_pod_starts_no_ttl_and_spends_no_restart(kubectl)
 
 
 @pytest.mark.slow
+def test_a_job_that_its_queue_suspends_keeps_its_batch_job_and_is_repaired_again(
+    job, kubectl, fault
+):
+    def suspend(value):
+        patch = json.dumps({"spec": {"suspend": value}})
+        kubectl("patch", "job", f"{job.name}-1", "--type=merge", f"--patch={patch}")
+
+    fault("delay", *job.nodes()[2:], "60ms")
+    job.wait_for_status(remedy="ReplanPipeline")
+
+    suspend(True)
+    job.wait_for_status(phase="Pending", is_requeued=True, remedy=None)
+    fault("clear")
+    suspend(False)
+
+    job.wait_for_status(phase="Running", health="Healthy", attempt=1)
+    fault("delay", *job.nodes()[2:], "60ms")
+    job.wait_for_status(health="Mitigated", remedy="ReplanPipeline", attempt=1)
+
+
+@pytest.mark.slow
 def test_a_namesake_starts_at_once_and_inherits_nothing(job, kubectl, fault):
     fault("delay", *job.nodes()[2:], "60ms")
     job.wait_for_status(remedy="ReplanPipeline")

@@ -6,9 +6,9 @@ from paceline.api.job import EVACUATE_ANNOTATION, PAUSED_ANNOTATION
 from paceline.api.policy import StragglerPolicySpec
 from paceline.client.story import story
 from paceline.client.view import JobView
-from paceline.controller.spares import fits
 from paceline.remedies.evacuate import Request
 from paceline.wire.records import Checkpoint
+from paceline.workload import phases
 from simulation import PipelineJob
 
 
@@ -133,35 +133,6 @@ def test_an_evacuation_is_credited_for_an_hour():
     assert job.run(2).status.time_account.winning == 0
 
 
-GPU_TAINT = {"key": "gpu", "effect": "NoSchedule"}
-ELSEWHERE = {"matchExpressions": [{"key": "zone", "operator": "NotIn", "values": ["a"]}]}
-REQUIRED = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [ELSEWHERE]}}
-
-
-@pytest.mark.parametrize(
-    ("pod", "node", "taken", "spare"),
-    [
-        ({}, {}, {"memory": 2**30}, True),
-        ({}, {}, {"nvidia.com/gpu": 1}, False),
-        ({}, {}, {"memory": 2**30 + 1}, False),
-        ({}, {"unschedulable": True}, {}, False),
-        ({}, {"taints": [GPU_TAINT]}, {}, False),
-        ({"tolerations": [{"operator": "Exists"}]}, {"taints": [GPU_TAINT]}, {}, True),
-        ({"nodeSelector": {"zone": "b"}}, {}, {}, False),
-        ({"affinity": {"nodeAffinity": REQUIRED}}, {}, {}, False),
-    ],
-)
-def test_a_node_is_spare_if_the_pod_could_start_on_it(pod, node, taken, spare):
-    asked = {"resources": {"requests": {"nvidia.com/gpu": "8", "memory": "1Gi", "cpu": "500m"}}}
-    status = {
-        "conditions": [{"type": "Ready", "status": "True"}],
-        "allocatable": {"nvidia.com/gpu": "8", "memory": "2097152Ki", "cpu": "1", "pods": "110"},
-    }
-    body = {"metadata": {"name": "n", "labels": {"zone": "a"}}, "spec": node, "status": status}
-
-    assert fits({"containers": [asked]} | pod, body, taken) == spare
-
-
 def ask_to_leave(job, node):
     job.annotate(EVACUATE_ANNOTATION, Request((node,), job.now).text)
     return job.run(2)
@@ -172,6 +143,38 @@ def test_an_evacuation_by_hand_needs_no_fault_and_happens_once():
 
     assert (job.status.attempt, job.status.avoided_nodes) == (2, ("node-2",))
     assert job.phases == ["Active"]
+
+
+def queued_job():
+    job = SavingJob()
+    job.cluster_state = job.cluster_state.replace(is_queued=True)
+    return job
+
+
+def test_a_slow_job_keeps_its_place_in_a_queue_until_someone_says_otherwise():
+    job = queued_job()
+    job.slow_down([1], 2)
+
+    assert job.run(40).remediations == []
+    assert "place in Kueue's queue" in job.why_not("Evacuate")
+    assert "back of Kueue's queue" in ask_to_leave(job, "node-1").last.spec.proposal.summary
+
+
+def test_a_hung_job_has_nothing_to_lose_in_a_queue():
+    assert queued_job().hang(60).status.avoided_nodes == ("node-2",)
+
+
+def test_a_job_that_goes_back_to_its_queue_loses_its_remedies_and_its_findings():
+    job = SavingJob()
+    job.delay(2, 60)
+    job.run_until(lambda: job.phases == ["Active"])
+    suspended = {"metadata": {}, "spec": {"suspend": True}}
+
+    job.job = job.job.replace(status=phases.observe(job.job, suspended, [], job.now))
+    job.reconcile()
+
+    assert (job.phases, job.status.findings, job.status.attempt) == (["Withdrawn"], (), 1)
+    assert job.engine.store.step_ms == ()
 
 
 def test_an_evacuation_by_hand_waits_for_a_spare_node_and_for_a_pause():

@@ -144,6 +144,43 @@ def test_a_job_that_kueue_has_suspended_says_so_and_never_times_out():
     assert "until Kueue's queue gpus admits it" in running.message
 
 
+def leaving(index, exit_code=None, created="2027-01-01T10:00:00Z"):
+    body = pod(index, exit_code)
+    body["metadata"] |= {"creationTimestamp": created, "deletionTimestamp": "then"}
+    return body
+
+
+def batch_job(suspend, has_been_suspended):
+    status, at = str(has_been_suspended), "2027-01-01T11:00:00Z"
+    condition = {"type": "Suspended", "status": status, "lastTransitionTime": at}
+    return {"metadata": {}, "spec": {"suspend": suspend}, "status": {"conditions": [condition]}}
+
+
+@pytest.mark.parametrize("exit_code", [None, 0, 143])
+@pytest.mark.parametrize("pods_are_seen_first", [False, True])
+def test_a_job_that_kueue_evicts_keeps_its_attempt_until_it_runs_again(
+    exit_code, pods_are_seen_first
+):
+    job, old = training_job(RUNNING, nodes=2), [leaving(0), leaving(1, exit_code)]
+
+    def look(suspend, has_been_suspended, pods):
+        nonlocal job
+        status = phases.observe(job, batch_job(suspend, has_been_suspended), pods, NOW)
+        job = job.replace(status=status)
+        return status.phase, status.condition("Running").reason, status.attempt
+
+    if pods_are_seen_first:
+        job = job.replace(status=phases.observe(job, {}, old, NOW))
+    assert look(True, False, old) == ("Pending", "Requeued", 1)
+    assert (job.status.baseline, job.status.start_time) == (None, None)
+    assert look(True, True, old) == ("Pending", "Requeued", 1)
+    assert look(False, True, old) == ("Pending", "Requeued", 1)
+    assert look(False, False, [*old, pod(0)]) == ("Pending", "WaitingForPods", 1)
+    assert look(False, False, [*old, pod(0), pod(1)]) == ("Running", "Started", 1)
+    later = leaving(1, created="2027-01-01T11:00:00Z")
+    assert look(False, False, [pod(0), later]) == ("Running", "Disrupted", 1)
+
+
 def test_a_refusal_right_after_the_install_is_put_plainly():
     refusal = (
         'services "pipeline-1" is forbidden: cannot set blockOwnerDeletion in this case because '

@@ -112,7 +112,8 @@ def test_on_the_hosts_network_an_old_pod_cannot_meet_the_next_attempt():
 
 @pytest.mark.parametrize("labelled", ["job", "template"])
 def test_a_queued_jobs_batch_job_names_its_queue(labelled):
-    queued, job = {"kueue.x-k8s.io/queue-name": "gpus"}, training_job()
+    queued = {"kueue.x-k8s.io/queue-name": "gpus", "kueue.x-k8s.io/max-exec-time-seconds": "60"}
+    job = training_job()
     assert "kueue" not in str(render.indexed_job(job))
     if labelled == "job":
         job = job.replace(metadata=job.metadata.replace(labels=queued))

@@ -260,6 +260,12 @@ class TrainingJobStatus(Model):
     def attempt(self) -> int:
         return self.restarts + self.interruptions + self.evacuations + 1
 
+    @property
+    def is_requeued(self) -> bool:
+        """Whether its queue has taken a running attempt's pods away, and has yet to resume it."""
+        running = self.condition("Running")
+        return running is not None and running.reason == "Requeued"
+
     def availability(self, remedy: RemedyName) -> RemedyAvailability | None:
         return next((each for each in self.remedies if each.name == remedy), None)
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from paceline import kube
 from paceline.api.account import Answer, Reading
 from paceline.api.diagnosis import Gpu
 from paceline.api.job import JobPhase, TrainingJob
@@ -19,6 +20,7 @@ from paceline.engine.health import rebalanced, unanswered
 from paceline.kube import ApiError
 from paceline.policy.inputs import ClusterState
 from paceline.remedies.evacuate import culprits, open_request
+from paceline.workload.gangs import queue_of
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +46,14 @@ class ClusterStateReader:
         if policy and job.status.phase is JobPhase.RUNNING:
             spare_nodes = await self._spare_nodes(job, policy, remediations, now)
             known = self._readings(job, policy, remediations).replace(
-                spare_nodes=spare_nodes, gpus=self._gpus(job)
+                spare_nodes=spare_nodes, gpus=self._gpus(job), is_queued=self._is_queued(job)
             )
         brakes = self._brakes.current
         return known.replace(all_paused=brakes.paused, pause=brakes.pause, breaker=brakes.breaker)
+
+    def _is_queued(self, job: TrainingJob) -> bool:
+        """By its Job, to which Kueue may have given a default queue."""
+        return any(map(queue_of, self._cluster[kube.JOBS].of_job(job.metadata)))
 
     def _gpus(self, job: TrainingJob) -> dict[str, Gpu]:
         pods = (f.pods[0] for f in job.status.findings if f.is_of_one_pods_compute)

@@ -174,7 +174,8 @@ class JobReconciler:
         """That of rank 0, which passes directives on to the others."""
         own = () if job.status.phase.ended else self._cluster.pods_of(job)
         if not job.spec.attach:
-            return next((pod for pod in own if pods.index(pod) == "0"), None)
+            first = (pod for pod in own if pods.index(pod) == "0")
+            return min(first, key=pods.is_leaving, default=None)  # a resumed Job may have two
         # Another owner's ranks may be in any order, so only they can say which is first.
         host = self._engine.store.steps.hosts.get(0)
         return next((pod for pod in own if host and pod["metadata"]["name"] == host.pod), None)

@@ -16,6 +16,7 @@ _ANNOUNCED = {
     ("Running", "Evacuating"): False,
     ("Running", "CreateRefused"): True,
     ("Running", "StartTimedOut"): True,
+    ("Running", "Requeued"): True,
     ("Running", "Suspended"): False,
     ("Running", "Resumed"): False,
     ("Failed", "DeadlineExceeded"): True,
@@ -49,7 +50,7 @@ def job_events(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[Event
     for c in new.conditions:
         if (c.type, c.reason) in _ANNOUNCED and (c.type, c.reason, c.message) not in said:
             yield Event(c.reason, c.message, _ANNOUNCED[c.type, c.reason])
-    if new.attempt != old.attempt or new.phase.ended:
+    if new.attempt != old.attempt or new.phase.ended or new.is_requeued:
         return
 
     was_heard = old.step_time or any(c.reason == "Reconnecting" for c in old.conditions)

@@ -81,7 +81,7 @@ def decide(snapshot: Snapshot) -> Outcome:
     remediations = tuple(lifecycle.end_if_outlived(r, status, now) for r in inputs.remediations)
     diagnosis, choice, relearning = Diagnosis(status.baseline), Choice({}), None
 
-    idle = status.phase.ended or status.phase is JobPhase.SUSPENDED
+    idle = status.phase.ended or status.phase is JobPhase.SUSPENDED or status.is_requeued
     if idle or status.attempt != job.status.attempt:
         status = status.replace(findings=(), remedy=None, remedies=(), signals=(), evidence=())
         status = health.with_verdict(status, health.NOT_RUNNING, now)
@@ -101,6 +101,7 @@ def decide(snapshot: Snapshot) -> Outcome:
             unanswered=health.unanswered(status.findings, remediations) if diagnosis.heard else (),
             placement=inputs.placement,
             spare_nodes=inputs.cluster.spare_nodes,
+            is_queued=inputs.cluster.is_queued,
             policy=policy,
             now=now,
         )
@@ -192,7 +193,8 @@ class JobEngine:
         self.recorder.record_outcome(outcome.job, outcome.kept, outcome.decisions)
         if status.step_time != self._step_time:
             self._step_time, self._step_time_shown = status.step_time, snapshot.now
-        if outcome.relearning or status.phase.ended:
+        has_lost_its_pods = status.is_requeued and snapshot.telemetry.ever_heard
+        if outcome.relearning or status.phase.ended or has_lost_its_pods:
             self.reset()
 
     def reset(self) -> None:

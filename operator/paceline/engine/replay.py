@@ -197,7 +197,8 @@ def _in_step_with(recorded: Stored, own: Stored) -> Stored:
     """A dry run follows the job's own life, and what people said of each remedy."""
     (job, live_remediations), (own_job, remediations) = recorded, own
     live, status = job.status, own_job.status
-    status = status if status.attempt == live.attempt else status.afresh()
+    if status.attempt != live.attempt or live.is_requeued:
+        status = status.afresh()
     conditions = {c.type: c for c in status.conditions}
     conditions |= {c.type: c for c in live.conditions if c.type == "Running"}
     status = status.replace(

@@ -28,6 +28,8 @@ class ClusterState(Model):
     evidence: tuple[Reading, ...] = ()
     spare_nodes: int | None = None
     """None unless they have been looked for."""
+    is_queued: bool = False
+    """Kueue admits each of the job's attempts, so a new one waits behind other jobs."""
     rehearsal: bool = False
     """The job will not do what is asked, since this is a recording of another policy."""
 

@@ -90,10 +90,13 @@ def advance(
 def end_if_outlived(
     remediation: Remediation, status: TrainingJobStatus, now: datetime
 ) -> Remediation:
-    current = remediation.spec.attempt == status.attempt or effects_of(remediation).avoided_nodes
+    same_pods = remediation.spec.attempt == status.attempt and not status.is_requeued
+    current = same_pods or effects_of(remediation).avoided_nodes
     if remediation.phase.ended or (current and not status.phase.ended):
         return remediation
     message = "The attempt that it was made for has ended."
+    if status.is_requeued:
+        message = "The job has gone back to its queue."
     return _moved(remediation, _Transition(Phase.WITHDRAWN, "AttemptEnded", message), now)
 
 

@@ -53,6 +53,7 @@ class Context:
     """The findings that no verified remedy answers. Empty while telemetry is missing."""
     placement: Placement | None
     spare_nodes: int | None
+    is_queued: bool = False
     policy: StragglerPolicySpec
     """The defaults, while the job's own is missing."""
     now: datetime

@@ -32,6 +32,7 @@ from paceline.remedies.base import (
 )
 
 NO_SPARE_NODE = "no spare node"
+_LOSES_ITS_PLACE = "a restart would give up the job's quota and its place in Kueue's queue"
 _LONGEST_SILENCE = _REQUEST_LASTS = timedelta(hours=1)
 
 
@@ -95,6 +96,8 @@ class Evacuate(Remedy):
             return Declined(f"{past.metadata.name} ended as {past.phase} on this fault")
         if (lost := shares[finding]) < context.least_gain:
             return Declined(f"the fault costs less than {context.policy.least_gain} of a step")
+        if context.is_queued and not context.hang:
+            return Declined(f"{_LOSES_ITS_PLACE}, so only `paceline evacuate` moves it")
         nodes = tuple(dict.fromkeys(finding.nodes))
         if lacking := _lacks_room(nodes, context):
             return lacking
@@ -164,6 +167,8 @@ def _proposal(
             f", with no checkpoint. {why}, so all work since its own last is lost: up to the "
             f"{in_words(at_stake)} of this attempt"
         )
+    if context.is_queued:
+        summary += ". The job goes to the back of Kueue's queue"
     step_ms = context.pace.step_ms if context.pace else None
     return Proposal(
         summary=summary,

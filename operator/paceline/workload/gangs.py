@@ -9,7 +9,11 @@ API_VERSIONS = {
     GangScheduler.COSCHEDULING: "scheduling.x-k8s.io/v1alpha1",
 }
 
-_LABELS_FOR_KUEUE = QUEUE_LABEL, "kueue.x-k8s.io/priority-class"
+_LABELS_FOR_KUEUE = (
+    QUEUE_LABEL,
+    "kueue.x-k8s.io/priority-class",
+    "kueue.x-k8s.io/max-exec-time-seconds",
+)
 _VOLCANO_GROUP, _VOLCANO_QUEUE = "scheduling.k8s.io/group-name", "scheduling.volcano.sh/queue-name"
 _COSCHEDULING_GROUP = "scheduling.x-k8s.io/pod-group"
 

@@ -25,9 +25,12 @@ _REST_AFTER_REJECTION = timedelta(seconds=10)
 def observe(
     job: TrainingJob, batch_job: Manifest, pods: Sequence[Manifest], now: datetime
 ) -> TrainingJobStatus:
+    pods = [pod for pod in pods if not _was_suspended(pod, batch_job)]
     nodes, started = job.pods, sum(pod_facts.has_started(job, pod) for pod in pods)
     status = job.status.replace(ready=f"{started}/{nodes}")
     job = job.replace(status=status)
+    if _is_suspended(batch_job):
+        return _queued(job, batch_job, now)
     if is_stopping(status):
         return _after_stopping(job, batch_job, pods, now)
     if cause := next(_disruptions(batch_job, pods), None):
@@ -47,15 +50,6 @@ def observe(
         return status
     if started >= nodes:
         return status.started(nodes, now)
-    if batch_job.get("spec", {}).get("suspend"):
-        by = (
-            f"Kueue's queue {queue} admits it"
-            if (queue := queue_of(batch_job))
-            else "it is resumed"
-        )
-        why = f"Its Job {attempt_name(job)} is suspended until {by}."
-        look = f"See why with: kubectl get workloads -n {job.metadata.namespace}"
-        return status.replace(starting_since=None).waiting("Queued", f"{why} {look}", now)
     return _starting(job, pods, now)
 
 
@@ -105,6 +99,37 @@ def create_refused(status: TrainingJobStatus, why: str, now: datetime) -> Traini
     if "cannot find RESTMapping" in why:  # its check of owners learns of new kinds late
         why = "the API server is not ready for TrainingJobs so soon after Paceline's install."
     return status.waiting("CreateRefused", f"Will keep trying: {why}", now)
+
+
+def _queued(job: TrainingJob, batch_job: Manifest, now: datetime) -> TrainingJobStatus:
+    """The attempt stays, since a new Job would be a new Workload: active, and last in line."""
+    status, queue = job.status, queue_of(batch_job)
+    has_run = status.phase is JobPhase.RUNNING or status.is_requeued
+    if status.phase is JobPhase.RUNNING:
+        status = _noted(status, "was stopped", "its Job was suspended")
+        status = status.afresh().replace(phase=JobPhase.PENDING, start_time=None)
+    until = f"Kueue's queue {queue} admits it" if queue else "it is resumed"
+    why = f"Its Job {attempt_name(job)} is suspended until {until}."
+    look = f"See why with: kubectl get workloads -n {job.metadata.namespace}"
+    status = status.replace(starting_since=None, stopping_since=None)
+    return status.waiting("Requeued" if has_run else "Queued", f"{why} {look}", now)
+
+
+def _is_suspended(batch_job: Manifest) -> bool:
+    """Until the Job controller says that it has resumed it, its pods are the earlier ones."""
+    asked = batch_job.get("spec", {}).get("suspend")
+    return bool(asked) or _suspension(batch_job).get("status") == "True"
+
+
+def _was_suspended(pod: Manifest, batch_job: Manifest) -> bool:
+    """Whether the pod is left over from before its Job was last resumed."""
+    resumed_at = _suspension(batch_job).get("lastTransitionTime", "")
+    return pod_facts.is_leaving(pod) and pod["metadata"].get("creationTimestamp", "") < resumed_at
+
+
+def _suspension(batch_job: Manifest) -> Manifest:
+    conditions = batch_job.get("status", {}).get("conditions", ())
+    return next((each for each in conditions if each["type"] == "Suspended"), {})
 
 
 def _starting(job: TrainingJob, pods: Sequence[Manifest], now: datetime) -> TrainingJobStatus:
