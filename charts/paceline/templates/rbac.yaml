@@ -23,6 +23,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
+  # To tell whether a spare node has the devices that a job claims.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list]
   # It cannot edit a NodeRecord's spec, and so cannot clear a node.
   - apiGroups: [paceline.dev]
     resources: [noderecords]

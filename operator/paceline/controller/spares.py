@@ -1,13 +1,14 @@
 """Counts the nodes on which one more of a job's pods could start now.
 
-It goes by readiness, selectors, taints and requests. Only the scheduler knows the rest, and so an
-evacuation has a time-out for the start.
+It goes by readiness, selectors, taints, requests and claimed devices. Only the scheduler knows the
+rest, and so an evacuation has a time-out for the start.
 """
 
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from kubernetes.utils import parse_quantity
 
@@ -16,37 +17,85 @@ from paceline.api.base import Manifest
 from paceline.kube import Kube
 
 _UNENDED = "status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="
+_HOSTNAME, _KUEUES_WORKLOAD = "kubernetes.io/hostname", "kueue.x-k8s.io/workload"
 
 Resources = dict[str, float]
+
+
+class _Node(NamedTuple):
+    body: Manifest
+    taken: Resources
+    has_claimants: bool
+    """Whether a pod on it has claimed devices."""
 
 
 class Spares:
     def __init__(self, api: Kube, namespaces: Sequence[str]) -> None:
         self._api, self._namespaces, self._listing = api, namespaces, asyncio.Lock()
         self._listed_at: datetime | None = None
-        self._nodes: list[tuple[Manifest, Resources]] = []
+        self._nodes: list[_Node] = []
+        self._devices: dict[str, Counter[str]] | None = None
+        """By node, then by driver. They are listed only for a job with claims."""
 
     async def count(self, pods: Sequence[Manifest], max_age: timedelta, now: datetime) -> int:
         """For the job that has these pods."""
+        pod = _as_submitted(pods[0])
         async with self._listing:
             if not self._listed_at or now - self._listed_at >= max_age:
-                self._nodes, self._listed_at = await self._list(), now
-        own = {pod["spec"].get("nodeName") for pod in pods}
+                self._nodes, self._listed_at, self._devices = await self._list_nodes(), now, None
+            if pod.get("resourceClaims") and self._devices is None:
+                self._devices = await self._list_devices()
+        own = {each["spec"].get("nodeName") for each in pods}
         return sum(
-            node["metadata"]["name"] not in own and fits(pods[0]["spec"], node, taken)
-            for node, taken in self._nodes
+            node.body["metadata"]["name"] not in own
+            and fits(pod, node.body, node.taken)
+            and self._has_devices(pod, node)
+            for node in self._nodes
         )
 
-    async def _list(self) -> list[tuple[Manifest, Resources]]:
-        taken = defaultdict[str, Resources](dict)
+    def _has_devices(self, pod: Manifest, node: _Node) -> bool:
+        """Only the scheduler can evaluate a claim. So the node must be unclaimed, and have as many
+        devices of each driver as the pod's own node.
+        """
+        if not pod.get("resourceClaims"):
+            return True
+        devices = self._devices or {}
+        needed = devices.get(pod.get("nodeName", ""))
+        present = devices.get(node.body["metadata"]["name"], Counter())
+        return needed is not None and needed <= present and not node.has_claimants
+
+    async def _list_nodes(self) -> list[_Node]:
+        taken, claimed = defaultdict[str, Resources](dict), set[str]()
         for namespace in self._namespaces or [""]:
             async for pod in self._api.each(kube.PODS, _UNENDED, namespace):
                 node = pod["spec"]["nodeName"]
                 taken[node] = _total([taken[node], requests(pod["spec"])])
+                if pod["spec"].get("resourceClaims"):
+                    claimed.add(node)
         return [
-            (_outline(node), taken[node["metadata"]["name"]])
+            _Node(_outline(node), taken[name := node["metadata"]["name"]], name in claimed)
             async for node in self._api.each(kube.NODES)
         ]
+
+    async def _list_devices(self) -> dict[str, Counter[str]]:
+        devices = defaultdict[str, Counter[str]](Counter)
+        try:
+            async for each in self._api.each(kube.RESOURCE_SLICES):
+                if node := each["spec"].get("nodeName"):
+                    devices[node][each["spec"]["driver"]] += len(each["spec"].get("devices", ()))
+        except kube.ApiError as error:
+            if error.status != 404:  # before Kubernetes 1.34, where no node is then sure to do
+                raise
+        return dict(devices)
+
+
+def _as_submitted(pod: Manifest) -> Manifest:
+    """Its spec, without the pin to one node that Kueue's topology-aware scheduling adds."""
+    spec: Manifest = pod["spec"]
+    if _KUEUES_WORKLOAD not in pod["metadata"].get("annotations", {}):
+        return spec
+    selector = spec.get("nodeSelector", {})
+    return spec | {"nodeSelector": {k: v for k, v in selector.items() if k != _HOSTNAME}}
 
 
 def fits(pod: Manifest, node: Manifest, taken: Mapping[str, float]) -> bool:
