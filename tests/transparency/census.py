@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 # Allocators, caches and bounded queues make two like processes differ by this much.
-_SLACK = {"heap bytes": 512 * 1024, "Python's blocks": 600}
+_SLACK = {"heap bytes": 512 * 1024, "Python's blocks": 350}
 
 
 class _MallocInfo(ctypes.Structure):
@@ -49,9 +49,20 @@ def memory():
 
 
 def objects():
+    _forget_old_steps()
     gc.collect()
     sys._clear_type_cache()  # it keeps up to 4,096 names alive, and chance decides how many
     return Counter({"Python's blocks": sys.getallocatedblocks()})
+
+
+def _forget_old_steps():
+    """A rank remembers up to 1,024, and the machine's load decides how many it has run."""
+    process = sys.modules.get("paceline_torch._process")
+    if process and process.runtime:
+        history = process.runtime._numbers._history
+        assert history.maxlen, "only a bounded queue may be left out"
+        while len(history) > 1:
+            history.popleft()
 
 
 def excess(ours, stock):

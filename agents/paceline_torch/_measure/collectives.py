@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -25,13 +26,12 @@ _KeyOf = Callable[..., Key | None]
 _ROUND_A_RING = "all_reduce", "all_gather", "reduce_scatter"
 _COUNTED_UNEVENLY = "send", "recv", "recv_anysource", "monitored_barrier"
 """gloo counts these among a group's collectives, though not equally often on all members."""
-_MOST_WORKS = 4096
 _NO_ARGUMENT = object()
 
 waits: Waits | None = None
 """Where waits are added up. None before a run's first step, and once Paceline is off."""
-_works: dict[int, Key] = {}
-"""By the id of each Work that has not been waited for."""
+_works = WeakKeyDictionary[Any, Key]()
+"""By each Work that has not been waited for."""
 _last_key: Key | None = None
 _last_functional: Group | None = None
 
@@ -41,7 +41,7 @@ def install() -> None:
         wrapper_for = partial(_group_method, method=method, operation=operation)
         _patches.wrap(f"torch.distributed.ProcessGroup.{method}", wrapper_for)
     _watch("torch.distributed.ProcessGroup._end_coalescing", lambda *_: _last_key)
-    _watch("torch.distributed.Work.wait", lambda work, *_: _works.pop(id(work), _last_key))
+    _watch("torch.distributed.Work.wait", lambda work, *_: _works.pop(work, _last_key))
     _watch("torch.distributed._broadcast_coalesced", partial(_key_of_collective, "", "broadcast"))
     _patches.wrap("torch.cuda.Stream.wait_event", _stream_wait)
     _patches.wrap_kernel(
@@ -96,9 +96,7 @@ def leave(call: Call | None, key: Key | None, result: object = None) -> None:
         if not (key and current.timing):
             return
         if isinstance(result, dist.Work):
-            if len(_works) >= _MOST_WORKS:
-                _works.clear()
-            _works[id(result)] = key
+            _works[result] = key
         else:
             key[0].seen = key[0].begun
     except Exception as error:
