@@ -67,6 +67,31 @@ def test_both_are_declined_with_the_reason_where_no_route_helps(fault, nodes, pl
     assert "would not beat the job's own transport" in job.why_not(MULTIPATH)
 
 
+def after_a_quicker_remedy():
+    """The fault has gone, and the policy has withdrawn `Multipath` before a probe could say so."""
+    job = spoilt(PATH, steps=30, spines=3)
+    assert job.step_ms < 0.6 * job.status.baseline.step_ms
+    job.recover()
+    job.policy = StragglerPolicySpec(remedies={"multipath": {"mode": "Off"}})
+    return job
+
+
+def test_a_jobs_own_pace_does_not_keep_a_fault_open_after_a_remedy_that_was_quicker():
+    job = after_a_quicker_remedy().run(1)
+
+    job.run_unseen(8).run(16)
+
+    assert (places(job), len(job.status.past_findings), job.status.health) == ([], 1, "Healthy")
+
+
+def test_a_jobs_own_pace_is_not_found_in_hindsight_when_a_new_fault_comes():
+    job = after_a_quicker_remedy().run(20).set(**PAIR).run(14)
+
+    (finding,) = job.status.findings
+    assert (finding.nodes, len(job.status.past_findings)) == (("node-1", "node-2"), 1)
+    assert finding.cost_ms == pytest.approx(2265, rel=0.02)
+
+
 def test_multipath_is_not_switched_on_and_off_for_a_fabric_that_is_slow_throughout():
     job = spoilt({"link_mbps": 20, "spines": 3}, steps=60)
 

@@ -94,6 +94,12 @@ class SimulatedJob(InMemoryJob, ABC):
             self._settle()
         return self
 
+    def run_unseen(self, steps):
+        """With no pass of the engine, as when its agents report several steps at once."""
+        for _ in range(steps):
+            self._train_one_step()
+        return self
+
     def run_for(self, seconds):
         until = self.now + timedelta(seconds=seconds)
         while self.now < until:

@@ -68,8 +68,9 @@ class ProbeDetector:
             network = list(_lasting([*known, *prior.quiet], route.probe, placed, now))
         elif len(known) == 1:
             network = _followed(known[0], network, route.probe, placed)
-        elif route.was_aided:
-            network = [_against_the_baseline(candidate, seen) for candidate in network]
+        elif route.was_aided and seen.baseline and seen.baseline.estimated:
+            # Only a measured baseline tells the job's own pace from a fault, after a quicker route.
+            network = [replace(candidate, opens=False) for candidate in network]
         return _after_a_slow_start(_with_network(seen, network), prior, window, policy)
 
 
@@ -108,16 +109,6 @@ def _after_a_slow_start(
     if baseline == seen.baseline and not is_too_early:
         return seen
     return replace(seen, baseline=baseline, pace=start_check.early_pace(window, baseline, policy))
-
-
-def _against_the_baseline(candidate: Candidate, seen: Detection) -> Candidate:
-    """Beside the steps that a remedy has sped up, the job's own look slow."""
-    pace, baseline, cost_ms = seen.pace, seen.baseline, candidate.finding.cost_ms or 0
-    if not (pace and baseline and pace.slow_at_times) or baseline.estimated:
-        return replace(candidate, opens=False)
-    lost_ms = round(pace.step_ms - baseline.step_ms)
-    finding = candidate.finding.replace(cost_ms=max(0, min(cost_ms, lost_ms)))
-    return Candidate(finding, opens=cost_ms / _WORSE <= lost_ms <= cost_ms * _WORSE)
 
 
 def _followed(

@@ -1,13 +1,13 @@
 """Runs the search for late ranks and slow transfers over a job's recent steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from statistics import median
 
 import numpy as np
 
-from paceline.api.diagnosis import Baseline, Finding
+from paceline.api.diagnosis import Baseline, Finding, FindingKind
 from paceline.api.policy import StragglerPolicySpec
 from paceline.detect.base import RELEARNING_STEPS, Candidate, Detection, Pace, Prior, unchanged
 from paceline.detect.collective.faults import Fault
@@ -79,7 +79,10 @@ class CollectiveDetector:
         if not (baseline and (baseline.forward_ms or (step and step.was_aided))):
             cadence = logs[first].cadence if telemetry.heartbeats.logs else timeline.cadence
             baseline = _better_baseline(baseline, verdict, _stored(cadence), policy)
-        faults = (with_port(fault, telemetry, timeline.processes) for fault in verdict.faults)
+        found = verdict.faults
+        if step and step.was_aided:
+            found = list(_against_the_baseline(verdict, baseline, policy))
+        faults = (with_port(fault, telemetry, timeline.processes) for fault in found)
         candidates = [Candidate(_finding(f, timeline, telemetry, baseline, now)) for f in faults]
         if all(c.finding.until for c in candidates):
             candidates += unchanged(_lasting(prior.findings, steps_ms, baseline, policy))
@@ -126,6 +129,24 @@ def _has_whole_steps(timeline: Timeline) -> bool:
 
 def _names(compared: Comparison) -> bool:
     return any(fault.processes and not fault.ended for fault in compared.verdict.faults)
+
+
+def _against_the_baseline(
+    verdict: Verdict, baseline: Baseline, policy: StragglerPolicySpec
+) -> Iterator[Fault]:
+    """Beside the steps that a route has sped up, the job's own network looks slow."""
+    was_sped_up = verdict.healthy_step_ms < _CLEARLY_FASTER * baseline.step_ms
+    for fault in verdict.faults:
+        if not (was_sped_up and fault.span and fault.kind is FindingKind.NETWORK):
+            yield fault
+            continue
+        steps_ms = verdict.steps_ms[fault.span.columns].tolist()
+        lately_ms = median(steps_ms[-policy.persistence.steps :])
+        # A span of the job's own steps may end in a grave fault, which its cost then shows.
+        step_ms = max(median(steps_ms), min(lately_ms, verdict.healthy_step_ms + fault.cost_ms))
+        lost_ms = step_ms - baseline.step_ms
+        if lost_ms >= baseline.step_ms * policy.slowdown_share:
+            yield replace(fault, cost_ms=min(fault.cost_ms, lost_ms))
 
 
 def _stored(cadence: str) -> str | None:
