@@ -11,7 +11,7 @@ import torch.distributed as dist
 from operations import ORDER, RANKS, Operations, results
 from paceline_torch import _process, observe
 from paceline_torch._measure.groups import group_for
-from paceline_torch._plugins.routes import reordered, router
+from paceline_torch._plugins.routes import connector, reordered
 from paceline_torch._plugins.routes.connections import Connections
 from paceline_torch._plugins.routes.detour import Detour
 from paceline_torch._plugins.routes.moved import Moved
@@ -39,7 +39,7 @@ def ranks(request, monkeypatch):
     def ring_order(nodes, avoided, trees):
         return [nodes[position] for position in ORDER] if avoided else nodes
 
-    monkeypatch.setattr(router, "ring_order", ring_order)
+    monkeypatch.setattr(connector, "ring_order", ring_order)
     gang = request.getfixturevalue("on_gpu" if request.param == "nccl" else "gang")
     gang.timeout_s = 80
     return gang

@@ -4,96 +4,35 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
-from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError, ProbeRequest, Reduction
+from paceline.wire.directive import TIMED_STEPS, Directive, DirectiveError
 from paceline.wire.links import Link
 from paceline.wire.records import KEEPS_BITS, MAX_LINKS, MAX_ROUTED_GROUPS, CollectivesRecord
-from paceline.wire.ring_order import ring_order
-from paceline_torch._agreement.ballot import YES, Ballot
+from paceline_torch._agreement.ballot import Ballot
 from paceline_torch._agreement.directives import NOT_NOW, PREPARED, Change
-from paceline_torch._c10d import MOST_GLOO_RANKS
 from paceline_torch._measure.ddp import is_inside_backward
 from paceline_torch._measure.groups import Group
 from paceline_torch._measure.waits import Waits
 from paceline_torch._plugins.routes import communicator, kernels, reordered
-from paceline_torch._plugins.routes.determinism import ExitVote
-from paceline_torch._plugins.routes.detour import Detour
+from paceline_torch._plugins.routes.connector import DESTROYED, Connector, check_movable
 from paceline_torch._plugins.routes.holders import why_unmovable
-from paceline_torch._plugins.routes.probe import Probe
+from paceline_torch._plugins.routes.plan import GroupProbe, Plan, Setting
 from paceline_torch._plugins.routes.reconnect import Reconnector
 from paceline_torch._plugins.routes.reduction.reductions import Reductions
 from paceline_torch._plugins.routes.reduction.telemetry import ReductionTrace
-from paceline_torch._plugins.routes.resources import Needs
 from paceline_torch._plugins.routes.route import Route
-from paceline_torch._plugins.routes.selection import (
-    Selection,
-    Spread,
-    groups_on,
-    has_ended,
-    uses_trees,
-)
-from paceline_torch._plugins.routes.sprayed import Sprayed
+from paceline_torch._plugins.routes.selection import Selection, groups_on, has_ended
 from paceline_torch._plugins.routes.switchboard import Switchboard
 
 log = logging.getLogger("paceline")
 
 INSTRUCTIONS = "avoided_links", "multipath", "probe", "reconnect", "reduction"
-_DESTROYED = "unfit: the job has destroyed the process group"
 _INSIDE_BACKWARD = "the optimizer steps inside the backward pass"
-
-
-class _Setting(NamedTuple):
-    """What a directive says of routes."""
-
-    reduction: Reduction | None = None
-    multipath: bool = False
-    avoided_links: tuple[tuple[int, int], ...] = ()
-    groups: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, directive: Directive) -> "_Setting":
-        reduction = directive.reduction and replace(directive.reduction, ticket="")
-        setting = cls(reduction, directive.multipath, directive.avoided_links)
-        return setting._replace(groups=directive.groups) if any(setting) else setting
-
-    @property
-    def in_words(self) -> str:
-        if self.reduction:
-            return f"the {self.reduction.mode}"
-        other = "a ring in another order" if self.avoided_links else "the job's own ring"
-        return "many paths" if self.multipath else other
-
-
-class _GroupProbe(NamedTuple):
-    group: Group
-    probe: Probe
-    meeting: Store
-
-
-@dataclass
-class _Plan:
-    """What has been made ready for one directive."""
-
-    setting: _Setting
-    request: ProbeRequest | None
-    """A request for a probe, unless it has been answered already."""
-    only_timed: bool
-    """Whether all-reduces stay on the job's own connections, and are timed for a few steps."""
-    replaces_routes: bool
-    detours: dict[Group, Detour] = field(default_factory=dict)
-    probes: list[_GroupProbe] = field(default_factory=list)
-    drawing: dict[Group, Store] = field(default_factory=dict)
-    """The groups that are to try fresh connections."""
-    resources: ExitStack = field(default_factory=ExitStack)
-    """Closes all of these, unless the plan is applied."""
 
 
 class Router:
@@ -101,10 +40,11 @@ class Router:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._setting = _Setting()
+        self._setting = Setting()
         self.switchboard = Switchboard()
         self._selection = Selection(device)
         self._reductions = Reductions(device)
+        self._connector = Connector(device, self._selection, self._reductions)
         self._reconnector = Reconnector(device, self.switchboard)
         self._prepared = ExitStack()
         """Closes what has been made ready for a directive that is not applied yet."""
@@ -153,13 +93,13 @@ class Router:
 
     def check(self, directive: Directive) -> None:
         is_drawing = self._reconnector.is_asked_to_draw(directive)
-        if not (any(_Setting.of(directive)) or directive.probe or is_drawing):
+        if not (any(Setting.of(directive)) or directive.probe or is_drawing):
             return
         if self._obstacle:
             raise DirectiveError(f"unfit: {self._obstacle}")
         if any(rank >= dist.get_world_size() for link in directive.avoided_links for rank in link):
             raise DirectiveError("unfit: it names a rank that the job does not have")
-        if any(_Setting.of(directive)):
+        if any(Setting.of(directive)):
             if self._keeps_bits:
                 raise DirectiveError(f"unfit: {KEEPS_BITS}")
             kernels.check_schemas()
@@ -175,7 +115,7 @@ class Router:
         self._prepared = plan.resources
         try:
             plan.drawing = self._reconnector.choose(directive, self._selection, ballot)
-            self._connect(plan, directive, ballot)
+            self._connector.connect(plan, directive, ballot)
         except (DirectiveError, OSError, RuntimeError) as error:
             objection = str(error)
             if not isinstance(error, DirectiveError):
@@ -197,123 +137,29 @@ class Router:
             closing.callback(self._prepared.close)
             closing.callback(self._probes.close)
             closing.callback(self.switchboard.close)
-        self._setting = _Setting()
+        self._setting = Setting()
 
-    # Making a directive ready, in the background.
-
-    def _plan(self, directive: Directive) -> _Plan:
-        setting, request = _Setting.of(directive), directive.probe
+    def _plan(self, directive: Directive) -> Plan:
+        setting, request = Setting.of(directive), directive.probe
         if request and request.time == self._probed:
             request = None
         # A reduction that is asked for afresh may be one that has been lost, and is made anew.
         is_kept = setting == self._setting and bool(request or not setting.reduction)
-        only_timed = bool(request and request.buckets and setting == _Setting())
-        return _Plan(setting, request, only_timed, replaces_routes=only_timed or not is_kept)
-
-    def _connect(self, plan: _Plan, directive: Directive, ballot: Ballot) -> None:
-        """Fills the plan with its routes and probes. All ranks do so at once."""
-        if not (plan.request or (plan.replaces_routes and any(plan.setting))):
-            return
-        routed, probed = self._to_route(plan, ballot), self._to_probe(plan, ballot)
-        self._agree_on_room(plan, routed, probed, ballot)
-        for spread in routed:
-            if route := self._route(spread, directive, ballot):
-                plan.resources.callback(route.close)
-                votes = ballot.store(f"exit/{route.group.name}")
-                exit_vote = None if plan.only_timed else ExitVote(route.group, self._device, votes)
-                plan.detours[route.group] = Detour(route, exit_vote)
-                plan.resources.callback(plan.detours.clear)
-        for group, nodes in probed:
-            probe = Probe(group, nodes, self._device, ballot)
-            plan.resources.callback(probe.close)
-            plan.probes.append(_GroupProbe(group, probe, ballot.store(f"meeting/{group.name}")))
-            plan.resources.callback(plan.probes.clear)
-        # If that has happened meanwhile, `close` may have missed some of these.
-        if any(has_ended(group) for group, _ in (*routed, *probed)):
-            raise DirectiveError(_DESTROYED)
-
-    def _to_route(self, plan: _Plan, ballot: Ballot) -> list[Spread]:
-        setting = plan.setting
-        if not plan.replaces_routes:
-            return []
-        if plan.only_timed or setting.reduction:
-            wants = partial(self._reductions.wants, reduction=setting.reduction)
-            return self._selection.choose("summed", (), ballot, wants)
-        if not any(setting):
-            return []
-        return self._selection.choose("routed", setting.groups, ballot, lambda g: g.has_collectives)
-
-    def _to_probe(self, plan: _Plan, ballot: Ballot) -> list[Spread]:
-        if not (plan.request and plan.request.links):
-            return []
-        return self._selection.choose("probed", plan.request.groups, ballot)
-
-    def _agree_on_room(
-        self, plan: _Plan, routed: Sequence[Spread], probed: Sequence[Spread], ballot: Ballot
-    ) -> None:
-        """No rank connects until all can, since gloo would wait a minute for one that does not."""
-        objection = ""
-        try:
-            self._check_movable([group for group, _ in routed])
-            self._needs(plan, routed, probed).check()
-        except DirectiveError as error:
-            objection = str(error)
-        if (outcome := ballot.vote("room", objection)) != YES:
-            raise DirectiveError(outcome)
-
-    def _check_movable(self, groups: Sequence[Group]) -> None:
-        for group in groups:
-            if has_ended(group):
-                raise DirectiveError(_DESTROYED)
-            if reason := why_unmovable(group, self._device):
-                raise DirectiveError(f"unfit: process group {group.name} cannot move: {reason}")
-
-    def _needs(self, plan: _Plan, routed: Sequence[Spread], probed: Sequence[Spread]) -> Needs:
-        needs, setting = Needs(self._device), plan.setting
-        for group, _ in routed:
-            if setting.reduction and setting.reduction.aggregators:
-                needs.descriptors += min(group.ranks, MOST_GLOO_RANKS)
-                needs.descriptors += len(setting.reduction.aggregators)
-            elif setting.reduction:
-                needs.add_connections(group)
-            elif setting.multipath:
-                needs.add_multipath()
-            elif setting.avoided_links:
-                needs.add_reordered_ring(group)
-        for group, _ in probed:
-            needs.add_probe(group)
-        return needs
-
-    def _route(self, spread: Spread, directive: Directive, ballot: Ballot) -> Route | None:
-        """None if the group uses no link that is to be avoided."""
-        (group, nodes), device = spread, self._device
-        if directive.reduction or not (directive.multipath or directive.avoided_links):
-            return self._reductions.route(group, nodes, directive, ballot)
-        node_of = self._selection.node_of
-        avoided = [tuple(map(node_of, link)) for link in directive.avoided_links]
-        ranks_on = {node_of(ranks[0]): ranks for ranks in nodes}
-        has_trees = uses_trees(group, device) and not directive.multipath
-        if not (names := ring_order(list(ranks_on), avoided, trees=has_trees)):
-            raise DirectiveError(f"unfit: no order of process group {group.name} avoids the links")
-        order = [rank for name in names for rank in ranks_on[name]]
-        if directive.multipath:
-            return Sprayed(group, order, device, ballot)
-        if names == list(ranks_on):
-            return None
-        return reordered.Reordered(group, order, device, ballot.store(group.name))
+        only_timed = bool(request and request.buckets and setting == Setting())
+        return Plan(setting, request, only_timed, replaces_routes=only_timed or not is_kept)
 
     # The switch, between two steps.
 
-    def _objection(self, plan: _Plan, directive: Directive, ballot: Ballot) -> str:
+    def _objection(self, plan: Plan, directive: Directive, ballot: Ballot) -> str:
         moving = {*plan.detours, *plan.drawing}
         moving.update(self.switchboard.detours if plan.replaces_routes else ())
         moving.update(() if directive.reconnect else self.switchboard.homes)
         if any(map(has_ended, plan.drawing)):
-            return _DESTROYED
+            return DESTROYED
         if (moving or plan.probes) and is_inside_backward():
             return f"unfit: {_INSIDE_BACKWARD}"
         try:
-            self._check_movable(list(plan.detours))
+            check_movable(plan.detours, self._device)
         except DirectiveError as error:
             return str(error)
         is_even = all(self._is_even(group, ballot) for group in moving)
@@ -328,7 +174,7 @@ class Router:
             counts |= {f"{prefix}/{ends}": own for ends, own in group.transfers.items()}
         return all(ballot.decide(key, str(own)) == str(own) for key, own in counts.items())
 
-    def _apply(self, plan: _Plan, directive: Directive) -> None:
+    def _apply(self, plan: Plan, directive: Directive) -> None:
         plan.resources.pop_all()
         self._was_aided |= bool(directive.remediation)
         self._reconnector.follow(directive, plan.drawing)
@@ -338,12 +184,12 @@ class Router:
             self._probed = plan.request.time
             self._links = tuple(self._run(plan.probes))[:MAX_LINKS]
 
-    def _switch(self, plan: _Plan) -> None:
+    def _switch(self, plan: Plan) -> None:
         self.switchboard.use({})
         if plan.detours:
             kernels.install()  # a route is tried through them
         started = {group: each for group, each in plan.detours.items() if self._starts(each.route)}
-        setting = _Setting() if plan.detours and not started else plan.setting
+        setting = Setting() if plan.detours and not started else plan.setting
         if setting != self._setting:
             log.warning("Paceline is moving the collectives to %s.", setting.in_words)
         self._setting = setting
@@ -372,12 +218,12 @@ class Router:
         self._keeps_bits |= has_left or torch.are_deterministic_algorithms_enabled()
         self.switchboard.begin_step()
         if detours and not self.switchboard.detours:
-            self._setting = _Setting()
+            self._setting = Setting()
         self._timed_steps_left -= 1
         if not self._timed_steps_left:  # timing moves nothing, so a rank may stop alone
             self.switchboard.use({})
 
-    def _run(self, probes: Sequence[_GroupProbe]) -> Iterator[Link]:
+    def _run(self, probes: Sequence[GroupProbe]) -> Iterator[Link]:
         for group, probe, meeting in probes:
             self._probes.callback(probe.close)
             # The ranks and their devices meet, or a late one's traffic would pass for a slow link.
