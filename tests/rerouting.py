@@ -21,6 +21,14 @@ ROUTES = {"avoided_links": ((1, 2),)}, {"multipath": True}, {"avoided_links": ((
 """Under HSDP, on four ranks, no ring has these links."""
 
 
+def has_alarmed_the_watchdog():
+    """It raises a flag in the job's store at once, and ends every rank some minutes later."""
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.check(["exception_dump"])
+
+
 def as_nodes(rank, ranks_a_node=1):
     os.environ["GROUP_RANK"] = str(rank // ranks_a_node)
 

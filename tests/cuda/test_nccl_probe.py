@@ -11,7 +11,7 @@ from paceline.telemetry.probes import compare_links
 from paceline.wire.directive import ProbeRequest
 from paceline_torch._measure.groups import group_for
 from ranks import directive
-from rerouting import Training, as_nodes
+from rerouting import Training, as_nodes, has_alarmed_the_watchdog
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
@@ -68,6 +68,7 @@ def test_training_goes_on_when_one_rank_has_no_memory_for_the_probe(on_gpu):
             allowed_bytes = torch.cuda.memory_reserved() + 2**24
             torch.cuda.set_per_process_memory_fraction(allowed_bytes / total_bytes)
         training.follow(directive(1, None, probe=PROBE))
+        assert not has_alarmed_the_watchdog()
         return training.worst_error
 
     assert max(on_gpu.run(work, ranks=2)) < 1e-12

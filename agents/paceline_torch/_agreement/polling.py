@@ -34,27 +34,30 @@ def background_period_s(ranks: int) -> float:
 class Poller:
     """One rank's wait. Its pauses grow with the number of ranks, and with the time waited."""
 
-    def __init__(self, ranks: int, limit_s: float, *, is_urgent: bool) -> None:
+    def __init__(
+        self, ranks: int, limit_s: float, *, is_urgent: bool, backs_off: bool = True
+    ) -> None:
         """
         Args:
             ranks: How many may be waiting at once.
             is_urgent: Whether training stands still meanwhile.
+            backs_off: Without it the pauses stay short, so that all learn the answer together.
         """
         period_s = background_period_s(ranks)
         least_s = ranks / _URGENT_REQUESTS_A_SECOND if is_urgent else period_s
         self._shortest_s = max(least_s, _SHORTEST_PAUSE_S)
-        self._longest_s = max(period_s, _LONGEST_PAUSE_S)
+        self._longest_s = max(period_s, _LONGEST_PAUSE_S) if backs_off else self._shortest_s
         self._began = time.monotonic()
-        self._limit_s = limit_s
+        self.limit_s = limit_s
 
     @property
     def is_over(self) -> bool:
-        return time.monotonic() - self._began >= self._limit_s
+        return time.monotonic() - self._began >= self.limit_s
 
     def next_pause_s(self) -> float:
         waited_s = time.monotonic() - self._began
         pause_s = max(self._shortest_s, min(_PAUSE_OVER_WAIT * waited_s, self._longest_s))
-        return max(0.0, min(pause_s, self._limit_s - waited_s))
+        return max(0.0, min(pause_s, self.limit_s - waited_s))
 
     def for_key(self, store: Store, key: str) -> bytes | None:
         """The key's value, or None if the time is up first. Raises Ended once the run is over."""

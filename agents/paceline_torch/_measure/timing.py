@@ -54,6 +54,10 @@ class SideStream:
         with self.entered():
             return TimingEvent(self._device)
 
+    @property
+    def is_idle(self) -> bool:
+        return self._stream is None or bool(self._stream.query())
+
     def drain(self) -> None:
         """Make the calling thread wait for this stream's work."""
         if self._stream:

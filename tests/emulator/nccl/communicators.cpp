@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <random>
@@ -25,6 +26,11 @@ std::vector<Value> gather_on_host(ncclComm_t comm, Value own) {
   return values;
 }
 
+// How long a NIC goes on sending a packet that is not acknowledged.
+double rdma_retries_s() {
+  return 4.096e-6 * std::exp2(setting("NCCL_IB_TIMEOUT", 20)) * setting("NCCL_IB_RETRY_CNT", 7);
+}
+
 }  // namespace
 
 ncclComm::ncclComm(const std::string& name, int size, int rank)
@@ -32,6 +38,9 @@ ncclComm::ncclComm(const std::string& name, int size, int rank)
   log("init");
   sleep_s(setting("EMULATED_NCCL_INIT_S", 0));
   global_ranks = gather_on_host<int>(this, setting("RANK", -1));
+  if (is_set("EMULATED_NCCL_DEAD_PATH")) {
+    mesh.cut(rdma_retries_s());
+  }
 }
 
 void ncclComm::launch(cudaStream_t stream, Task operation) {

@@ -18,6 +18,7 @@ namespace {
 
 constexpr int kNoSocket = -1;
 constexpr int kAbortCheckMs = 50;
+constexpr double kAbortCheckS = kAbortCheckMs / 1000.0;
 constexpr double kRedialS = 0.002;
 
 // The first thing that is said on a new connection.
@@ -103,7 +104,23 @@ void Mesh::advance(Message& message) {
   }
 }
 
+void Mesh::cut(double retries_s) {
+  retries_s_ = retries_s;
+}
+
+void Mesh::wait_in_vain() {
+  for (double waited_s = 0; !is_aborted; waited_s += kAbortCheckS) {
+    if (waited_s >= retries_s_) {
+      has_lost_a_peer = true;
+    }
+    sleep_s(kAbortCheckS);
+  }
+}
+
 void Mesh::exchange(std::vector<Message> messages) {
+  if (retries_s_ > 0 && !messages.empty() && messages.front().lane >= kCollective) {
+    wait_in_vain();
+  }
   while (!is_aborted) {
     std::vector<pollfd> awaited;
     std::set<std::pair<int, Direction>> busy;
@@ -123,7 +140,7 @@ void Mesh::exchange(std::vector<Message> messages) {
       return;
     }
     if (has_lost_a_peer) {
-      sleep_s(kAbortCheckMs / 1000.0);  // polling a closed socket would spin
+      sleep_s(kAbortCheckS);  // polling a closed socket would spin
     } else {
       poll(awaited.data(), awaited.size(), kAbortCheckMs);
     }

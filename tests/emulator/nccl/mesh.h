@@ -42,6 +42,10 @@ class Mesh {
   // Every rank's bytes, by rank. All must give the same number of them.
   std::vector<Bytes> all_gather(Lane lane, Bytes own);
 
+  // From now on nothing passes between the devices. As on RDMA, a wait for them is reported as a
+  // lost peer once it has lasted for `retries_s`.
+  void cut(double retries_s);
+
   void close();
 
   std::atomic<bool> is_aborted = false;
@@ -49,9 +53,11 @@ class Mesh {
 
  private:
   void advance(Message& message);
+  void wait_in_vain();
 
   int size_;
   int rank_;
+  std::atomic<double> retries_s_ = 0;  // more than 0 once it is cut
   std::array<std::vector<int>, kLaneCount> sockets_;  // by lane, then by peer
 };
 

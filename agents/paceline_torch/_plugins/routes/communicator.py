@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from paceline_torch._background import Background
 from paceline_torch._c10d import delete_nccl_keys, interrupt_gloo
 from paceline_torch._measure.timing import SideStream, TimingEvent
+from paceline_torch._plugins.routes import watchdog
 from paceline_torch._plugins.routes.resources import make_room_for_communicator
 from paceline_torch._plugins.routes.vote import first_objection
 
@@ -46,8 +47,7 @@ def start(
     if backend.name() == "nccl":
         make_room_for_communicator(device)
     votes = PrefixStore("started", store)
-    if objection := try_together(add_up_ones, device, votes, backend.size(), timeout):
-        abort(backend)
+    if objection := try_together(add_up_ones, device, votes, backend.size(), timeout, backend):
         library = "NCCL" if backend.name() == "nccl" else backend.name()
         raise CannotStart(f"{library} could not start another communicator ({objection[:120]})")
     if backend.name() == "nccl":
@@ -55,23 +55,34 @@ def start(
 
 
 def try_together(
-    task: Callable[[], object], device: torch.device, store: Store, ranks: int, timeout: timedelta
+    task: Callable[[], object],
+    device: torch.device,
+    store: Store,
+    ranks: int,
+    timeout: timedelta,
+    backend: Any = None,
 ) -> str:
     """Runs a task on all of a group's ranks. All get "" if all succeed in time, or one's reason.
 
     If a rank fails, NCCL leaves its peers waiting with no time limit. So a thread runs the task,
-    and is left behind if need be. The caller must then abort whatever the task uses.
+    and is left behind if need be.
 
     Args:
         store: Used for no other vote.
         timeout: How long the job's other ranks would wait for this one.
+        backend: The one that the task uses. It is aborted on all ranks unless all succeed.
     """
     stream = _idle_streams.pop(device, None) or SideStream(device)
     jobs_work = TimingEvent(device)
+    is_on_nccl = backend is not None and backend.name() == "nccl"
+    silence: watchdog.Silence | None = None
 
     def run() -> None:
+        nonlocal silence
         with stream.after(jobs_work):
             stream.drain()  # NCCL may deadlock if it starts beside the job's own collectives
+            if is_on_nccl:
+                silence = watchdog.Silence(stream)
             task()
         stream.drain()
 
@@ -80,7 +91,7 @@ def try_together(
 
     def own_objection() -> str | None:
         if not tried.done():
-            return None
+            return silence.objection() if silence else None
         error = tried.exception()
         return " ".join(f"{type(error).__name__}: {error}".split()) if error else ""
 
@@ -88,6 +99,10 @@ def try_together(
     objection = first_objection(store, ranks, patience_s, own_objection)
     if not objection:  # otherwise the stream may still wait for a peer
         _idle_streams[device] = stream
+    elif backend is not None:
+        if is_on_nccl:
+            watchdog.line_up_to_abort(stream, PrefixStore("aborting", store), ranks)
+        abort(backend)
     return objection
 
 

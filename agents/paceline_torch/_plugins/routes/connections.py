@@ -97,10 +97,10 @@ class Connections:
         """
         self._trials += 1
         votes = PrefixStore(f"trial/{self._trials}", self._store)
-        timeout = self._group.timeout(self._device)
-        ranks = self._group.ranks
-        if objection := communicator.try_together(task, self._device, votes, ranks, timeout):
-            self.abort()
+        device, ranks = self._device, self._group.ranks
+        timeout = self._group.timeout(device)
+        objection = communicator.try_together(task, device, votes, ranks, timeout, self.backend)
+        if objection:
             raise communicator.CannotStart(f"new connections failed a trial ({objection[:120]})")
 
     def set_timeout(self, timeout: timedelta) -> None:

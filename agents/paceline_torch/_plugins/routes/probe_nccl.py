@@ -32,7 +32,7 @@ _TRIES_A_SIZE, _MOST_AT_ONCE = 3, 128
 _STEADY_WITHIN = 1.5
 _LEAST_MS = 0.01
 _ERRORS_END_ONLY_THE_COMMUNICATOR = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
-"""By default, torch's watchdog ends the process when a link of any communicator fails."""
+"""It spares a job that dumps no flight recorder, should the watchdog see an error after all."""
 
 
 class NcclRate(NamedTuple):
@@ -63,8 +63,7 @@ def measure_link(
         rates.append(rate_by(partial(_time_gathers, backend, whole), len(ranks), most_part_bytes))
 
     votes = PrefixStore("measured", store)
-    if objection := communicator.try_together(measure, device, votes, len(ranks), timeout):
-        communicator.abort(backend)
+    if objection := communicator.try_together(measure, device, votes, len(ranks), timeout, backend):
         raise communicator.CannotStart(f"NCCL could not measure a link ({objection[:120]})")
     communicator.free(backend)
     return rates[0]

@@ -16,7 +16,12 @@ _OWN_PERIOD_S = 0.01
 
 
 def first_objection(
-    store: Store, ranks: int, patience_s: float, own: Callable[[], str | None] = lambda: ""
+    store: Store,
+    ranks: int,
+    patience_s: float,
+    own: Callable[[], str | None] = lambda: "",
+    *,
+    backs_off: bool = True,
 ) -> str:
     """Returns the same on every rank that votes: "" if all agree in time, or else one objection.
 
@@ -25,8 +30,10 @@ def first_objection(
     Args:
         store: Used for no other vote, and only once by each rank.
         own: This rank's objection, "" for none, or None while it does not know yet.
+        backs_off: As for a Poller.
     """
-    outcome = _outcome(store, ranks, patience_s, own)
+    poller = Poller(ranks, patience_s, is_urgent=True, backs_off=backs_off)
+    outcome = _outcome(store, ranks, poller, own)
     with suppress(RuntimeError):  # the outcome holds, whatever becomes of the store
         if store.add(_LEFT, 1) == ranks:
             for key in _OUTCOME, _VOTES, _LEFT:
@@ -34,12 +41,12 @@ def first_objection(
     return "" if outcome == _YES else outcome
 
 
-def _outcome(store: Store, ranks: int, patience_s: float, own: Callable[[], str | None]) -> str:
+def _outcome(store: Store, ranks: int, poller: Poller, own: Callable[[], str | None]) -> str:
     def decide(outcome: str) -> str:
         """The first outcome that any rank writes stands."""
         return store.compare_set(_OUTCOME, "", outcome[:MAX_TEXT_LENGTH]).decode()
 
-    poller, has_voted = Poller(ranks, patience_s, is_urgent=True), False
+    has_voted = False
     read_at = time.monotonic() + poller.next_pause_s()
     while not poller.is_over:
         if not has_voted and (objection := own()) is not None:
@@ -52,4 +59,4 @@ def _outcome(store: Store, ranks: int, patience_s: float, own: Callable[[], str 
             return outcome.decode()
         else:
             read_at = time.monotonic() + poller.next_pause_s()
-    return decide(f"not all ranks were ready within {patience_s:g} s")
+    return decide(f"not all ranks were ready within {poller.limit_s:g} s")
