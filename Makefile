@@ -23,7 +23,7 @@ test-frameworks: $(READY)  ## Trainer, torchtitan, DeepSpeed and others, and oth
 test-cuda:  ## Every check on CUDA and NCCL, on an emulated GPU, in an environment of its own
 	PYTHON=$(PYTHON) tests/emulator/run scripts/test-gpu
 
-test-cuda-slow:  ## torch's own distributed tests, and torchtitan, on the emulated GPU
+test-cuda-slow:  ## torch's own distributed tests, and the frameworks, on the emulated GPU
 	PYTHON=$(PYTHON) tests/emulator/run scripts/test-gpu -m "gpu and slow"
 
 test-gpu:  ## The checks of test-cuda on a real GPU, with the torch that PYTHON has. One GPU will do

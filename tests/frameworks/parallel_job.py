@@ -28,15 +28,19 @@ class Training(NamedTuple):
     """The weights, or the shards of them, that this rank holds."""
 
 
+def device():
+    return torch.device("cuda", 0) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
 def make_model(width):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width)).to(device())
 
 
 def make_batches(width):
     generator = torch.Generator().manual_seed(dist.get_rank())
     while True:
-        yield torch.randn(ROWS, width, generator=generator)
+        yield torch.randn(ROWS, width, generator=generator).to(device())
 
 
 def reversal_loss(model, batch):
@@ -75,43 +79,45 @@ def hooked_ddp(width):
 def fsdp1(width):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    return plain_loop(FullyShardedDataParallel(make_model(width), device_id=torch.device("cpu")))
+    return plain_loop(FullyShardedDataParallel(make_model(width), device_id=device()))
 
 
 def fsdp2(width, replicas=1):
     from torch.distributed.fsdp import fully_shard
 
     shape = replicas, dist.get_world_size() // replicas
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(device().type, shape, mesh_dim_names=("replicate", "shard"))
     model = make_model(width)
     for module in model[0], model[2], model:
         fully_shard(module, mesh=mesh if replicas > 1 else mesh["shard"])
     return plain_loop(model)
 
 
-def compiled_tensor_parallel(width):
-    """Its collectives are functional ones, inside the code that Inductor has generated."""
-    from torch.distributed.tensor import Shard, parallel
+def compiled_tensor_parallel(width, shards_rows=True, backend="inductor"):
+    """Its collectives are functional ones, inside the code that the compiler has generated."""
+    from torch.distributed.tensor import Replicate, Shard, parallel
 
+    rows = Shard(0) if shards_rows else Replicate()
     styles = {
-        "0": parallel.ColwiseParallel(input_layouts=Shard(0)),
-        "2": parallel.RowwiseParallel(output_layouts=Shard(0)),
+        "0": parallel.ColwiseParallel(input_layouts=rows),
+        "2": parallel.RowwiseParallel(output_layouts=rows),
     }
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
     model = parallel.parallelize_module(make_model(width), mesh, styles)
-    return plain_loop(torch.compile(model, fullgraph=True))
+    return plain_loop(torch.compile(model, fullgraph=True, backend=backend))
 
 
-def pipeline(width):
+def pipeline(width, replicas=1):
     """Two stages under torch's 1F1B, each of them sharded by FSDP2, as in torchtitan."""
     from torch.distributed import pipelining
     from torch.distributed.fsdp import fully_shard
 
-    shape = dist.get_world_size() // 2, 2
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "stages"))
-    model = fully_shard(make_model(width), mesh=mesh["data"])
+    shape = replicas, dist.get_world_size() // 2 // replicas, 2
+    mesh = init_device_mesh(device().type, shape, mesh_dim_names=("replicate", "shard", "stages"))
+    data = mesh["replicate", "shard"] if replicas > 1 else mesh["shard"]
+    model = fully_shard(make_model(width), mesh=data)
     index, group = mesh.get_local_rank("stages"), mesh.get_group("stages")
-    stage = pipelining.PipelineStage(model, index, 2, torch.device("cpu"), group=group)
+    stage = pipelining.PipelineStage(model, index, 2, device(), group=group)
     schedule = pipelining.Schedule1F1B(stage, MICROBATCHES, loss_fn=mse_loss)
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, foreach=False)
 

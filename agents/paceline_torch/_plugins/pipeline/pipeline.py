@@ -111,8 +111,6 @@ class Pipeline:
 
     def check(self, directive: Directive) -> None:
         layout = self._layout
-        if directive.reduction:
-            raise DirectiveError("unfit: a pipeline's gradients cannot be summed in the network")
         if (order := directive.pipeline_order) is not None:
             if self.cannot_replan:
                 raise DirectiveError(f"unfit: {self.cannot_replan}")
