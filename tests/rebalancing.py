@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -29,8 +30,11 @@ def language_model():
 
 
 def parallelized(model, how, device):
-    if how == "ddp":
-        return DistributedDataParallel(model)
+    if how.endswith("ddp"):
+        model = DistributedDataParallel(model)
+        if how == "hooked ddp":
+            model.register_comm_hook(None, allreduce_hook)
+        return model
     ranks = dist.get_world_size()
     shape, names = ((ranks,), ("shard",)) if how == "fsdp" else ((2, ranks // 2), ("copy", "shard"))
     mesh = init_device_mesh(device, shape, mesh_dim_names=names)

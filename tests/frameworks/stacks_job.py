@@ -16,9 +16,14 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 WIDTH, ROWS, MICROBATCHES = 16, 4, 2
 
 
+class FeedForward(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, WIDTH), nn.Tanh())
+
+
 def make_model():
     torch.manual_seed(0)
-    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(3)))
+    return nn.Sequential(*(FeedForward() for _ in range(3)))
 
 
 def make_optimizer(model):

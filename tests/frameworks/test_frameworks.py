@@ -181,6 +181,19 @@ def test_each_rank_in_turn_is_named_when_it_is_slow_and_no_other_is(torchrun, tm
     assert found == [("Compute", rank) for rank in range(ranks)]
 
 
+@slow
+@pytest.mark.parametrize("stack", ["FSDP1", "ZeRO-1", "ZeRO-2", "ZeRO-3"])
+def test_each_rank_of_a_framework_that_shards_is_named_in_turn(torchrun, stack):
+    variables = as_it_is() if stack == "FSDP1" else on_cpu("deepspeed")
+    updates_a_step = 1 if stack == "FSDP1" else 2  # ZeRO makes one for each parameter group
+    pace = {"HEALTHY_STEPS": 18 * updates_a_step, "SLOW_STEPS": 8 * updates_a_step}
+
+    run = torchrun(HERE / "stacks_job.py", stack, 26 * 2 + 2, ranks=2, **variables, **pace)
+
+    found = [(finding["kind"], *finding["ranks"]) for finding in run.replay["findings"]]
+    assert found == [("Compute", 0), ("Compute", 1)]
+
+
 @pytest.fixture
 def other_programs():
     """They want every core, and come and go."""

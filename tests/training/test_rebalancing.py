@@ -24,7 +24,7 @@ def refusals(gang):
     }
 
 
-@pytest.mark.parametrize("parallel", PARALLEL)
+@pytest.mark.parametrize("parallel", [*PARALLEL, "hooked ddp"])
 def test_a_transformers_loss_curve_is_the_same_through_many_rebalances(gang, parallel):
     faults = [{1: 2.0}, {1: 4.0}, {0: 1.5, 3: 3.0}, {}, {2: 8.0}, {0: 2.0, 1: 2.0, 2: 2.0}, {}]
 
