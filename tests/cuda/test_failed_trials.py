@@ -10,6 +10,7 @@ import torch.distributed as dist
 from drawing import SLOW_MS, Paths, asking, build, follow
 from paceline.wire.directive import ProbeRequest
 from paceline_torch._measure.groups import group_for
+from paceline_torch._plugins.routes import probe_nccl
 from paceline_torch._plugins.routes.communicator import CannotStart
 from paceline_torch._plugins.routes.connections import Connections
 from ranks import directive
@@ -66,6 +67,30 @@ def test_training_goes_on_when_a_candidate_takes_a_dead_path(on_gpu, only_emulat
 
     for records in on_gpu.records():
         assert NO_ANSWER in records[-1].collectives.reconnect.obstacle
+
+
+def test_training_goes_on_when_a_probes_connections_are_reset(on_gpu):
+    """NCCL reports that at once, to the ranks that wait on those connections."""
+
+    def hang_up(backend, *_):
+        backend.abort()
+        time.sleep(3)
+        raise RuntimeError("reset")
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training("ddp", "cuda")
+        if rank == 1:
+            probe_nccl._time_gathers = hang_up
+        training.follow(directive(1, None, probe=ProbeRequest(time=7, links=True)))
+        return training.worst_error, has_alarmed_the_watchdog()
+
+    for error, is_alarmed in on_gpu.run(work, ranks=2):
+        assert not is_alarmed
+        assert error < 1e-12
+
+    for records in on_gpu.records():
+        assert "could not measure a link" in records[-1].collectives.obstacle
 
 
 def test_a_rank_that_fails_does_not_cut_off_the_peers_that_wait_for_it(on_gpu):

@@ -1,5 +1,6 @@
 """A probe's short-lived communicators, on the links of NCCL's ring and trees."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -9,7 +10,10 @@ import torch.distributed as dist
 
 from paceline.telemetry.probes import compare_links
 from paceline.wire.directive import ProbeRequest
+from paceline_lab.host import wait_until
 from paceline_torch._measure.groups import group_for
+from paceline_torch._measure.timing import TimingEvent
+from paceline_torch._plugins.routes import probe_nccl
 from ranks import directive
 from rerouting import Training, as_nodes, has_alarmed_the_watchdog
 
@@ -57,6 +61,30 @@ def test_the_links_of_a_slow_node_read_far_below_the_others(on_gpu, emulated):
     links = [(record.rank, link) for record in last for link in record.collectives.links]
     probe = compare_links(PROBE.time, links, node_of={})
     assert {link.ranks for link in probe.slow_links} == {(0, 1), (1, 2)}
+
+
+def test_the_host_does_not_wait_between_the_operations_that_are_timed(on_gpu, emulated, tmp_path):
+    """Rank 1 begins its first one only when rank 0 has queued two."""
+    if not emulated:
+        pytest.skip("a real NCCL holds the host at the first use of a protocol")
+    queued, marks = tmp_path / "queued", itertools.count()
+
+    def mark(device):
+        if dist.get_rank() == 0 and next(marks) == 2:
+            queued.touch()
+        if dist.get_rank() == 1:
+            wait_until("rank 0 has queued two", queued.exists)
+        return TimingEvent(device)
+
+    def work(rank):
+        as_nodes(rank)
+        training = Training("ddp", "cuda")
+        probe_nccl.TimingEvent = mark
+        training.follow(directive(1, None, probe=PROBE))
+
+    on_gpu.run(work, ranks=2)
+
+    assert all(records[-1].collectives.links for records in on_gpu.records())
 
 
 def test_training_goes_on_when_one_rank_has_no_memory_for_the_probe(on_gpu):

@@ -140,6 +140,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 // Operations that wait for a peer give up, and leave rubbish in their outputs.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm == nullptr) {  // as torch passes when it aborts a second time
+    return ncclSuccess;
+  }
   comm->mesh.is_aborted = true;
   return ncclCommDestroy(comm);
 }

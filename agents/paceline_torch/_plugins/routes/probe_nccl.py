@@ -31,8 +31,8 @@ _LONG_ENOUGH_MS = 10.0
 _TRIES_A_SIZE, _MOST_AT_ONCE = 3, 128
 _STEADY_WITHIN = 1.5
 _LEAST_MS = 0.01
-_ERRORS_END_ONLY_THE_COMMUNICATOR = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
-"""It spares a job that dumps no flight recorder, should the watchdog see an error after all."""
+_NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+"""torch's watchdog would end the job on an error. Without one, `wait()` blocks, and raises it."""
 
 
 class NcclRate(NamedTuple):
@@ -49,7 +49,7 @@ def measure_link(
     Args:
         like: The job's backend, whose settings the communicator keeps.
     """
-    with communicator.environment(_ERRORS_END_ONLY_THE_COMMUNICATOR):
+    with communicator.environment(_NO_WATCHDOG):
         backend: Any = new_nccl_group(store, ranks, timeout, like)
     communicator.start(backend, device, store, timeout)
 
@@ -110,7 +110,8 @@ def _time_gathers(backend: Any, whole: torch.Tensor, part_bytes: int, repeats: i
     own_part = output.view(backend.size(), part_bytes)[backend.rank()]
     marks = [TimingEvent(device)]
     for _ in range(repeats):
-        backend._allgather_base(output, own_part).wait()
+        gather = backend._allgather_base(output, own_part)
+        gather.get_future().wait()  # only the stream waits, so the host stays ahead of it
         marks.append(TimingEvent(device))
     torch.cuda.current_stream(device).synchronize()
 
