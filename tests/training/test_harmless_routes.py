@@ -27,6 +27,7 @@ from paceline.wire.directive import Directive, ProbeRequest
 from paceline_lab.host import wait_until
 from paceline_torch import _c10d, observe
 from paceline_torch._measure.groups import group_for
+from paceline_torch._plugins.routes import futures
 from paceline_torch._plugins.routes.calls import Call
 from paceline_torch._plugins.routes.router import Router
 from paceline_torch._transport.ring import Ring
@@ -387,6 +388,26 @@ def test_closing_lets_go_of_everything_at_once_also_in_mid_collective(gang, rout
         assert torch.equal(replica.step(), replica.stock_gradients)
 
     gang.run(work, RANKS)
+
+
+def test_a_collective_that_has_failed_keeps_nothing_that_it_used():
+    result = futures.new_result(torch.device("cpu"))
+    work, used = futures.work_of(result), []
+
+    def collective():
+        connections = threading.Event()
+        used.append(weakref.ref(connections))
+
+        def receive():  # a traceback keeps its closure, even after `clear_frames`
+            raise OSError(f"closed: {connections.is_set()}")
+
+        receive()
+
+    futures.run_or_fail(collective, result)
+
+    with pytest.raises(RuntimeError, match="OSError: closed"):
+        dist.Work.unbox(work).get_future().wait()
+    assert used[0]() is None
 
 
 @pytest.mark.parametrize("route", ["ring", "multipath"], indirect=True)

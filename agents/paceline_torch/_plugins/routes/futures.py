@@ -1,9 +1,7 @@
 """Collectives that a thread of Paceline's carries out, as Works that torch accepts."""
 
 import threading
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -42,19 +40,17 @@ def future_of(work: Any) -> Result | None:
     return result
 
 
-@contextmanager
-def failing(result: Result) -> Iterator[None]:
+def run_or_fail(collective: Callable[[], None], result: Result) -> None:
     """Hands an error to the future, as a dead peer fails a collective of the job's own group.
 
-    Only the message is passed on. A future never lets go of its error, and the traceback would
-    keep the route's connections alive.
+    Only the message is passed on, and only once the error is gone. A future never lets go of its
+    error or of that error's context, whose traceback would keep the route's connections alive.
     """
     try:
-        yield
+        collective()
         return
     except Exception as error:
         message = f"{type(error).__name__}: {error}"
-        traceback.clear_frames(error.__traceback__)
     result.set_exception(RuntimeError(message))  # type: ignore[arg-type]
 
 

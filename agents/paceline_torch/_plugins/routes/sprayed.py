@@ -152,17 +152,20 @@ class Sprayed(Route):
     def _run_tasks(self) -> None:
         while self._tasks:
             task = self._tasks.popleft()
-            with futures.failing(task.result), self._stream.after(task.ready):
-                try:
-                    # Only in inference mode may a thread write to every tensor, as a backend does.
-                    with torch.inference_mode():
-                        for collective in task.collectives:
-                            collective(task.timeout_s)
-                    self._ring.flush(task.timeout_s)
-                except Exception as error:  # the ranks are out of step from now on
-                    self._ring.fail(str(error))
-                    raise
-                task.result.set_result(task.outputs)
+            futures.run_or_fail(partial(self._run, task), task.result)
+
+    def _run(self, task: _Task) -> None:
+        with self._stream.after(task.ready):
+            try:
+                # Only in inference mode may a thread write to every tensor, as a backend does.
+                with torch.inference_mode():
+                    for collective in task.collectives:
+                        collective(task.timeout_s)
+                self._ring.flush(task.timeout_s)
+            except Exception as error:  # the ranks are out of step from now on
+                self._ring.fail(str(error))
+                raise
+            task.result.set_result(task.outputs)
 
     def _all_reduce(self, divisor: int, tensor: torch.Tensor, _: Whole, timeout_s: float) -> None:
         host = tensor.data.cpu().contiguous()

@@ -79,7 +79,7 @@ class Aggregated(Timed):
         result, timeout = futures.new_result(self.device), self._timeout(call)
         work = self._work_ending(bucket, result)
         task = partial(self._aggregate, self._layout, gradients, bucket, result, timeout)
-        self._worker.submit(task)
+        self._worker.submit(partial(futures.run_or_fail, task, result))
         return work
 
     def begin_step(self) -> None:
@@ -129,7 +129,7 @@ class Aggregated(Timed):
         result: futures.Result,
         timeout: timedelta,
     ) -> None:
-        with futures.failing(result), torch.inference_mode(), self._stream.after(bucket.ready):
+        with torch.inference_mode(), self._stream.after(bucket.ready):
             aggregation = self._aggregation
             aggregation.groups.set_timeout(timeout)
             lost_before = aggregation.lost
