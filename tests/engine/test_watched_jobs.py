@@ -11,8 +11,10 @@ import pytest
 
 from builders import NOW, training_job
 from captures import TRUTH, logs_of
+from paceline.api.diagnosis import Finding
 from paceline.detect.base import RELEARNING_STEPS
 from paceline.detect.collective.search import find_faults
+from paceline.detect.contention import explains
 from paceline.engine.in_memory import InMemoryJob
 from paceline.engine.job import JobEngine
 from paceline.recording import entries
@@ -488,6 +490,25 @@ def test_waits_for_a_cpu_add_up_round_a_ring_and_slight_ones_hide_no_fault(
 
     assert job.places == places
     assert (job.status.condition("Healthy").reason == "ShortOfCpu") == (not places)
+
+
+@pytest.mark.parametrize(("later_wait_ms", "is_explained"), [(5, True), (30, False)])
+def test_a_busy_start_explains_transfers_that_are_slow_beside_later_ones(
+    later_wait_ms, is_explained
+):
+    job = WatchedJob().train(30, cpu_wait_ms=30).train(10, cpu_wait_ms=later_wait_ms)
+    finding = Finding(
+        kind="Network",
+        since=NOW,
+        pods=("rank-0", "rank-1"),
+        first_step=20,
+        last_step=29,
+        cost_ms=25,
+        evidence="",
+    )
+
+    heartbeats = job.engine.store.view(4, job.now).heartbeats
+    assert explains(finding, heartbeats) is is_explained
 
 
 def test_steps_that_are_slow_for_want_of_a_cpu_are_never_learned_as_healthy(job):

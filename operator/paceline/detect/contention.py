@@ -3,9 +3,10 @@
 import numpy as np
 
 from paceline.api.diagnosis import Finding, FindingKind
+from paceline.telemetry.nccl.operations import Integers
 from paceline.telemetry.sources.heartbeats import Heartbeats
 
-_RECENT_STEPS, _LEAST_STEPS_BEFORE = 4, 4
+_RECENT_STEPS, _LEAST_STEPS_BESIDE = 4, 4
 # The waits of the ranks that a transfer passes through add up: a link's two, or a whole ring's.
 _TIMES_ON_A_LINK, _TIMES_IN_A_RING = 3, 6
 
@@ -26,14 +27,24 @@ def short_of_cpu(heartbeats: Heartbeats, lost_ms: float) -> tuple[str, ...]:
 
 
 def _rises_ms(heartbeats: Heartbeats, first: int | None, last: int | None) -> dict[int, float]:
-    """By rank, in those steps or else the latest, against the calmer of the steps before."""
+    """By rank, in those steps or else the latest, against the calmer of the other steps.
+
+    Later ones count too: a job that begins on a busy host learns its healthy times from them.
+    """
     rises_ms = {}
     for rank, log in heartbeats.by_rank.items():
         steps = log.step_table
         earlier = steps.number < (steps.number[-_RECENT_STEPS:][0] if first is None else first)
-        during = steps.cpu_wait_us[~earlier & (steps.number <= (last or log.last_step))]
+        later = steps.number > (last or log.last_step)
+        during = steps.cpu_wait_us[~earlier & ~later]
         if during.any():
-            before = np.sort(steps.cpu_wait_us[earlier])
-            usual_us = before[len(before) // 4] if len(before) >= _LEAST_STEPS_BEFORE else 0
+            usual_us = _calm_us(steps.cpu_wait_us[earlier], unknown=0)
+            usual_us = min(usual_us, _calm_us(steps.cpu_wait_us[later], unknown=usual_us))
             rises_ms[rank] = float(during.mean() - usual_us) / 1000
     return rises_ms
+
+
+def _calm_us(waits_us: Integers, unknown: int) -> int:
+    if len(waits_us) < _LEAST_STEPS_BESIDE:
+        return unknown
+    return int(np.sort(waits_us)[len(waits_us) // 4])
