@@ -106,10 +106,16 @@ def test_each_rank_in_turn_is_named_when_it_is_slow_and_no_other_is(gang, wrap, 
     turn = HEALTHY_STEPS + SLOW_STEPS
 
     def work(rank):
+        cpu_wait = CpuWait()
+
         def disturb(step):
             slow = step // turn == rank and step % turn >= HEALTHY_STEPS
-            Block.slowdown = 8 if slow and not loader else 1
-            time.sleep(14 * PAUSE_S * (slow and loader))
+            # A delay of up to twice the wait for a CPU is put down to that, and names nobody.
+            delay_s = slow * (14 * PAUSE_S + 2 * cpu_wait.end_step() / 1000)
+            if loader:
+                time.sleep(delay_s)
+            else:
+                Block.slowdown = 1 + delay_s / (2 * PAUSE_S)
 
         train(wrap, RANKS * turn, disturb)
 
